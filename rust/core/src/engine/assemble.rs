@@ -1,0 +1,67 @@
+//! Joins what was planned with what the ranks report that they wrote.
+
+use std::path::Path;
+
+use super::checkpoint::check_coverage;
+use crate::format::{Body, Entry, Manifest};
+use crate::{Error, Result};
+
+const FIX_THE_PLAN: &str = "Nothing was committed. Check that every rank saves its shards, \
+    and that the planner hands out what it planned";
+
+/// Fills in where each planned row is stored, and refuses a save that leaves any out.
+pub(super) fn assemble(plan: &mut Manifest, reports: &[Manifest], directory: &Path) -> Result<()> {
+    let mut retyped = vec![false; plan.entries().len()];
+    for report in reports {
+        let first_file = plan.add_files_of(report);
+        for written in report.entries() {
+            let refuse = |problem: &str| {
+                Error::invalid(directory, problem).for_key(&written.key).advise(FIX_THE_PLAN)
+            };
+            let position = plan.position(&written.key);
+            let position = position.ok_or_else(|| refuse("it was written but not planned"))?;
+            settle_dtype(plan, position, written, &mut retyped[position]).map_err(refuse)?;
+            for (written_row, region) in report.regions(written) {
+                let planned = &plan.entries()[position];
+                let row = plan.find_row(planned, region.offsets, None);
+                let row = row.filter(|&row| plan.region(planned, row) == region);
+                let row = match row {
+                    None if region.is_empty() => continue,
+                    None => return Err(refuse("a chunk was written that was not planned")),
+                    Some(row) => row,
+                };
+                let placed = plan.place_like(row, (report, written_row), first_file);
+                placed.map_err(|cause| Error::format(directory, cause))?;
+            }
+        }
+    }
+    if let Some(row) = plan.records().iter().position(|record| record.body == Body::Absent) {
+        let error = Error::incomplete(directory, "no rank wrote one of its planned chunks");
+        return Err(error.for_key(&plan.entry_of(row).key).advise(FIX_THE_PLAN));
+    }
+    // One rank's part of a rank-local save has holes by nature. A reader checks the union.
+    if plan.origin.as_ref().is_none_or(|origin| origin.rank.is_none()) {
+        let whole = |entry| check_coverage(plan, entry, directory);
+        plan.entries().iter().try_for_each(whole).map_err(|error| error.advise(FIX_THE_PLAN))?;
+    }
+    Ok(())
+}
+
+/// A planner may hand out another dtype than it planned, and a cached plan may be out of date.
+/// The metadata gets the dtype that is in the files.
+fn settle_dtype(
+    plan: &mut Manifest,
+    position: usize,
+    written: &Entry,
+    settled: &mut bool,
+) -> std::result::Result<(), &'static str> {
+    match (&plan.entries()[position].tensor, &written.tensor) {
+        (None, None) => return Ok(()),
+        (Some(planned), Some(found)) if planned.properties.dtype == found.properties.dtype => {}
+        (Some(_), Some(_)) if *settled => return Err("its chunks differ in dtype"),
+        (Some(_), Some(found)) => plan.set_dtype(position, &found.properties.dtype),
+        _ => return Err("it is a tensor on some ranks only"),
+    }
+    *settled = true;
+    Ok(())
+}

@@ -1,0 +1,142 @@
+//! An opened checkpoint, and the checks that come before any tensor is touched.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use super::{Context, names, rank_local};
+use crate::error::IoContext;
+use crate::format::{Body, Entry, Manifest, checksum, metadata};
+use crate::geometry::{Coverage, volume};
+use crate::storage::{Access, DataFile};
+use crate::{Error, Result};
+
+const REPLACED: &str = "If another job has just saved to this path, load again. \
+    Otherwise finish copying the checkpoint, or gather it from every node";
+
+pub struct Checkpoint {
+    pub directory: PathBuf,
+    pub manifest: Manifest,
+    /// Equal for two processes that opened the same save.
+    pub fingerprint: String,
+    /// The number of parts, if it was saved with `use_collectives=False`.
+    pub local_ranks: Option<usize>,
+}
+
+impl Checkpoint {
+    /// Where the ranks of a rank-local save each stored their own copy of a key, that of
+    /// `own_rank` is used.
+    pub fn open(context: &Context, directory: &Path, own_rank: u32) -> Result<Self> {
+        let (manifest, fingerprint, local_ranks) = match read_part(context, directory, None)? {
+            Some((manifest, fingerprint)) => (manifest, fingerprint, None),
+            None => {
+                let names = context.storage.list(directory).during("open it", directory)?;
+                let ranks = names::local_ranks(&names);
+                let (manifest, fingerprint) =
+                    rank_local::open(context, directory, &ranks, own_rank)?;
+                (manifest, fingerprint, Some(ranks.len()))
+            }
+        };
+        let save_id = manifest.origin.as_ref().map_or("stock", |origin| &origin.save_id);
+        let fingerprint = format!("{save_id}/{fingerprint:08x}");
+        Ok(Self { directory: directory.to_owned(), manifest, fingerprint, local_ranks })
+    }
+
+    pub fn file_path(&self, file: u32) -> PathBuf {
+        self.directory.join(&self.manifest.files()[file as usize].name)
+    }
+
+    /// Blames a row's file and key.
+    pub(crate) fn damage(&self, row: usize, problem: impl std::fmt::Display) -> Error {
+        let path = self.file_path(self.manifest.record(row).file);
+        Error::corrupt(&path, problem).for_key(&self.manifest.entry_of(row).key)
+    }
+
+    pub fn check_coverage(&self, entry: &Entry) -> Result<()> {
+        check_coverage(&self.manifest, entry, &self.directory)
+    }
+
+    /// Checks that the files of these rows are there, at the right size.
+    pub fn check_files(&self, context: &Context, rows: &[usize]) -> Result<()> {
+        let manifest = &self.manifest;
+        let end = |row| manifest.record(row).offset + manifest.record(row).length;
+        let mut last_rows = vec![None; manifest.files().len()];
+        for &row in rows.iter().filter(|&&row| manifest.record(row).body != Body::Absent) {
+            let last = last_rows[manifest.record(row).file as usize].get_or_insert(row);
+            if end(row) > end(*last) {
+                *last = row;
+            }
+        }
+        let last_rows: Vec<_> = last_rows.into_iter().flatten().collect();
+        context.for_each(&last_rows, |&row| {
+            let checked = self.check_file(context, manifest.record(row).file, end(row));
+            checked.map_err(|error| error.for_key(&manifest.entry_of(row).key))
+        })
+    }
+
+    /// `needed` counts only for a stock file, whose size is not on record.
+    pub(crate) fn check_file(&self, context: &Context, file: u32, needed: u64) -> Result<()> {
+        let path = self.file_path(file);
+        let expected = self.manifest.files()[file as usize].size;
+        let found = match context.storage.stat(&path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Err(missing(&path)),
+            outcome => outcome.during("open it", &path)?.len,
+        };
+        let least = expected.unwrap_or(needed);
+        if found < least {
+            return Err(Error::incomplete(&path, format!("it has {found} bytes of {least}")));
+        }
+        if expected.is_some_and(|expected| found > expected) {
+            return Err(Error::corrupt(&path, format!("it has {found} bytes, not {least}")));
+        }
+        Ok(())
+    }
+}
+
+pub(super) fn missing(path: &Path) -> Error {
+    Error::incomplete(path, "this data file is missing").advise(REPLACED)
+}
+
+pub(super) fn check_coverage(manifest: &Manifest, entry: &Entry, directory: &Path) -> Result<()> {
+    let error = match manifest.coverage(entry) {
+        Coverage::Exact => return Ok(()),
+        Coverage::Short { .. } if entry.tensor.is_none() => {
+            Error::incomplete(directory, "its value is stored nowhere")
+        }
+        Coverage::Short { missing } => {
+            let (shape, all) = (entry.shape(), volume(entry.shape()).unwrap_or(0));
+            let problem = format!("no chunk holds {missing} of the {all} elements of {shape:?}");
+            Error::incomplete(directory, problem)
+        }
+        Coverage::Tangled => {
+            Error::corrupt(directory, "its chunks overlap, or lie outside the tensor")
+        }
+    };
+    Err(error.for_key(&entry.key))
+}
+
+/// One metadata file and a CRC that identifies it; `None` if there is no such file.
+pub(super) fn read_part(
+    context: &Context,
+    directory: &Path,
+    rank: Option<u32>,
+) -> Result<Option<(Manifest, u32)>> {
+    let path = directory.join(names::metadata(rank));
+    let file = match DataFile::buffered(&*context.storage, &path, Access::Read) {
+        Err(error) if error.is_not_found() => return Ok(None),
+        outcome => outcome?,
+    };
+    let len = file.size()?;
+    metadata::check_len(len).map_err(|cause| Error::format(&path, cause))?;
+    let bytes = file.read_vec(0, len)?;
+    let manifest = metadata::decode(&bytes).map_err(|cause| Error::format(&path, cause))?;
+    let fingerprint = match (&manifest.origin, bytes.last_chunk()) {
+        (Some(origin), _) if origin.rank != rank => {
+            let problem = format!("it was saved as {}, and renamed", names::metadata(origin.rank));
+            return Err(Error::corrupt(&path, problem));
+        }
+        // Ours ends in its own CRC, which makes the CRC of the whole file a constant.
+        (Some(_), Some(&crc)) => u32::from_le_bytes(crc),
+        _ => checksum::crc(&bytes),
+    };
+    Ok(Some((manifest, fingerprint)))
+}

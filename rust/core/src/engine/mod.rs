@@ -1,0 +1,19 @@
+//! The pipelines. A save is a [`Writer`] on each rank and then one [`commit`]; a load is a
+//! [`Checkpoint`] and a [`Reader`]. Threads live for one operation, so all of it survives `fork`.
+
+mod assemble;
+mod checkpoint;
+mod commit;
+mod context;
+pub mod names;
+mod rank_local;
+mod read;
+#[cfg(test)]
+mod tests;
+mod write;
+
+pub use checkpoint::Checkpoint;
+pub use commit::{CommitOptions, check_destination, commit};
+pub use context::Context;
+pub use read::{ReadStats, Reader, Request};
+pub use write::{Content, FileId, FilePlan, Item, Piece, RankWriter, WriteStats, Writer};

@@ -1,0 +1,279 @@
+//! A worker of the read pipeline: reads one job, checks it, and delivers it.
+//!
+//! Workers write into targets that they share. That is sound because a target's elements do not
+//! overlap, each is copied from one place in one payload, and each byte of a payload belongs to one
+//! task.
+
+#![allow(unsafe_code)]
+
+use std::io::IoSliceMut;
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use super::Request;
+use super::plan::{Check, Payload, Task, Transfer, Work};
+use super::stock::{self, Probed};
+use crate::Result;
+use crate::engine::checkpoint::missing;
+use crate::engine::{Checkpoint, Context};
+use crate::error::IoContext;
+use crate::format::zip::Excerpt;
+use crate::format::{Body, checksum};
+use crate::memory::{PAGE, Scratch, whole_pages};
+use crate::storage::{Access, DataFile, Storage};
+
+/// Below this, copying costs less than one more buffer in the request.
+const WORTH_READING_IN_PLACE: u64 = 16 << 10;
+/// A plain record has all its headers this close to its ends, even if they are page-aligned.
+const PROBE: u64 = 32 << 10;
+
+/// Rows that turned out to need the caller's attention.
+#[derive(Default)]
+pub(super) struct Findings {
+    pub foreign: Vec<usize>,
+    pub unverifiable: Vec<usize>,
+}
+
+pub(super) struct Worker {
+    storage: Arc<dyn Storage>,
+    checkpoint: Arc<Checkpoint>,
+    use_direct: Arc<AtomicBool>,
+    verify: bool,
+    /// Jobs come in file order, so one open file is enough however many there are.
+    file: Option<(u32, Arc<DataFile>)>,
+    scratch: Scratch,
+    findings: Findings,
+    pub bytes_read: u64,
+}
+
+/// The part of a task that is read straight into its target.
+struct InPlace<'a> {
+    /// Within the file.
+    start: u64,
+    bytes: &'a mut [u8],
+}
+
+impl Worker {
+    pub fn new(
+        context: &Context,
+        checkpoint: &Arc<Checkpoint>,
+        use_direct: &Arc<AtomicBool>,
+        verify: bool,
+    ) -> Self {
+        Self {
+            storage: context.storage.clone(),
+            checkpoint: checkpoint.clone(),
+            use_direct: use_direct.clone(),
+            verify,
+            file: None,
+            scratch: Scratch::default(),
+            findings: Findings::default(),
+            bytes_read: 0,
+        }
+    }
+
+    pub fn take_findings(&mut self) -> Findings {
+        std::mem::take(&mut self.findings)
+    }
+
+    fn open(&mut self, id: u32) -> Result<Arc<DataFile>> {
+        if let Some((_, file)) = self.file.as_ref().filter(|(open, _)| *open == id) {
+            return Ok(file.clone());
+        }
+        let path = self.checkpoint.file_path(id);
+        let file = match DataFile::open(&*self.storage, &path, Access::Read, &self.use_direct) {
+            Err(error) if error.is_not_found() => return Err(missing(&path)),
+            outcome => Arc::new(outcome?),
+        };
+        self.file = Some((id, file.clone()));
+        Ok(file)
+    }
+
+    /// Parses a large stock record from its two ends.
+    pub fn probe(&mut self, row: usize) -> Result<Option<Probed>> {
+        let record = self.checkpoint.manifest.record(row);
+        let ends = self.open(record.file).and_then(|file| {
+            let end = record.offset + record.length;
+            Ok((file.read_vec(record.offset, PROBE)?, file.read_vec(end - PROBE, PROBE)?))
+        });
+        let (head, tail) =
+            ends.map_err(|e| e.for_key(&self.checkpoint.manifest.entry_of(row).key))?;
+        self.bytes_read += 2 * PROBE;
+        let excerpt = Excerpt { head: &head, tail: &tail, len: record.length };
+        let plain = stock::parse(&self.checkpoint, row, excerpt, self.verify)?;
+        Ok(plain.map(|plain| Probed::new(plain, self.verify)))
+    }
+
+    pub fn run(&mut self, tasks: &[Task]) -> Result<()> {
+        let (Some(first), Some(last)) = (tasks.first(), tasks.last()) else { return Ok(()) };
+        let checkpoint = self.checkpoint.clone();
+        let blame =
+            |error: crate::Error| error.for_key(&checkpoint.manifest.entry_of(first.row).key);
+        let file = self.open(first.file).map_err(blame)?;
+        let direct = file.is_direct();
+        let unit = if direct { PAGE } else { 1 };
+        let (start, end) = (first.range.start / unit * unit, last.range.end);
+        let scratch = self.scratch.get((end.next_multiple_of(unit) - start) as usize);
+        let scratch = scratch.during("get a buffer", file.path())?;
+        let mut in_place: Vec<_> = tasks.iter().map(|task| in_place(task, direct)).collect();
+        file.read_to(&mut scatter(scratch, start, &mut in_place), start, end).map_err(blame)?;
+        self.bytes_read += end - start;
+
+        for (task, in_place) in tasks.iter().zip(in_place) {
+            let bytes = &mut scratch
+                [(task.range.start - start) as usize..(task.range.end - start) as usize];
+            match task.work {
+                Work::Blocks(payload) => {
+                    deliver(&checkpoint, payload, task.range.start, bytes, in_place)?;
+                }
+                Work::Archive(requests) => {
+                    unpack(
+                        &checkpoint,
+                        task.row,
+                        requests,
+                        bytes,
+                        self.verify,
+                        &mut self.findings,
+                    )?;
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+fn in_place<'a>(task: &Task<'a>, direct: bool) -> Option<InPlace<'a>> {
+    let Work::Blocks(payload @ Payload { signs: None, .. }) = task.work else { return None };
+    let [Transfer { copy, target }] = &payload.transfers[..] else { return None };
+    let run = copy.as_single_run()?;
+    let run_start = payload.start + run.source;
+    let mut range = task.range.start.max(run_start)..task.range.end.min(run_start + run.len);
+    if direct {
+        let in_step = target.addresses().start.wrapping_sub(run_start).is_multiple_of(PAGE);
+        range = in_step.then(|| whole_pages(range))?;
+    }
+    let len = range.end.checked_sub(range.start).filter(|&len| len >= WORTH_READING_IN_PLACE)?;
+    // SAFETY: these bytes of the run come from this task's range, so no other task has them, and
+    // `deliver` copies only what lies before and after them.
+    let bytes = unsafe { target.bytes(range.start - run_start, len) };
+    Some(InPlace { start: range.start, bytes })
+}
+
+/// The buffers of one request: `scratch`, which stands for the file from `start` on, with the
+/// in-place parts swapped in.
+fn scatter<'b>(
+    mut scratch: &'b mut [u8],
+    mut start: u64,
+    in_place: &'b mut [Option<InPlace>],
+) -> Vec<IoSliceMut<'b>> {
+    let mut buffers = Vec::new();
+    for part in in_place.iter_mut().flatten() {
+        let (before, rest) = scratch.split_at_mut((part.start - start) as usize);
+        scratch = &mut rest[part.bytes.len()..];
+        start = part.start + part.bytes.len() as u64;
+        buffers.extend([before, part.bytes]);
+    }
+    buffers.push(scratch);
+    buffers.into_iter().filter(|buffer| !buffer.is_empty()).map(IoSliceMut::new).collect()
+}
+
+/// Checks and copies out `bytes`, which stand for the file from `start` on.
+fn deliver(
+    checkpoint: &Checkpoint,
+    payload: &Payload,
+    start: u64,
+    bytes: &mut [u8],
+    in_place: Option<InPlace>,
+) -> Result<()> {
+    let in_place = in_place.unwrap_or(InPlace { start, bytes: &mut [] });
+    let (before, rest) = bytes.split_at_mut((in_place.start - start) as usize);
+    let after = &mut rest[in_place.bytes.len()..];
+    let before_at = start - payload.start;
+    let in_place_at = before_at + before.len() as u64;
+    let after_at = in_place_at + in_place.bytes.len() as u64;
+
+    let parts = [(before_at, &*before), (in_place_at, &*in_place.bytes), (after_at, &*after)];
+    for block in checksum::split(before_at..after_at + after.len() as u64) {
+        let crc = || checksum::crc_of_parts(parts.map(|(at, part)| clip(part, at, &block)));
+        let index = checksum::block_of(block.start);
+        let intact = match payload.check {
+            Check::Skip => true,
+            Check::Against(sums) => sums[index] == crc(),
+            Check::Learn(sums) => {
+                let crc = crc();
+                *sums[index].get_or_init(|| crc) == crc
+            }
+        };
+        if !intact {
+            return Err(stock::mismatch(
+                checkpoint,
+                payload.row,
+                payload.start + block.start..payload.start + block.end,
+            ));
+        }
+    }
+    copy_out(payload, before_at, before);
+    copy_out(payload, after_at, after);
+    Ok(())
+}
+
+/// The part of `bytes`, which start at `at`, that lies in `range`.
+fn clip<'b>(bytes: &'b [u8], at: u64, range: &Range<u64>) -> &'b [u8] {
+    let index = |offset: u64| offset.saturating_sub(at).min(bytes.len() as u64) as usize;
+    &bytes[index(range.start)..index(range.end)]
+}
+
+/// `bytes` are those of the payload from `at` on.
+fn copy_out(payload: &Payload, at: u64, bytes: &mut [u8]) {
+    if bytes.is_empty() {
+        return;
+    }
+    if let Some((signs, dtype)) = payload.signs {
+        signs.apply(dtype, bytes);
+    }
+    for Transfer { copy, target } in &payload.transfers {
+        copy.for_each_run(&(at..at + bytes.len() as u64), |run| {
+            // SAFETY: the run comes from this task's range, so no other task has its target.
+            let destination = unsafe { target.bytes(run.target, run.len) };
+            destination.copy_from_slice(&bytes[(run.source - at) as usize..][..run.len as usize]);
+        });
+    }
+}
+
+/// Parses, checks and copies out a whole stock record.
+fn unpack(
+    checkpoint: &Checkpoint,
+    row: usize,
+    requests: &[&Request],
+    bytes: &mut [u8],
+    verify: bool,
+    findings: &mut Findings,
+) -> Result<()> {
+    let record = checkpoint.manifest.record(row);
+    let mut decompressed;
+    let mut bytes = bytes;
+    if record.body == Body::StockZstd {
+        decompressed = stock::decompress(checkpoint, row, bytes)?;
+        bytes = &mut decompressed;
+    }
+    let Some(plain) = stock::parse(checkpoint, row, Excerpt::whole(bytes), verify)? else {
+        findings.foreign.push(row);
+        return Ok(());
+    };
+    let stored = &mut bytes[plain.payload.start as usize..plain.payload.end as usize];
+    match plain.crc {
+        Some(crc) if verify && crc != checksum::crc(stored) => {
+            return Err(stock::mismatch(
+                checkpoint,
+                row,
+                record.offset..record.offset + record.length,
+            ));
+        }
+        None if verify => findings.unverifiable.push(row),
+        _ => {}
+    }
+    let payload = Payload::new(row, record, plain.payload, Check::Skip);
+    copy_out(&payload.copying(&plain.layout, requests), 0, stored);
+    Ok(())
+}

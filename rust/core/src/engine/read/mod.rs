@@ -1,0 +1,257 @@
+//! The read pipeline.
+//!
+//! Requests are grouped by record, cut down to the blocks that they need, sorted by position and
+//! merged into jobs. A worker reads a job with one request, checks it, and copies out what did not
+//! land in its destination already.
+
+mod fetch;
+mod plan;
+mod stock;
+
+use std::collections::{BTreeMap, HashSet};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use super::{Checkpoint, Context};
+use crate::format::Body;
+use crate::format::record::Layout;
+use crate::format::zip::Verdict;
+use crate::geometry::{Dims, Region};
+use crate::memory::Target;
+use crate::storage::{IoMode, zeroed};
+use crate::{Error, Result};
+use fetch::{Findings, Worker};
+use plan::{Check, Payload, Task};
+use stock::Probed;
+
+/// A stock record up to this size is read whole, and parsed in memory. A larger one is first
+/// probed at both ends, and then read like one of ours.
+const SMALL_STOCK_RECORD: u64 = 1 << 20;
+
+/// A box of one chunk, to be read into a target of the box's size and the entry's dtype.
+pub struct Request<'a> {
+    pub row: usize,
+    /// Where the box starts within the chunk.
+    pub offsets: Dims,
+    pub target: Target<'a>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct ReadStats {
+    pub mode: IoMode,
+    /// Taken from storage, which includes headers and the unused parts of blocks.
+    pub bytes_read: u64,
+    /// Records that were used, and have no checksum.
+    pub unverifiable: usize,
+}
+
+/// Nothing that it has read may be trusted until [`Reader::settle`] has succeeded.
+pub struct Reader {
+    context: Context,
+    checkpoint: Arc<Checkpoint>,
+    verify: bool,
+    use_direct: Arc<AtomicBool>,
+    workers: Vec<Worker>,
+    /// Large stock records by row. `None` for one that only torch can decode.
+    probed: BTreeMap<usize, Option<Arc<Probed>>>,
+    unsettled: Vec<(usize, Arc<Probed>)>,
+    unverifiable: HashSet<usize>,
+}
+
+impl Reader {
+    pub fn new(context: &Context, checkpoint: Arc<Checkpoint>, verify: bool) -> Self {
+        let use_direct = context.direct_flag(&checkpoint.directory);
+        let worker = |_| Worker::new(context, &checkpoint, &use_direct, verify);
+        Self {
+            workers: (0..context.thread_count()).map(worker).collect(),
+            context: context.clone(),
+            checkpoint,
+            verify,
+            use_direct,
+            probed: BTreeMap::new(),
+            unsettled: Vec::new(),
+            unverifiable: HashSet::new(),
+        }
+    }
+
+    /// Returns the rows that hold no plain array of their entry's dtype. Their targets are left
+    /// alone: only torch can decode them, from [`Self::read_records`].
+    pub fn read(&mut self, requests: &[Request]) -> Result<Vec<usize>> {
+        let checkpoint = self.checkpoint.clone();
+        let manifest = &checkpoint.manifest;
+        requests.iter().try_for_each(|request| self.check_request(request))?;
+        let mut sorted: Vec<_> = requests.iter().filter(|r| !r.target.sizes.contains(&0)).collect();
+        sorted.sort_by_key(|request| request.row);
+        let groups: Vec<_> = sorted.chunk_by(|a, b| a.row == b.row).collect();
+        self.probe(groups.iter().map(|group| group[0].row))?;
+
+        let (mut payloads, mut archives, mut foreign) = (Vec::new(), Vec::new(), Vec::new());
+        for group in groups {
+            let row = group[0].row;
+            let (entry, record) = (manifest.entry_of(row), manifest.record(row));
+            let dense = entry.dtype().zip(manifest.checked_range(entry, row, record));
+            match (record.body, dense, self.probed.get(&row)) {
+                (Body::Dense { .. }, Some((dtype, range)), _) => {
+                    let layout = Layout::row_major(dtype, manifest.region(entry, row).sizes);
+                    let check = Check::Against(manifest.blocks(row)).only_if(self.verify);
+                    payloads.push(Payload::new(row, record, range, check).copying(&layout, group));
+                }
+                (_, _, Some(Some(probed))) => payloads.push(probed.payload(row, record, group)),
+                (Body::Stock | Body::StockZstd, _, None) => {
+                    archives.push(Task::archive(row, record, group))
+                }
+                _ => foreign.push(row),
+            }
+        }
+        let findings =
+            run(&self.context, &mut self.workers, &self.use_direct, &payloads, archives)?;
+        self.unverifiable.extend(findings.unverifiable);
+        foreign.extend(findings.foreign);
+        Ok(foreign)
+    }
+
+    /// The bytes of whole records, checked, and decompressed if need be.
+    pub fn read_records(&mut self, rows: &[usize]) -> Result<Vec<Vec<u8>>> {
+        let checkpoint = self.checkpoint.clone();
+        let manifest = &checkpoint.manifest;
+        rows.iter().try_for_each(|&row| self.check_row(row))?;
+        // A length is not worth memory until the file has proved to be that long.
+        checkpoint.check_files(&self.context, rows)?;
+        let allocate = |&row| zeroed(manifest.record(row).length, &checkpoint.directory);
+        let mut buffers = rows.iter().map(allocate).collect::<Result<Vec<_>>>()?;
+
+        let targets = buffers.iter_mut().filter_map(|bytes| {
+            let len = bytes.len() as u64;
+            Target::row_major(bytes, &[len], 1)
+        });
+        let targets: Vec<_> = targets.collect();
+        let payloads = rows.iter().zip(&targets).map(|(&row, target)| {
+            let record = manifest.record(row);
+            let check = Check::Against(manifest.blocks(row));
+            let check = check.only_if(self.verify && record.body == Body::Opaque);
+            Payload::new(row, record, 0..record.length, check).copying_bytes(target)
+        });
+        let payloads: Vec<_> = payloads.collect();
+        run(&self.context, &mut self.workers, &self.use_direct, &payloads, Vec::new())?;
+        drop(payloads);
+        drop(targets);
+
+        for (&row, bytes) in rows.iter().zip(&mut buffers) {
+            let body = manifest.record(row).body;
+            if body == Body::StockZstd {
+                *bytes = stock::decompress(&checkpoint, row, bytes)?;
+            }
+            if self.verify
+                && body != Body::Opaque
+                && stock::check_record(&checkpoint, row, bytes)? == Verdict::Unverifiable
+            {
+                self.unverifiable.insert(row);
+            }
+        }
+        Ok(buffers)
+    }
+
+    /// Finishes checking the large stock records that were read. Each has one CRC for all of it,
+    /// so this reads whatever blocks of it no request needed.
+    pub fn settle(&mut self) -> Result<()> {
+        let unsettled = std::mem::take(&mut self.unsettled);
+        let manifest = &self.checkpoint.manifest;
+        let rest = unsettled.iter().map(|(row, probed)| probed.unread(*row, manifest.record(*row)));
+        run(
+            &self.context,
+            &mut self.workers,
+            &self.use_direct,
+            &rest.collect::<Vec<_>>(),
+            Vec::new(),
+        )?;
+        unsettled.iter().try_for_each(|(row, probed)| probed.check(&self.checkpoint, *row))
+    }
+
+    pub fn stats(&self) -> ReadStats {
+        ReadStats {
+            mode: if self.use_direct.load(Relaxed) { IoMode::Direct } else { IoMode::Buffered },
+            bytes_read: self.workers.iter().map(|worker| worker.bytes_read).sum(),
+            unverifiable: self.unverifiable.len(),
+        }
+    }
+
+    fn check_row(&self, row: usize) -> Result<()> {
+        let Checkpoint { manifest, directory, .. } = &*self.checkpoint;
+        match manifest.records().get(row).map(|record| record.body) {
+            None => Err(Error::invalid(directory, format!("it has no row {row}"))),
+            Some(Body::Absent) => {
+                let error = Error::incomplete(directory, "one of its chunks is stored nowhere");
+                Err(error.for_key(&manifest.entry_of(row).key))
+            }
+            Some(_) => Ok(()),
+        }
+    }
+
+    fn check_request(&self, Request { row, offsets, target }: &Request) -> Result<()> {
+        let Checkpoint { manifest, directory, .. } = &*self.checkpoint;
+        let wanted = Region { offsets, sizes: &target.sizes };
+        if wanted.is_empty() {
+            return Ok(());
+        }
+        self.check_row(*row)?;
+        let entry = manifest.entry_of(*row);
+        let chunk = manifest.region(entry, *row).sizes;
+        let problem = if !wanted.lies_within(chunk) {
+            format!(
+                "{:?} elements from {offsets:?} lie outside its chunk of {chunk:?}",
+                target.sizes
+            )
+        } else if entry.tensor.is_none() || entry.dtype().is_some_and(|d| d.size != target.element)
+        {
+            "it cannot be read into this dtype".to_owned()
+        } else {
+            return Ok(());
+        };
+        Err(Error::invalid(directory, problem).for_key(&entry.key))
+    }
+
+    fn probe(&mut self, rows: impl Iterator<Item = usize>) -> Result<()> {
+        let is_new_and_large = |row: &usize| {
+            let record = self.checkpoint.manifest.record(*row);
+            record.body == Body::Stock
+                && record.length > SMALL_STOCK_RECORD
+                && !self.probed.contains_key(row)
+        };
+        let slots: Vec<_> =
+            rows.filter(is_new_and_large).map(|row| (row, std::sync::OnceLock::new())).collect();
+        self.context.run(&mut self.workers, &slots, |worker, (row, slot)| {
+            let probed = worker.probe(*row)?;
+            slot.get_or_init(|| probed.map(Arc::new));
+            Ok(())
+        })?;
+        for (row, slot) in slots {
+            let probed = slot.into_inner().flatten();
+            match &probed {
+                Some(probed) if probed.has_checksum() => self.unsettled.push((row, probed.clone())),
+                Some(_) if self.verify => drop(self.unverifiable.insert(row)),
+                _ => {}
+            }
+            self.probed.insert(row, probed);
+        }
+        Ok(())
+    }
+}
+
+fn run<'a>(
+    context: &Context,
+    workers: &mut [Worker],
+    use_direct: &AtomicBool,
+    payloads: &'a [Payload<'a>],
+    mut tasks: Vec<Task<'a>>,
+) -> Result<Findings> {
+    let size = context.request_size(use_direct.load(Relaxed));
+    payloads.iter().for_each(|payload| payload.add_tasks(size, &mut tasks));
+    let outcome =
+        context.run(workers, &plan::merge(&mut tasks, size), |worker, job| worker.run(job));
+    let mut all = Findings::default();
+    for Findings { foreign, unverifiable } in workers.iter_mut().map(Worker::take_findings) {
+        all.foreign.extend(foreign);
+        all.unverifiable.extend(unverifiable);
+    }
+    outcome.map(|()| all)
+}

@@ -1,0 +1,160 @@
+//! From requests to the byte ranges that are read together.
+
+use std::ops::Range;
+use std::sync::OnceLock;
+
+use super::Request;
+use crate::format::record::{Layout, Signs};
+use crate::format::{DType, Record, checksum};
+use crate::geometry::StridedCopy;
+use crate::memory::Target;
+
+/// Reading across a gap of this size costs less than another request. It spans the zip headers
+/// and the padding between two payloads.
+const MAX_GAP: u64 = 16 << 10;
+
+/// What becomes of each block's CRC.
+#[derive(Clone, Copy)]
+pub(super) enum Check<'a> {
+    Skip,
+    Against(&'a [u32]),
+    /// It is noted, to be combined with the others when all are known.
+    Learn(&'a [OnceLock<u32>]),
+}
+
+impl Check<'_> {
+    pub fn only_if(self, wanted: bool) -> Self {
+        if wanted { self } else { Self::Skip }
+    }
+}
+
+pub(super) struct Transfer<'a> {
+    pub copy: StridedCopy,
+    pub target: &'a Target<'a>,
+}
+
+/// Checksummed bytes in a file, and where they are to go.
+pub(super) struct Payload<'a> {
+    pub row: usize,
+    file: u32,
+    /// Where it starts in the file.
+    pub start: u64,
+    len: u64,
+    pub check: Check<'a>,
+    /// Set if the stored elements need their signs flipped.
+    pub signs: Option<(Signs, &'static DType)>,
+    /// With none, the blocks whose CRC is still to be learnt are read.
+    pub transfers: Vec<Transfer<'a>>,
+}
+
+impl<'a> Payload<'a> {
+    /// `range` lies within the record.
+    pub fn new(row: usize, record: Record, range: Range<u64>, check: Check<'a>) -> Self {
+        let (start, len) = (record.offset + range.start, range.end - range.start);
+        Self { row, file: record.file, start, len, check, signs: None, transfers: Vec::new() }
+    }
+
+    /// The boxes of the requests must lie within `layout`, and `layout` within the payload.
+    pub fn copying(mut self, layout: &Layout, requests: &[&'a Request<'a>]) -> Self {
+        self.signs = layout.signs.any().then_some((layout.signs, layout.dtype));
+        self.transfers.extend(requests.iter().map(|Request { offsets, target, .. }| {
+            let skipped: u64 =
+                offsets.iter().zip(&layout.strides).map(|(at, step)| at * step).sum();
+            let Target { sizes, strides, element, .. } = target;
+            let start = layout.start + skipped;
+            Transfer {
+                copy: StridedCopy::new(sizes, *element, start, &layout.strides, strides),
+                target,
+            }
+        }));
+        self
+    }
+
+    /// `target` is a plain array of as many bytes as the payload has.
+    pub fn copying_bytes(mut self, target: &'a Target<'a>) -> Self {
+        if self.len > 0 {
+            let copy = StridedCopy::new(&[self.len], 1, 0, &[1], &[1]);
+            self.transfers.push(Transfer { copy, target });
+        }
+        self
+    }
+
+    /// Adds a task for each stretch of needed blocks, of at most `size` bytes.
+    pub fn add_tasks(&'a self, size: u64, tasks: &mut Vec<Task<'a>>) {
+        let first = tasks.len();
+        for block in checksum::split(self.hull()).filter(|block| self.needs(block)) {
+            let range = self.start + block.start..self.start + block.end;
+            match tasks[first..].last_mut() {
+                Some(last)
+                    if last.range.end == range.start && range.end - last.range.start <= size =>
+                {
+                    last.range.end = range.end;
+                }
+                _ => tasks.push(Task {
+                    row: self.row,
+                    file: self.file,
+                    range,
+                    work: Work::Blocks(self),
+                }),
+            }
+        }
+    }
+
+    /// From the first byte needed to the last, in whole blocks if they are to be checked.
+    fn hull(&self) -> Range<u64> {
+        let ranges = self.transfers.iter().map(|transfer| transfer.copy.source_range());
+        let hull = ranges.reduce(|a, b| a.start.min(b.start)..a.end.max(b.end));
+        let Range { start, end } = hull.unwrap_or(0..self.len);
+        match self.check {
+            Check::Skip => start..end,
+            _ => {
+                start - start % checksum::BLOCK..end.next_multiple_of(checksum::BLOCK).min(self.len)
+            }
+        }
+    }
+
+    fn needs(&self, block: &Range<u64>) -> bool {
+        match (&self.transfers[..], self.check) {
+            ([], Check::Learn(sums)) => sums[checksum::block_of(block.start)].get().is_none(),
+            ([], _) => true,
+            (transfers, _) => transfers.iter().any(|transfer| transfer.copy.touches(block)),
+        }
+    }
+}
+
+pub(super) enum Work<'a> {
+    Blocks(&'a Payload<'a>),
+    /// A whole stock record, to be parsed once it is in memory.
+    Archive(&'a [&'a Request<'a>]),
+}
+
+/// No two tasks of one payload overlap, which is what lets workers share its targets.
+pub(super) struct Task<'a> {
+    pub row: usize,
+    pub file: u32,
+    /// Within the file.
+    pub range: Range<u64>,
+    pub work: Work<'a>,
+}
+
+impl<'a> Task<'a> {
+    pub fn archive(row: usize, record: Record, requests: &'a [&'a Request<'a>]) -> Self {
+        let range = record.offset..record.offset + record.length;
+        Self { row, file: record.file, range, work: Work::Archive(requests) }
+    }
+}
+
+/// Groups tasks into jobs: close neighbours in one file, in order, within `size` bytes.
+pub(super) fn merge<'t, 'a>(tasks: &'t mut [Task<'a>], size: u64) -> Vec<&'t [Task<'a>]> {
+    tasks.sort_unstable_by_key(|task| (task.file, task.range.start));
+    let mut job_start = tasks.first().map_or(0, |task| task.range.start);
+    let jobs = tasks.chunk_by(|last, next| {
+        let gap = next.range.start.checked_sub(last.range.end).filter(|_| next.file == last.file);
+        let joins = gap.is_some_and(|gap| gap <= MAX_GAP) && next.range.end - job_start <= size;
+        if !joins {
+            job_start = next.range.start;
+        }
+        joins
+    });
+    jobs.collect()
+}

@@ -1,0 +1,119 @@
+//! Records that stock torch wrote, which have one CRC each and describe their own layout.
+
+use std::io::Read;
+use std::ops::Range;
+use std::sync::OnceLock;
+
+use super::Request;
+use super::plan::{Check, Payload};
+use crate::engine::Checkpoint;
+use crate::format::record::{self, PlainRecord};
+use crate::format::zip::{self, Excerpt, Verdict};
+use crate::format::{DType, FormatError, Record, checksum};
+use crate::{Error, ErrorKind, Result};
+
+/// What a compressed record may expand to, beyond the elements of its chunk.
+const DECOMPRESSION_ALLOWANCE: u64 = 512 << 20;
+
+/// A large record whose headers have been read.
+pub(super) struct Probed {
+    plain: PlainRecord,
+    /// The CRC of each block that has been read; `None` if nothing is to be checked.
+    seen: Option<Vec<OnceLock<u32>>>,
+}
+
+impl Probed {
+    pub fn new(plain: PlainRecord, verify: bool) -> Self {
+        let blocks = checksum::block_count(plain.payload.end - plain.payload.start);
+        let seen = (verify && plain.crc.is_some()).then(|| vec![OnceLock::new(); blocks]);
+        Self { plain, seen }
+    }
+
+    pub fn has_checksum(&self) -> bool {
+        self.seen.is_some()
+    }
+
+    pub fn payload<'a>(
+        &'a self,
+        row: usize,
+        record: Record,
+        requests: &[&'a Request<'a>],
+    ) -> Payload<'a> {
+        self.unread(row, record).copying(&self.plain.layout, requests)
+    }
+
+    /// The blocks that have not been read.
+    pub fn unread(&self, row: usize, record: Record) -> Payload<'_> {
+        let check = self.seen.as_deref().map_or(Check::Skip, Check::Learn);
+        Payload::new(row, record, self.plain.payload.clone(), check)
+    }
+
+    /// Once every block has been read.
+    pub fn check(&self, checkpoint: &Checkpoint, row: usize) -> Result<()> {
+        let Range { start, end } = self.plain.payload;
+        let blocks: Option<Vec<_>> =
+            self.seen.iter().flatten().map(|crc| crc.get().copied()).collect();
+        if blocks.map(|blocks| checksum::combine_blocks(blocks, end - start)) == self.plain.crc {
+            return Ok(());
+        }
+        let offset = checkpoint.manifest.record(row).offset;
+        Err(mismatch(checkpoint, row, offset + start..offset + end))
+    }
+}
+
+/// `range` is within the file.
+pub(super) fn mismatch(checkpoint: &Checkpoint, row: usize, range: Range<u64>) -> Error {
+    checkpoint.damage(row, format_args!("bytes {}..{} fail their checksum", range.start, range.end))
+}
+
+fn unreadable(checkpoint: &Checkpoint, row: usize, cause: impl std::fmt::Display) -> Error {
+    let Record { offset, length, .. } = checkpoint.manifest.record(row);
+    let end = offset + length;
+    checkpoint.damage(row, format_args!("the record at bytes {offset}..{end} is damaged: {cause}"))
+}
+
+/// `None` if it is not a plain tensor of its entry's dtype.
+pub(super) fn parse(
+    checkpoint: &Checkpoint,
+    row: usize,
+    excerpt: Excerpt,
+    verify: bool,
+) -> Result<Option<PlainRecord>> {
+    let plain = match record::parse(excerpt, verify) {
+        Ok(Some(plain)) => plain,
+        Ok(None) | Err(FormatError::Unsupported(_)) => return Ok(None),
+        Err(cause) => return Err(unreadable(checkpoint, row, cause)),
+    };
+    let entry = checkpoint.manifest.entry_of(row);
+    let (found, listed) = (&plain.layout.shape[..], checkpoint.manifest.region(entry, row).sizes);
+    if found != listed {
+        let cause = format!("it holds a tensor of {found:?}, where the metadata says {listed:?}");
+        return Err(unreadable(checkpoint, row, cause));
+    }
+    Ok((entry.dtype() == Some(plain.layout.dtype)).then_some(plain))
+}
+
+/// Checks a whole record against the CRCs that are in it.
+pub(super) fn check_record(checkpoint: &Checkpoint, row: usize, bytes: &[u8]) -> Result<Verdict> {
+    zip::check_whole(bytes).map_err(|cause| unreadable(checkpoint, row, cause))
+}
+
+pub(super) fn decompress(checkpoint: &Checkpoint, row: usize, bytes: &[u8]) -> Result<Vec<u8>> {
+    let entry = checkpoint.manifest.entry_of(row);
+    let elements = checkpoint.manifest.region(entry, row).volume();
+    let limit = elements * DType::MAX_SIZE + DECOMPRESSION_ALLOWANCE;
+    let mut plain = Vec::new();
+    let decoder = zstd::stream::read::Decoder::with_buffer(bytes);
+    let path = || checkpoint.file_path(checkpoint.manifest.record(row).file);
+    match decoder.and_then(|decoder| decoder.take(limit).read_to_end(&mut plain)) {
+        Ok(len) if len as u64 == limit => {
+            let problem = format!("its record expands past the limit of {limit} bytes");
+            Err(Error::new(ErrorKind::Unsupported, &path(), problem).for_key(&entry.key))
+        }
+        Ok(_) => Ok(plain),
+        Err(cause) if cause.kind() == std::io::ErrorKind::OutOfMemory => {
+            Err(Error::io("decompress it", &path(), &cause).for_key(&entry.key))
+        }
+        Err(cause) => Err(unreadable(checkpoint, row, cause)),
+    }
+}

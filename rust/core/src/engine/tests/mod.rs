@@ -1,0 +1,148 @@
+//! The engine on simulated storage. A test checkpoint is a byte tensor `w`, a shard of it to each
+//! rank, and a value `step`; all of its bytes follow from its `generation`.
+
+mod commits;
+mod crashes;
+mod pipelines;
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::*;
+use crate::format::{DType, Manifest, Origin, Properties, TensorInfo};
+use crate::geometry::Region;
+use crate::memory::Target;
+use crate::storage::simulated::{Disk, Simulated};
+use crate::{ErrorKind, Result};
+
+const DIRECTORY: &str = "/runs/a/ckpt";
+
+fn directory() -> &'static Path {
+    Path::new(DIRECTORY)
+}
+
+fn context(storage: &Simulated, threads: usize) -> Context {
+    Context { storage: Arc::new(storage.clone()), threads, ..Context::local(1) }
+}
+
+fn uint8() -> &'static DType {
+    DType::named("uint8").unwrap()
+}
+
+fn pattern(generation: u8, len: u64) -> Vec<u8> {
+    (0..len).map(|i| (i.wrapping_mul(0x9e37_79b9) >> 13) as u8 ^ generation).collect()
+}
+
+#[derive(Clone)]
+struct Save {
+    generation: u8,
+    shard_len: u64,
+    files: FilePlan,
+    options: CommitOptions,
+}
+
+impl Save {
+    fn new(generation: u8, world_size: u32) -> Self {
+        let origin = Origin { save_id: generation.to_string(), world_size, ..Origin::default() };
+        let options = CommitOptions {
+            origin,
+            overwrite: true,
+            sync: true,
+            shared_filesystem: true,
+            visibility_timeout: Some(Duration::ZERO),
+        };
+        Self { generation, shard_len: 5000, files: FilePlan::PerThread, options }
+    }
+
+    fn ranks(&self) -> std::ops::Range<u32> {
+        0..self.options.origin.world_size
+    }
+
+    fn plan(&self, ranks: std::ops::Range<u32>) -> Manifest {
+        let mut plan = Manifest::default();
+        let shape = [self.shard_len * u64::from(self.ranks().end)][..].into();
+        let tensor = TensorInfo { properties: Properties::plain("uint8"), shape };
+        plan.add_entry("w".to_owned(), Some(tensor)).unwrap();
+        for rank in ranks.clone() {
+            let offsets = &[self.shard_len * u64::from(rank)];
+            plan.add_row(Region { offsets, sizes: &[self.shard_len] }).unwrap();
+        }
+        if ranks.contains(&0) {
+            plan.add_entry("step".to_owned(), None).unwrap();
+            plan.add_row(Region::POINT).unwrap();
+        }
+        plan
+    }
+
+    fn write(&self, context: &Context, rank: u32) -> Result<Manifest> {
+        let mut writer = RankWriter::create(context, directory(), rank, self.files, &self.options)?;
+        let start = self.shard_len * u64::from(rank);
+        let region = Region { offsets: &[start], sizes: &[self.shard_len] };
+        writer.begin(Item { key: "w", content: Content::Dense { dtype: uint8(), region } })?;
+        let whole = pattern(self.generation, start + self.shard_len);
+        writer.append(Arc::new(whole[start as usize..].to_vec()))?;
+        if rank == 0 {
+            writer.begin(Item { key: "step", content: Content::Value { len: 1 } })?;
+            writer.append(Arc::new([self.generation]))?;
+        }
+        Ok(writer.finish()?.0)
+    }
+
+    fn run(&self, context: &Context) -> Result<()> {
+        check_destination(context, directory(), &self.options)?;
+        let reports =
+            self.ranks().map(|rank| self.write(context, rank)).collect::<Result<Vec<_>>>()?;
+        commit(context, directory(), self.plan(self.ranks()), &reports, &self.options).map(drop)
+    }
+
+    /// One rank's share of a save with `use_collectives=False`.
+    fn run_alone(&self, context: &Context, rank: u32) -> Result<()> {
+        let mut options = self.options.clone();
+        options.origin.rank = Some(rank);
+        check_destination(context, directory(), &options)?;
+        let report = self.write(context, rank)?;
+        commit(context, directory(), self.plan(rank..rank + 1), &[report], &options).map(drop)
+    }
+
+    fn on(&self, disk: Disk) -> Disk {
+        let storage = Simulated::new(disk);
+        self.run(&context(&storage, 1)).unwrap();
+        storage.disk()
+    }
+}
+
+/// Loads everything, and returns the generation that all of it belongs to.
+fn load(context: &Context) -> Result<u8> {
+    let checkpoint = Arc::new(Checkpoint::open(context, directory(), 0)?);
+    let manifest = &checkpoint.manifest;
+    manifest.entries().iter().try_for_each(|entry| checkpoint.check_coverage(entry))?;
+    checkpoint.check_files(context, &(0..manifest.records().len()).collect::<Vec<_>>())?;
+    let mut reader = Reader::new(context, checkpoint.clone(), true);
+    let generation = reader.read_records(&[manifest.find("step").unwrap().rows.start])?[0][0];
+    let entry = manifest.find("w").unwrap();
+    let mut whole = vec![0; entry.shape()[0] as usize];
+    for (row, Region { offsets, sizes }) in manifest.regions(entry) {
+        let target = Target::row_major(&mut whole[offsets[0] as usize..], sizes, 1).unwrap();
+        reader.read(&[Request { row, offsets: [0][..].into(), target }])?;
+    }
+    reader.settle()?;
+    assert!(whole == pattern(generation, entry.shape()[0]), "a load succeeded with wrong bytes");
+    Ok(generation)
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Found {
+    Nothing,
+    Whole(u8),
+    Broken(ErrorKind),
+}
+
+fn found(disk: &Disk) -> Found {
+    let has_metadata = disk.list(directory()).iter().any(|name| name.ends_with(names::METADATA));
+    match load(&context(&Simulated::new(disk.clone()), 1)) {
+        Ok(generation) => Found::Whole(generation),
+        Err(_) if !has_metadata => Found::Nothing,
+        Err(error) => Found::Broken(error.kind()),
+    }
+}

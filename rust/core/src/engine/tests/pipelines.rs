@@ -1,0 +1,165 @@
+//! Bytes through the write and read pipelines, also on file systems that misbehave.
+
+use proptest::prelude::*;
+use rustix::io::Errno;
+
+use super::*;
+use crate::format::checksum::BLOCK;
+use crate::format::zip::{Verdict, check_whole};
+use crate::memory::Scratch;
+use crate::storage::IoMode;
+use crate::storage::simulated::{Fault, Op};
+
+fn large_save() -> Save {
+    Save { shard_len: (5 << 20) + 123, ..Save::new(1, 1) }
+}
+
+#[track_caller]
+fn assert_round_trip(script: impl Fn(usize, Op, &Path) -> Option<Fault> + Send + Sync + 'static) {
+    let context = context(&Simulated::new(Disk::default()).with_faults(script), 3);
+    large_save().run(&context).unwrap();
+    assert_eq!(load(&context).unwrap(), 1);
+}
+
+#[test]
+fn direct_io_refused_at_open() {
+    assert_round_trip(|_, op, _| {
+        (op == Op::Open(IoMode::Direct)).then_some(Fault::Fail(Errno::INVAL))
+    });
+}
+
+#[test]
+fn direct_io_refused_at_the_first_transfer() {
+    let is_direct = |op| matches!(op, Op::Read(IoMode::Direct) | Op::Write(IoMode::Direct));
+    assert_round_trip(move |_, op, _| is_direct(op).then_some(Fault::Fail(Errno::INVAL)));
+}
+
+#[test]
+fn short_and_interrupted_transfers() {
+    assert_round_trip(|n, op, _| {
+        let fault = [Fault::Short(8192), Fault::Short(100_001), Fault::Fail(Errno::INTR)][n % 3];
+        matches!(op, Op::Read(_) | Op::Write(_)).then_some(fault)
+    });
+}
+
+#[test]
+fn a_file_system_without_sync() {
+    let is_sync = |op| matches!(op, Op::SyncFile | Op::SyncDirectory);
+    assert_round_trip(move |_, op, _| is_sync(op).then_some(Fault::Fail(Errno::INVAL)));
+}
+
+/// Reads `len` bytes of `w` from `start`.
+fn read_part(disk: &Disk, start: u64, len: u64) -> Result<(Vec<u8>, ReadStats)> {
+    let context = context(&Simulated::new(disk.clone()), 2);
+    let mut reader =
+        Reader::new(&context, Arc::new(Checkpoint::open(&context, directory(), 0)?), true);
+    let mut bytes = vec![0; len as usize];
+    let target = Target::row_major(&mut bytes, &[len], 1).unwrap();
+    reader.read(&[Request { row: 0, offsets: [start][..].into(), target }])?;
+    reader.settle()?;
+    Ok((bytes, reader.stats()))
+}
+
+fn flip_a_bit_of_block_3(disk: &mut Disk) {
+    let name = disk.list(directory()).into_iter().find(|name| name.starts_with("__0_0")).unwrap();
+    disk.contents(&directory().join(name))[(3 * BLOCK + BLOCK / 2) as usize] ^= 1;
+}
+
+#[test]
+fn a_partial_read_takes_and_checks_only_its_blocks() {
+    let mut disk = large_save().on(Disk::default());
+    flip_a_bit_of_block_3(&mut disk);
+    let (bytes, stats) = read_part(&disk, 4 * BLOCK + 10, 100).unwrap();
+    assert_eq!(bytes, pattern(1, 4 * BLOCK + 110)[4 * BLOCK as usize + 10..]);
+    assert!(stats.bytes_read < BLOCK + 4096);
+    let error = read_part(&disk, 3 * BLOCK, 1).unwrap_err();
+    assert_eq!((error.kind(), error.key()), (ErrorKind::Corrupt, Some("w")));
+}
+
+#[test]
+fn a_partial_read_of_a_stock_record_checks_all_of_it_once() {
+    let mut disk = large_save().on(Disk::default());
+    let metadata = disk.contents(&directory().join(names::METADATA));
+    metadata.truncate(crate::format::pickle::parse(metadata).unwrap().len);
+    let (bytes, stats) = read_part(&disk, 10, 100).unwrap();
+    assert_eq!(bytes, pattern(1, 110)[10..]);
+    assert_eq!(stats.bytes_read >> 20, 5);
+    flip_a_bit_of_block_3(&mut disk);
+    assert_eq!(read_part(&disk, 10, 100).unwrap_err().kind(), ErrorKind::Corrupt);
+}
+
+#[test]
+fn a_box_outside_its_chunk_is_refused() {
+    let disk = Save::new(1, 1).on(Disk::default());
+    assert_eq!(read_part(&disk, 4999, 2).unwrap_err().kind(), ErrorKind::Invalid);
+    assert_eq!(read_part(&disk, u64::MAX, 2).unwrap_err().kind(), ErrorKind::Invalid);
+}
+
+/// Bytes that start `skew` into a page.
+struct Skewed(Vec<u8>, std::ops::Range<usize>);
+
+impl Skewed {
+    fn new(bytes: &[u8], skew: usize) -> Self {
+        let mut room = vec![0; bytes.len() + 4096];
+        let start = skew.wrapping_sub(room.as_ptr().addr()) % 4096;
+        room[start..start + bytes.len()].copy_from_slice(bytes);
+        Self(room, start..start + bytes.len())
+    }
+}
+
+impl AsRef<[u8]> for Skewed {
+    fn as_ref(&self) -> &[u8] {
+        &self.0[self.1.clone()]
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig::with_cases(48))]
+
+    /// Records in pieces of any size, at addresses that direct I/O can and cannot use.
+    #[test]
+    fn any_pieces_make_valid_records_and_any_box_reads_back(
+        shapes in prop::collection::vec((0..1500u64, prop_oneof![1..9u64, 500..2000u64]), 1..5),
+        piece_len in prop_oneof![3000..9000usize, 100_000..3_000_000usize],
+        (skew, wait, direct) in (prop_oneof![Just(64usize), 0..4096usize], any::<bool>(), any::<bool>()),
+        corners in any::<[u64; 4]>(),
+        threads in prop_oneof![1..4usize, Just(64)],
+    ) {
+        let storage = Simulated::new(Disk::default());
+        let mode = Some(if direct { IoMode::Direct } else { IoMode::Buffered });
+        let (context, options) = (Context { mode, ..context(&storage, threads) }, Save::new(1, 1).options);
+        let mut writer = RankWriter::create(&context, directory(), 0, FilePlan::PerThread, &options)?;
+        let mut plan = Manifest::default();
+        for (n, &(rows, columns)) in shapes.iter().enumerate() {
+            let (key, region) = (n.to_string(), Region { offsets: &[0, 0], sizes: &[rows, columns] });
+            writer.begin(Item { key: &key, content: Content::Dense { dtype: uint8(), region } })?;
+            for (i, bytes) in pattern(n as u8, rows * columns).chunks(piece_len).enumerate() {
+                let piece = Arc::new(Skewed::new(bytes, skew + i * piece_len));
+                writer.append(piece.clone())?;
+                writer.wait_until(|| !wait || Arc::strong_count(&piece) == 1)?;
+            }
+            plan.add_entry(key, Some(TensorInfo { properties: Properties::plain("uint8"), shape: region.sizes.into() }))?;
+            plan.add_row(region)?;
+        }
+        commit(&context, directory(), plan, &[writer.finish()?.0], &options)?;
+
+        let checkpoint = Arc::new(Checkpoint::open(&context, directory(), 0)?);
+        let (mut reader, mut scratch) = (Reader::new(&context, checkpoint.clone(), true), Scratch::default());
+        for (row, &(rows, columns)) in shapes.iter().enumerate() {
+            let record = checkpoint.manifest.record(row);
+            let file = storage.disk().contents(&checkpoint.file_path(record.file)).clone();
+            prop_assert_eq!(check_whole(&file[record.offset as usize..][..record.length as usize]), Ok(Verdict::Verified));
+
+            let (top, left) = (corners[0] % (rows + 1), corners[1] % columns);
+            let part = [top, left, corners[2] % (rows - top + 1), corners[3] % (columns - left + 1)];
+            let whole = pattern(row as u8, rows * columns);
+            for [top, left, height, width] in [[0, 0, rows, columns], [top, 0, part[2], columns], part] {
+                let bytes = &mut scratch.get(skew + (height * width) as usize)?[skew..];
+                let target = Target::row_major(bytes, &[height, width], 1).unwrap();
+                reader.read(&[Request { row, offsets: [top, left][..].into(), target }])?;
+                let line = |r| &whole[(r * columns + left) as usize..][..width as usize];
+                prop_assert!(*bytes == (top..top + height).map(line).collect::<Vec<_>>().concat());
+            }
+        }
+    }
+}

@@ -1,0 +1,89 @@
+//! One rank's share of a save: names its files, and spreads its records over them.
+
+use std::path::Path;
+
+use super::{FileId, Item, Piece, WriteStats, Writer};
+use crate::engine::commit::sync_ancestors;
+use crate::engine::{CommitOptions, Context, names};
+use crate::format::Manifest;
+use crate::{Error, Result};
+
+/// Records stay in one file for this long, so that a small save makes one file and neighbours in
+/// the plan are neighbours on disk.
+const STINT: u64 = 4 << 20;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FilePlan {
+    /// At most one file for each thread.
+    PerThread,
+    PerRecord,
+}
+
+pub struct RankWriter {
+    writer: Writer,
+    rank: u32,
+    token: String,
+    plan: FilePlan,
+    files: Vec<FileId>,
+    /// The file in use, and its length when its stint began.
+    current: Option<(FileId, u64)>,
+}
+
+impl RankWriter {
+    pub fn create(
+        context: &Context,
+        directory: &Path,
+        rank: u32,
+        plan: FilePlan,
+        options: &CommitOptions,
+    ) -> Result<Self> {
+        let writer = Writer::create(context, directory, options.sync)?;
+        // On a shared file system the commit does this, once for all ranks.
+        if options.sync && !options.shared_filesystem {
+            sync_ancestors(context, directory)?;
+        }
+        Ok(Self { writer, rank, token: names::token()?, plan, files: Vec::new(), current: None })
+    }
+
+    pub fn begin(&mut self, item: Item) -> Result<()> {
+        let file = match (self.current, self.plan) {
+            (Some((file, _)), FilePlan::PerRecord) => {
+                self.writer.close_file(file)?;
+                self.switch(None)
+            }
+            (Some((file, since)), _) if self.writer.file_len(file) - since < STINT => file,
+            _ if self.files.len() < self.writer.context.thread_count() => self.switch(None),
+            _ => self
+                .switch(self.files.iter().copied().min_by_key(|&file| self.writer.file_len(file))),
+        };
+        self.writer.begin(file, item)
+    }
+
+    /// More bytes of the record that was begun last.
+    pub fn append(&mut self, piece: Piece) -> Result<()> {
+        let no_record = || Error::invalid(&self.writer.directory, "bytes came before their record");
+        let (file, _) = self.current.ok_or_else(no_record)?;
+        self.writer.append(file, piece)
+    }
+
+    /// See [`Writer::wait_until`].
+    pub fn wait_until(&mut self, released: impl Fn() -> bool) -> Result<()> {
+        self.writer.wait_until(released)
+    }
+
+    pub fn finish(self) -> Result<(Manifest, WriteStats)> {
+        self.writer.finish()
+    }
+
+    /// To the given file, or else to a new one.
+    fn switch(&mut self, file: Option<FileId>) -> FileId {
+        let file = file.unwrap_or_else(|| {
+            let file =
+                self.writer.open_file(names::data_file(self.rank, self.files.len(), &self.token));
+            self.files.push(file);
+            file
+        });
+        self.current = Some((file, self.writer.file_len(file)));
+        file
+    }
+}

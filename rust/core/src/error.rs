@@ -1,0 +1,150 @@
+//! The one error type: what went wrong, in which file and key, and what to do about it.
+
+use std::path::{Path, PathBuf};
+use std::{fmt, io};
+
+use crate::format::FormatError;
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ErrorKind {
+    /// The operating system refused; see [`Error::os_code`].
+    Io,
+    /// Bytes are not the ones that were saved.
+    Corrupt,
+    /// A file, a rank or a part of a tensor is missing.
+    Incomplete,
+    /// The destination holds a checkpoint that this save may not replace.
+    Exists,
+    /// Well-formed, but beyond this release or its limits.
+    Unsupported,
+    /// The caller asked for something that cannot be done.
+    Invalid,
+    Interrupted,
+}
+
+#[derive(Debug)]
+pub struct Error(Box<Details>);
+
+#[derive(Debug)]
+struct Details {
+    kind: ErrorKind,
+    path: PathBuf,
+    key: Option<String>,
+    problem: String,
+    advice: &'static str,
+    os_code: Option<i32>,
+}
+
+impl Error {
+    pub fn new(kind: ErrorKind, path: &Path, problem: impl fmt::Display) -> Self {
+        let advice = match kind {
+            ErrorKind::Corrupt => "Restore this file from a copy, or use an earlier checkpoint",
+            ErrorKind::Incomplete => "Finish copying the checkpoint, or use an earlier one",
+            _ => "",
+        };
+        let (path, problem) = (path.to_owned(), problem.to_string());
+        Self(Box::new(Details { kind, path, key: None, problem, advice, os_code: None }))
+    }
+
+    pub fn corrupt(path: &Path, problem: impl fmt::Display) -> Self {
+        Self::new(ErrorKind::Corrupt, path, problem)
+    }
+
+    pub fn incomplete(path: &Path, problem: impl fmt::Display) -> Self {
+        Self::new(ErrorKind::Incomplete, path, problem)
+    }
+
+    pub fn invalid(path: &Path, problem: impl fmt::Display) -> Self {
+        Self::new(ErrorKind::Invalid, path, problem)
+    }
+
+    pub fn interrupted() -> Self {
+        Self::new(ErrorKind::Interrupted, Path::new(""), "interrupted")
+    }
+
+    /// `action` completes "cannot ...".
+    pub fn io(action: &str, path: &Path, cause: &io::Error) -> Self {
+        use io::ErrorKind::*;
+        let mut error = Self::new(ErrorKind::Io, path, format_args!("cannot {action}: {cause}"));
+        error.0.os_code = cause.raw_os_error();
+        error.advise(match cause.kind() {
+            StorageFull | QuotaExceeded | FileTooLarge => "Free some space, or save elsewhere",
+            PermissionDenied | ReadOnlyFilesystem => "Check the permissions and the mount",
+            NotFound | NotADirectory | IsADirectory => "Check the path",
+            OutOfMemory => "Give the process more memory",
+            _ => "Check the file system, and try again",
+        })
+    }
+
+    pub(crate) fn format(path: &Path, cause: FormatError) -> Self {
+        match cause {
+            FormatError::Malformed(problem) => Self::corrupt(path, problem),
+            FormatError::Unsupported(problem) => Self::new(ErrorKind::Unsupported, path, problem),
+        }
+    }
+
+    #[must_use]
+    pub fn for_key(mut self, key: &str) -> Self {
+        self.0.key = Some(key.to_owned());
+        self
+    }
+
+    /// Replaces the sentence that says what to do.
+    #[must_use]
+    pub fn advise(mut self, advice: &'static str) -> Self {
+        self.0.advice = advice;
+        self
+    }
+
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.0.path
+    }
+
+    pub fn key(&self) -> Option<&str> {
+        self.0.key.as_deref()
+    }
+
+    pub fn os_code(&self) -> Option<i32> {
+        self.0.os_code
+    }
+
+    pub(crate) fn is_not_found(&self) -> bool {
+        self.os_code() == Some(rustix::io::Errno::NOENT.raw_os_error())
+    }
+
+    /// The message without the path.
+    pub fn description(&self) -> String {
+        let Details { key, problem, advice, .. } = &*self.0;
+        let key = key.as_ref().map(|key| format!("key {key:?}: ")).unwrap_or_default();
+        let stop = if advice.is_empty() { "" } else { ". " };
+        format!("{key}{problem}{stop}{advice}")
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if !self.path().as_os_str().is_empty() {
+            write!(f, "{}: ", self.path().display())?;
+        }
+        f.write_str(&self.description())
+    }
+}
+
+impl std::error::Error for Error {}
+
+/// Names the action and the path of a failed system call.
+pub(crate) trait IoContext<T> {
+    fn during(self, action: &str, path: &Path) -> Result<T>;
+}
+
+impl<T> IoContext<T> for io::Result<T> {
+    fn during(self, action: &str, path: &Path) -> Result<T> {
+        self.map_err(|cause| Error::io(action, path, &cause))
+    }
+}

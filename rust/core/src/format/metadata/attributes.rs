@@ -1,0 +1,90 @@
+//! The parts of `Metadata` that are carried, not interpreted: `planner_data`, `storage_meta` and
+//! whatever a planner added. See [`Manifest::attributes`](crate::format::Manifest::attributes).
+
+use std::collections::HashSet;
+
+use crate::format::pickle::opcode::*;
+use crate::format::pickle::{self, Copier, Graph, Pickler, Value};
+use crate::format::{Parsed, malformed};
+
+/// A pickle of two empty dicts.
+const NOTHING: &[u8] = &[PROTO, 4, EMPTY_DICT, EMPTY_DICT, TUPLE2, STOP];
+
+pub type Pairs = Vec<[Value; 2]>;
+
+pub struct Attributes<'a> {
+    pub graph: Graph<'a>,
+    /// `Metadata`'s own, as `[name, value]`.
+    pub top: Pairs,
+    /// Those of its entries, as `[key, dict]`.
+    pub per_entry: Pairs,
+}
+
+pub fn parse(bytes: &[u8]) -> Parsed<Attributes<'_>> {
+    let pickle = pickle::parse(if bytes.is_empty() { NOTHING } else { bytes })?;
+    let graph = pickle.graph;
+    let named = |dict| {
+        let pairs = graph.pairs(dict)?;
+        pairs.iter().all(|pair| graph.text(pair[0]).is_some()).then(|| pairs.to_vec())
+    };
+    let dicts = match graph.sequence(pickle.root) {
+        Some(&[top, per_entry]) => named(top).zip(named(per_entry)),
+        _ => None,
+    };
+    let (top, per_entry) = dicts.ok_or_else(|| malformed!("its attributes are not two dicts"))?;
+    Ok(Attributes { graph, top, per_entry })
+}
+
+/// The same attributes, having passed the limits on nesting and size: safe to hand to Python.
+pub fn vetted(bytes: &[u8]) -> Parsed<Vec<u8>> {
+    merge(&[bytes])
+}
+
+/// The attributes of the parts of a rank-local save as one. The first part that has a name gives
+/// its value, except that `planner_data` is the union of the parts' dicts, as in a collective save.
+pub fn merge(parts: &[&[u8]]) -> Parsed<Vec<u8>> {
+    let parts = parts.iter().map(|bytes| parse(bytes)).collect::<Parsed<Vec<_>>>()?;
+    let mut copiers: Vec<_> = parts.iter().map(|part| Copier::new(&part.graph)).collect();
+    let mappings: Option<Vec<_>> = parts.iter().map(planner_mappings).collect();
+    let mappings = mappings.filter(|mappings| mappings.len() > 1);
+    let mut out = Pickler::new(4);
+    let mut union = |dicts: Vec<&[[Value; 2]]>, skip: Option<&str>, out: &mut Pickler| {
+        let mut seen: HashSet<_> = skip.into_iter().map(Some).collect();
+        out.ops(&[EMPTY_DICT]);
+        for ((pairs, part), copier) in dicts.into_iter().zip(&parts).zip(&mut copiers) {
+            let unseen = pairs.iter().filter(|pair| seen.insert(part.graph.text(pair[0])));
+            set_items(copier, unseen, out)?;
+        }
+        Parsed::Ok(())
+    };
+    let merged = mappings.as_ref().map(|_| "planner_data");
+    union(parts.iter().map(|part| &part.top[..]).collect(), merged, &mut out)?;
+    if let Some(mappings) = mappings {
+        union(mappings, None, out.text("planner_data"))?;
+        out.ops(&[SETITEM]);
+    }
+    union(parts.iter().map(|part| &part.per_entry[..]).collect(), None, &mut out)?;
+    out.ops(&[TUPLE2]);
+    Ok(out.finish())
+}
+
+/// `planner_data`, if it is a dict keyed by text, as the default planner's is.
+pub fn planner_mappings<'p>(part: &'p Attributes) -> Option<&'p [[Value; 2]]> {
+    let graph = &part.graph;
+    let pair = part.top.iter().find(|pair| graph.text(pair[0]) == Some("planner_data"))?;
+    graph.pairs(pair[1]).filter(|pairs| pairs.iter().all(|pair| graph.text(pair[0]).is_some()))
+}
+
+/// Copies pairs into the dict on top of the stack.
+pub fn set_items<'p>(
+    copier: &mut Copier,
+    pairs: impl IntoIterator<Item = &'p [Value; 2]>,
+    out: &mut Pickler,
+) -> Parsed<()> {
+    for &[key, value] in pairs {
+        copier.copy(key, out)?;
+        copier.copy(value, out)?;
+        out.ops(&[SETITEM]);
+    }
+    Ok(())
+}

@@ -1,0 +1,81 @@
+//! The `.metadata` file: a stock pickle, then (in ours) an index and a footer.
+
+pub mod attributes;
+mod index;
+mod stock_read;
+mod stock_write;
+#[cfg(test)]
+mod tests;
+
+use super::cursor::Cursor;
+use super::{Manifest, Parsed, checksum, malformed, pickle, unsupported};
+
+pub use index::{decode as decode_index, encode as encode_index};
+
+pub const FORMAT_VERSION: u32 = 1;
+pub const MAX_LEN: u64 = u32::MAX as u64;
+
+const MAGIC: [u8; 8] = *b"DCPFAST\0";
+/// The index's length, the format version, the magic and the CRC of all that comes before it.
+const FOOTER_LEN: usize = 8 + 4 + MAGIC.len() + 4;
+
+const METADATA_MODULE: &str = "torch.distributed.checkpoint.metadata";
+
+pub fn encode(manifest: &Manifest) -> Parsed<Vec<u8>> {
+    index::check_complete(manifest)?;
+    let mut out = stock_write::write(manifest)?;
+    let pickle_len = out.len();
+    index::encode(manifest, &mut out);
+    out.extend(((out.len() - pickle_len) as u64).to_le_bytes());
+    out.extend(FORMAT_VERSION.to_le_bytes());
+    out.extend(MAGIC);
+    out.extend(checksum::crc(&out).to_le_bytes());
+    check_len(out.len() as u64)?;
+    Ok(out)
+}
+
+pub fn check_len(len: u64) -> Parsed<()> {
+    match len {
+        0..=MAX_LEN => Ok(()),
+        _ => Err(unsupported!("metadata of {len} bytes is past the limit of 4 GiB")),
+    }
+}
+
+/// Reads ours or stock torch's. The pickle of ours is checked, but not parsed.
+pub fn decode(bytes: &[u8]) -> Parsed<Manifest> {
+    let manifest = match find_index(bytes)? {
+        Some(index) => index::decode(index)?,
+        None => {
+            let pickle = pickle::parse(bytes)?;
+            if pickle.len != bytes.len() {
+                return Err(malformed!("what follows its pickle is cut short or damaged"));
+            }
+            stock_read::read(&pickle)?
+        }
+    };
+    if !manifest.has_unique_keys() {
+        return Err(malformed!("it lists a key twice"));
+    }
+    Ok(manifest)
+}
+
+fn find_index(bytes: &[u8]) -> Parsed<Option<&[u8]>> {
+    let Some((body, footer)) = bytes.split_last_chunk::<FOOTER_LEN>() else { return Ok(None) };
+    let mut footer = Cursor::new(footer);
+    let (index_len, version) = (footer.u64()?, footer.u32()?);
+    if footer.array()? != MAGIC {
+        return Ok(None);
+    }
+    if footer.u32()? != checksum::crc(&bytes[..bytes.len() - 4]) {
+        return Err(malformed!("it fails its checksum"));
+    }
+    if version != FORMAT_VERSION {
+        return Err(unsupported!(
+            "it has format version {version}, and this release reads up to {FORMAT_VERSION}. \
+             Upgrade dcpfast"
+        ));
+    }
+    let start = (body.len() as u64).checked_sub(index_len);
+    let start = start.ok_or_else(|| malformed!("its index is longer than the file"))?;
+    Ok(Some(&body[start as usize..]))
+}

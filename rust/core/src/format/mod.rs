@@ -1,0 +1,40 @@
+//! Bytes to values and back. Nothing here does I/O; `docs/format.md` describes the bytes.
+
+pub mod checksum;
+mod cursor;
+mod dtype;
+mod manifest;
+pub mod metadata;
+pub mod pickle;
+pub mod record;
+pub mod zip;
+
+pub use dtype::DType;
+pub use manifest::{
+    Body, Entry, FileInfo, Manifest, MemoryFormat, Origin, Properties, Record, TensorInfo,
+};
+
+#[derive(Debug, thiserror::Error, PartialEq, Eq)]
+pub enum FormatError {
+    #[error("{0}")]
+    Malformed(String),
+    /// Past a stated limit, or a feature that this release lacks.
+    #[error("{0}")]
+    Unsupported(String),
+}
+
+pub type Parsed<T> = Result<T, FormatError>;
+
+macro_rules! malformed {
+    ($($message:tt)*) => { $crate::format::FormatError::Malformed(format!($($message)*)) };
+}
+macro_rules! unsupported {
+    ($($message:tt)*) => { $crate::format::FormatError::Unsupported(format!($($message)*)) };
+}
+pub(crate) use {malformed, unsupported};
+
+/// Grows a vector whose size the input decides, so that running out of memory is an error.
+#[inline]
+fn reserve<T>(items: &mut Vec<T>, more: usize) -> Parsed<()> {
+    items.try_reserve(more).map_err(|_| unsupported!("it needs more memory than is available"))
+}

@@ -1,0 +1,195 @@
+//! Writes values of a parsed pickle into another, keeping shared and cyclic references.
+//!
+//! Everything that Python later unpickles passes through here, so this is also where nesting and
+//! expansion are limited: hashing or printing a value that is too deep overflows Python's stack,
+//! and one that repeats a shared part at each level takes exponential time.
+
+use std::collections::HashMap;
+
+use super::graph::{Construction, Graph, Object, Value, View};
+use super::opcode::*;
+use super::pickler::{Memo, Pickler};
+use crate::format::{FormatError, Parsed, unsupported};
+
+pub const MAX_DEPTH: usize = 128;
+/// The most values that one value may stand for, counting a shared one each time it appears.
+const MAX_EXPANSION: u64 = 1 << 28;
+/// Python's stand-ins for classes that were not imported pickle as a call of this function.
+const STAND_IN: (&str, &str) = ("dcpfast._inert", "inert_class");
+const BATCH: usize = 1000;
+
+pub(super) fn too_deep() -> FormatError {
+    unsupported!("the pickle nests deeper than the limit of {MAX_DEPTH} levels")
+}
+
+#[derive(Clone, Copy)]
+struct Extent {
+    height: usize,
+    weight: u64,
+}
+
+const LEAF: Extent = Extent { height: 0, weight: 1 };
+
+pub struct Copier<'g> {
+    graph: &'g Graph<'g>,
+    written: HashMap<u32, (Memo, Extent)>,
+}
+
+impl<'g> Copier<'g> {
+    pub fn new(graph: &'g Graph<'g>) -> Self {
+        Self { graph, written: HashMap::new() }
+    }
+
+    pub fn copy(&mut self, value: Value, out: &mut Pickler) -> Parsed<()> {
+        self.value(value, out, 0).map(drop)
+    }
+
+    fn value(&mut self, value: Value, out: &mut Pickler, depth: usize) -> Parsed<Extent> {
+        let extent = match self.recall(value) {
+            Some((memo, extent)) => {
+                out.get(memo);
+                extent
+            }
+            None if depth > MAX_DEPTH => return Err(too_deep()),
+            None => self.fresh(value, out, depth)?,
+        };
+        if depth + extent.height > MAX_DEPTH {
+            return Err(too_deep());
+        }
+        Ok(extent)
+    }
+
+    fn recall(&self, value: Value) -> Option<(Memo, Extent)> {
+        let Value::Node(id) = value else { return None };
+        self.written.get(&id).copied()
+    }
+
+    fn remember(&mut self, value: Value, out: &mut Pickler, extent: Extent) {
+        let Value::Node(id) = value else { return };
+        match self.written.get(&id) {
+            // A cycle led back here while the parts were written. That copy is the shared one.
+            Some(&(memo, _)) => drop(out.ops(&[POP]).get(memo)),
+            None => drop(self.written.insert(id, (out.memoize(), extent))),
+        }
+    }
+
+    fn fresh(&mut self, value: Value, out: &mut Pickler, depth: usize) -> Parsed<Extent> {
+        let mut extent = LEAF;
+        let view = self.stand_in(value).unwrap_or(self.graph.view(value));
+        match view {
+            View::None => out.ops(&[NONE]),
+            View::Bool(flag) => out.bool(flag),
+            View::Int(int) => out.int(int),
+            View::BigInt(digits) => out.counted(LONG4, digits),
+            View::Float(float) => out.ops(&[BINFLOAT]).ops(&float.to_be_bytes()),
+            View::Text(text) => out.counted(BINUNICODE, text),
+            View::Bytes(bytes) => out.counted(BINBYTES, bytes),
+            View::ByteArray(bytes) => {
+                out.ops(&[BYTEARRAY8]).ops(&(bytes.len() as u64).to_le_bytes()).ops(bytes)
+            }
+            View::Global { module, name } => {
+                out.counted(BINUNICODE, module).counted(BINUNICODE, name).ops(&[STACK_GLOBAL])
+            }
+            View::Tuple(items) | View::FrozenSet(items) => {
+                self.parts(items, out.ops(&[MARK]), depth, &mut extent)?;
+                out.ops(&[if matches!(view, View::Tuple(_)) { TUPLE } else { FROZENSET }])
+            }
+            View::List(_) => out.ops(&[EMPTY_LIST]),
+            View::Dict(_) => out.ops(&[EMPTY_DICT]),
+            View::Set(_) => out.ops(&[EMPTY_SET]),
+            View::Object(object) => {
+                let opcode = self.constructor(object, out, depth, &mut extent)?;
+                out.ops(&[opcode])
+            }
+            View::Persistent(_) => return Err(unsupported!("the pickle has a persistent id")),
+        };
+        let filled_already = self.recall(value).is_some();
+        self.remember(value, out, extent);
+        if !filled_already {
+            self.fill(view, out, depth, &mut extent)?;
+            if let Value::Node(id) = value {
+                self.written.entry(id).and_modify(|known| known.1 = extent);
+            }
+        }
+        Ok(extent)
+    }
+
+    fn stand_in(&self, value: Value) -> Option<View<'g>> {
+        let &[module, name] = self.graph.call(value, STAND_IN.0, STAND_IN.1)? else { return None };
+        Some(View::Global {
+            module: self.graph.raw_text(module)?,
+            name: self.graph.raw_text(name)?,
+        })
+    }
+
+    /// Writes the callable and its arguments, and returns the opcode that joins them.
+    fn constructor(
+        &mut self,
+        object: Object,
+        out: &mut Pickler,
+        depth: usize,
+        extent: &mut Extent,
+    ) -> Parsed<u8> {
+        let whole = [object.args];
+        let (args, opcode) = match object.construction {
+            Construction::Call => (&whole[..], REDUCE),
+            Construction::New => (&whole[..], NEWOBJ),
+            Construction::NewWithKeywords => {
+                (self.graph.sequence(object.args).unwrap_or_default(), NEWOBJ_EX)
+            }
+        };
+        self.parts(&[object.callable], out, depth, extent)?;
+        self.parts(args, out, depth, extent)?;
+        Ok(opcode)
+    }
+
+    /// Writes what goes into a mutable value once it exists.
+    fn fill(
+        &mut self,
+        view: View<'g>,
+        out: &mut Pickler,
+        depth: usize,
+        extent: &mut Extent,
+    ) -> Parsed<()> {
+        let (items, opcode) = match view {
+            View::List(items) => (items, APPENDS),
+            View::Dict(items) => (items, SETITEMS),
+            View::Set(items) => (items, ADDITEMS),
+            View::Object(object) => {
+                self.fill(self.graph.view(object.items), out, depth, extent)?;
+                self.fill(self.graph.view(object.entries), out, depth, extent)?;
+                if object.state != Value::None {
+                    self.parts(&[object.state], out, depth, extent)?;
+                    out.ops(&[BUILD]);
+                }
+                return Ok(());
+            }
+            _ => return Ok(()),
+        };
+        for batch in items.chunks(BATCH) {
+            self.parts(batch, out.ops(&[MARK]), depth, extent)?;
+            out.ops(&[opcode]);
+        }
+        Ok(())
+    }
+
+    fn parts(
+        &mut self,
+        parts: &[Value],
+        out: &mut Pickler,
+        depth: usize,
+        extent: &mut Extent,
+    ) -> Parsed<()> {
+        for &part in parts {
+            let inner = self.value(part, out, depth + 1)?;
+            extent.height = extent.height.max(inner.height + 1);
+            extent.weight += inner.weight;
+            if extent.weight > MAX_EXPANSION {
+                return Err(unsupported!(
+                    "the pickle expands to more than the limit of {MAX_EXPANSION} values"
+                ));
+            }
+        }
+        Ok(())
+    }
+}

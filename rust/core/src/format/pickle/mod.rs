@@ -1,0 +1,15 @@
+//! Python's pickle format (protocols 2 to 5) as data. No class is looked up and nothing is called:
+//! an object is kept as the recipe that would build it, and can be written back as it came.
+
+mod copy;
+mod graph;
+pub(super) mod opcode;
+mod parse;
+mod pickler;
+#[cfg(test)]
+mod tests;
+
+pub use copy::{Copier, MAX_DEPTH};
+pub use graph::{Construction, Graph, Object, Value, View};
+pub use parse::{Pickle, parse};
+pub use pickler::{Memo, Pickler};

@@ -1,0 +1,95 @@
+//! Emits pickle opcodes. Numbers, text, globals and tuples keep to what `torch.load` accepts with
+//! `weights_only=True`; the memo needs protocol 4.
+
+use super::opcode::*;
+
+/// A value that was written once and can be referred to again.
+#[derive(Clone, Copy, Debug)]
+pub struct Memo(u32);
+
+pub struct Pickler {
+    bytes: Vec<u8>,
+    memo_len: u32,
+}
+
+impl Pickler {
+    pub fn new(protocol: u8) -> Self {
+        Self { bytes: vec![PROTO, protocol], memo_len: 0 }
+    }
+
+    pub fn finish(mut self) -> Vec<u8> {
+        self.bytes.push(STOP);
+        self.bytes
+    }
+
+    #[inline]
+    pub fn ops(&mut self, opcodes: &[u8]) -> &mut Self {
+        self.bytes.extend_from_slice(opcodes);
+        self
+    }
+
+    pub fn bool(&mut self, flag: bool) -> &mut Self {
+        self.ops(&[if flag { NEWTRUE } else { NEWFALSE }])
+    }
+
+    #[inline]
+    pub fn int(&mut self, int: i64) -> &mut Self {
+        let bytes = int.to_le_bytes();
+        match int {
+            0..=0xff => self.ops(&[BININT1, bytes[0]]),
+            0x100..=0xffff => self.ops(&[BININT2, bytes[0], bytes[1]]),
+            -0x8000_0000..=0x7fff_ffff => self.ops(&[BININT]).ops(&bytes[..4]),
+            _ => self.ops(&[LONG1, 8]).ops(&bytes),
+        }
+    }
+
+    pub fn text(&mut self, text: &str) -> &mut Self {
+        self.counted(BINUNICODE, text.as_bytes())
+    }
+
+    /// An opcode, a four-byte length and that many bytes.
+    pub(super) fn counted(&mut self, opcode: u8, bytes: &[u8]) -> &mut Self {
+        self.ops(&[opcode]).ops(&(bytes.len() as u32).to_le_bytes()).ops(bytes)
+    }
+
+    /// Neither name may hold a newline.
+    pub fn global(&mut self, module: &str, name: &str) -> &mut Self {
+        self.ops(&[GLOBAL]).ops(module.as_bytes()).ops(b"\n").ops(name.as_bytes()).ops(b"\n")
+    }
+
+    /// A tuple of sizes.
+    #[inline]
+    pub fn dims(&mut self, dims: &[u64]) -> &mut Self {
+        let short = [EMPTY_TUPLE, TUPLE1, TUPLE2, TUPLE3].get(dims.len()).copied();
+        if short.is_none() {
+            self.ops(&[MARK]);
+        }
+        for &dim in dims {
+            self.int(dim as i64);
+        }
+        self.ops(&[short.unwrap_or(TUPLE)])
+    }
+
+    /// Remembers the value on top of the stack.
+    #[inline]
+    pub fn memoize(&mut self) -> Memo {
+        self.ops(&[MEMOIZE]);
+        self.memo_len += 1;
+        Memo(self.memo_len - 1)
+    }
+
+    /// Remembers the value on top of the stack, and takes it off.
+    pub fn stash(&mut self) -> Memo {
+        let memo = self.memoize();
+        self.ops(&[POP]);
+        memo
+    }
+
+    #[inline]
+    pub fn get(&mut self, Memo(slot): Memo) -> &mut Self {
+        match u8::try_from(slot) {
+            Ok(slot) => self.ops(&[BINGET, slot]),
+            Err(_) => self.ops(&[LONG_BINGET]).ops(&slot.to_le_bytes()),
+        }
+    }
+}

@@ -1,0 +1,212 @@
+//! Finds and checks the entries of a zip, given all of it or only its two ends.
+
+use std::ops::Range;
+
+use super::*;
+use crate::format::cursor::Cursor;
+use crate::format::{Parsed, checksum, malformed};
+
+/// The first and the last bytes of something `len` bytes long.
+#[derive(Clone, Copy)]
+pub struct Excerpt<'a> {
+    pub head: &'a [u8],
+    pub tail: &'a [u8],
+    pub len: u64,
+}
+
+impl<'a> Excerpt<'a> {
+    pub fn whole(bytes: &'a [u8]) -> Self {
+        Self { head: bytes, tail: &[], len: bytes.len() as u64 }
+    }
+
+    /// `None` if the range lies outside the excerpt.
+    fn get(&self, range: Range<u64>) -> Option<&'a [u8]> {
+        let within = |bytes: &'a [u8], at: u64| {
+            let start = usize::try_from(range.start.checked_sub(at)?).ok()?;
+            bytes.get(start..usize::try_from(range.end.checked_sub(at)?).ok()?)
+        };
+        within(self.head, 0)
+            .or_else(|| within(self.tail, self.len.checked_sub(self.tail.len() as u64)?))
+    }
+
+    /// `Ok(None)` for a valid range that lies outside the excerpt.
+    fn field(&self, at: u64, len: u64) -> Parsed<Option<Cursor<'a>>> {
+        match at.checked_add(len) {
+            Some(end) if end <= self.len => Ok(self.get(at..end).map(Cursor::new)),
+            _ => Err(malformed!("its zip directory points outside the record")),
+        }
+    }
+}
+
+pub struct Member<'a> {
+    /// Without the folder that torch puts every entry in.
+    pub name: &'a [u8],
+    pub data: Range<u64>,
+    pub crc: u32,
+    compressed: bool,
+}
+
+pub struct Archive<'a> {
+    source: Excerpt<'a>,
+    members: Vec<Member<'a>>,
+}
+
+/// Returns `Ok(None)` from the caller when the bytes wanted are not in the excerpt.
+macro_rules! in_excerpt {
+    ($lookup:expr) => {
+        match $lookup? {
+            Some(found) => found,
+            None => return Ok(None),
+        }
+    };
+}
+
+impl<'a> Archive<'a> {
+    /// `None` if the directory or a header lies outside the excerpt.
+    pub fn parse(source: Excerpt<'a>) -> Parsed<Option<Self>> {
+        let (count, mut directory) = in_excerpt!(find_directory(source));
+        let mut members = Vec::new();
+        for _ in 0..count {
+            members.push(in_excerpt!(member(source, &mut directory)));
+        }
+        if !directory.rest().is_empty() {
+            return Err(malformed!("its zip directory has more entries than it says"));
+        }
+        let mut spans: Vec<_> = members.iter().map(|member| member.data.clone()).collect();
+        spans.sort_by_key(|span| (span.start, span.end));
+        if spans.windows(2).any(|pair| pair[0].end > pair[1].start) {
+            return Err(malformed!("its zip entries overlap"));
+        }
+        Ok(Some(Self { source, members }))
+    }
+
+    pub fn members(&self) -> &[Member<'a>] {
+        &self.members
+    }
+
+    pub fn find(&self, name: &[u8]) -> Option<&Member<'a>> {
+        self.members.iter().find(|member| member.name == name)
+    }
+
+    /// `None` if the entry is compressed or lies outside the excerpt.
+    pub fn bytes(&self, member: &Member) -> Option<&'a [u8]> {
+        self.source.get(member.data.clone()).filter(|_| !member.compressed)
+    }
+
+    pub fn is_stored(&self) -> bool {
+        self.members.iter().all(|member| !member.compressed)
+    }
+
+    /// False for an archive saved under `set_crc32_options(False)`.
+    pub fn has_checksums(&self) -> bool {
+        self.members.iter().any(|member| member.crc != 0)
+    }
+
+    /// Checks an entry against its CRC, if its bytes are at hand.
+    pub fn check(&self, member: &Member) -> Parsed<()> {
+        match self.bytes(member) {
+            Some(bytes) if checksum::crc(bytes) != member.crc => {
+                Err(malformed!("its entry {} fails its checksum", member.name.escape_ascii()))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    Verified,
+    /// There is no checksum to compare with.
+    Unverifiable,
+}
+
+/// Checks bytes that are usually a `torch.save` archive, though a planner may store anything.
+pub fn check_whole(bytes: &[u8]) -> Parsed<Verdict> {
+    let end = bytes.len().checked_sub(END_LEN as usize).map(|at| &bytes[at..]);
+    let starts_as_zip = bytes.starts_with(&LOCAL_HEADER.to_le_bytes());
+    if !starts_as_zip && !end.is_some_and(|end| end.starts_with(&END.to_le_bytes())) {
+        return Ok(Verdict::Unverifiable);
+    }
+    match Archive::parse(Excerpt::whole(bytes))? {
+        Some(archive) if archive.has_checksums() => {
+            archive.members.iter().try_for_each(|member| archive.check(member))?;
+            // torch compresses nothing, so one compressed entry among stored ones is damage.
+            match archive.members.iter().filter(|member| member.compressed).count() {
+                0 => Ok(Verdict::Verified),
+                all if all == archive.members.len() => Ok(Verdict::Unverifiable),
+                _ => Err(malformed!("one of its zip entries claims to be compressed")),
+            }
+        }
+        _ => Ok(Verdict::Unverifiable),
+    }
+}
+
+fn expect(cursor: &mut Cursor, signature: u32, what: &str) -> Parsed<()> {
+    if cursor.u32()? == signature { Ok(()) } else { Err(malformed!("its zip {what} is missing")) }
+}
+
+/// The number of entries, and their headers.
+fn find_directory(source: Excerpt<'_>) -> Parsed<Option<(u64, Cursor<'_>)>> {
+    let end_at = source.len.saturating_sub(END_LEN);
+    let mut end = in_excerpt!(source.field(end_at, END_LEN));
+    expect(&mut end, END, "end record")?;
+    end.take(6)?;
+    let (mut count, mut len, mut at) = (end.u16()?.into(), end.u32()?.into(), end.u32()?.into());
+    if let Some(locator_at) = end_at.checked_sub(END64_LOCATOR_LEN) {
+        let mut locator = in_excerpt!(source.field(locator_at, END64_LOCATOR_LEN));
+        if locator.u32()? == END64_LOCATOR {
+            locator.u32()?;
+            let mut end = in_excerpt!(source.field(locator.u64()?, END64_LEN));
+            expect(&mut end, END64, "zip64 end record")?;
+            end.take(28)?;
+            (count, len, at) = (end.u64()?, end.u64()?, end.u64()?);
+        }
+    }
+    Ok(source.field(at, len)?.map(|directory| (count, directory)))
+}
+
+fn member<'a>(source: Excerpt<'a>, directory: &mut Cursor<'a>) -> Parsed<Option<Member<'a>>> {
+    expect(directory, CENTRAL_HEADER, "directory entry")?;
+    directory.take(6)?;
+    let compressed = directory.u16()? != 0;
+    directory.take(4)?;
+    let (crc, stored_len, full_len) = (directory.u32()?, directory.u32()?, directory.u32()?);
+    let (name_len, extra_len, comment_len) = (directory.u16()?, directory.u16()?, directory.u16()?);
+    directory.take(8)?;
+    let header_at = directory.u32()?;
+    let path = directory.take(name_len.into())?;
+    let extra = directory.take(extra_len.into())?;
+    directory.take(comment_len.into())?;
+    let [full_len, len, header_at] = widen([full_len, stored_len, header_at], extra)?;
+
+    let mut header = in_excerpt!(source.field(header_at, LOCAL_HEADER_LEN + u64::from(name_len)));
+    expect(&mut header, LOCAL_HEADER, "entry header")?;
+    header.take(22)?;
+    let (local_name_len, padding) = (header.u16()?, header.u16()?);
+    if local_name_len != name_len || header.rest() != path || (!compressed && len != full_len) {
+        return Err(malformed!("its zip directory and an entry's header disagree"));
+    }
+    let start = header_at + LOCAL_HEADER_LEN + u64::from(name_len) + u64::from(padding);
+    source.field(start, len)?;
+    let name = path.splitn(2, |&byte| byte == b'/').last().unwrap_or(path);
+    Ok(Some(Member { name, data: start..start + len, crc, compressed }))
+}
+
+/// Replaces each overflowed field by the next value of the zip64 extra field.
+fn widen(fields: [u32; 3], extra: &[u8]) -> Parsed<[u64; 3]> {
+    let mut wide = fields.map(u64::from);
+    if fields.contains(&OVERFLOW) {
+        let mut extra = Cursor::new(extra);
+        let mut values = loop {
+            let (id, len) = (extra.u16()?, extra.u16()?);
+            let body = extra.take(len.into())?;
+            if id == ZIP64_EXTRA {
+                break Cursor::new(body);
+            }
+        };
+        for field in wide.iter_mut().filter(|field| **field == OVERFLOW.into()) {
+            *field = values.u64()?;
+        }
+    }
+    Ok(wide)
+}

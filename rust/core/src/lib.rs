@@ -1,0 +1,16 @@
+//! Parallel, checksummed, crash-safe I/O for `torch.distributed.checkpoint` directories.
+//!
+//! [`format`] and [`geometry`] are pure. [`storage`] is the only code that touches a file system.
+//! [`engine`] joins them into one write pipeline, one read pipeline and the commit.
+
+pub mod engine;
+mod error;
+pub mod format;
+pub mod geometry;
+pub mod memory;
+pub mod storage;
+
+pub use error::{Error, ErrorKind, Result};
+
+/// The release that this build is, as recorded in the checkpoints that it writes.
+pub const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -1,0 +1,120 @@
+//! Memory that I/O goes through: page-aligned buffers, and destinations that threads share.
+
+#![allow(unsafe_code)]
+
+use std::io;
+use std::marker::PhantomData;
+use std::ops::Range;
+
+use memmap2::MmapMut;
+
+use crate::geometry::{Dims, is_non_overlapping, reach, row_major_strides};
+
+/// Direct I/O aligns addresses, offsets and lengths to this, which suits every common device.
+pub const PAGE: u64 = 4096;
+const HUGE_PAGE: usize = 2 << 20;
+
+/// The whole pages within a range; possibly none.
+pub(crate) fn whole_pages(range: Range<u64>) -> Range<u64> {
+    let start = range.start.next_multiple_of(PAGE);
+    start..(range.end / PAGE * PAGE).max(start)
+}
+
+/// A page-aligned buffer that is mapped on first use, and costs memory only where it is touched.
+#[derive(Default)]
+pub struct Scratch(Option<MmapMut>);
+
+impl Scratch {
+    pub fn get(&mut self, len: usize) -> io::Result<&mut [u8]> {
+        let map = match self.0.take().filter(|map| map.len() >= len) {
+            Some(map) => map,
+            None => {
+                // Huge pages make one device request of what would be hundreds of segments.
+                let map = MmapMut::map_anon(len.max(1).next_multiple_of(HUGE_PAGE))?;
+                #[cfg(target_os = "linux")]
+                let _ = map.advise(memmap2::Advice::HugePage);
+                map
+            }
+        };
+        Ok(&mut self.0.insert(map)[..len])
+    }
+}
+
+/// A strided array to read into. No two of its elements share a byte, so threads that write
+/// different elements need no lock.
+pub struct Target<'a> {
+    start: *mut u8,
+    len: u64,
+    pub(crate) sizes: Dims,
+    /// In bytes.
+    pub(crate) strides: Dims,
+    pub(crate) element: u64,
+    memory: PhantomData<&'a mut [u8]>,
+}
+
+// SAFETY: it stands for a `&mut` to its elements, and every write through it is an `unsafe` call
+// whose caller rules out races.
+unsafe impl Send for Target<'_> {}
+// SAFETY: as above.
+unsafe impl Sync for Target<'_> {}
+
+impl<'a> Target<'a> {
+    /// `None` if the elements overlap or do not fit in `bytes`.
+    pub fn strided(
+        bytes: &'a mut [u8],
+        sizes: &[u64],
+        strides: &[u64],
+        element: u64,
+    ) -> Option<Self> {
+        // SAFETY: `bytes` is borrowed exclusively for `'a`.
+        unsafe { Self::from_raw(bytes.as_mut_ptr(), bytes.len() as u64, sizes, strides, element) }
+    }
+
+    pub fn row_major(bytes: &'a mut [u8], sizes: &[u64], element: u64) -> Option<Self> {
+        Self::strided(bytes, sizes, &row_major_strides(sizes, element), element)
+    }
+
+    /// `None` if the elements overlap or do not fit in `len` bytes.
+    ///
+    /// # Safety
+    ///
+    /// `len` bytes from `start` must stay allocated and writable for `'a`, and nothing else may use
+    /// the bytes of the elements meanwhile. The bytes between elements may belong to others.
+    pub unsafe fn from_raw(
+        start: *mut u8,
+        len: u64,
+        sizes: &[u64],
+        strides: &[u64],
+        element: u64,
+    ) -> Option<Self> {
+        let used = reach(sizes, strides, element).filter(|&used| used <= len)?;
+        (sizes.len() == strides.len() && is_non_overlapping(sizes, strides, element)).then(|| {
+            Self {
+                start,
+                len: used,
+                sizes: sizes.into(),
+                strides: strides.into(),
+                element,
+                memory: PhantomData,
+            }
+        })
+    }
+
+    /// From its first byte to its last.
+    pub fn addresses(&self) -> Range<u64> {
+        let start = self.start.addr() as u64;
+        start..start + self.len
+    }
+
+    /// # Safety
+    ///
+    /// The range must hold only bytes of elements, and nothing else may use them while the slice
+    /// lives.
+    #[allow(clippy::mut_from_ref)]
+    #[inline]
+    pub(crate) unsafe fn bytes(&self, offset: u64, len: u64) -> &mut [u8] {
+        assert!(offset <= self.len && len <= self.len - offset, "a run lies outside its target");
+        // SAFETY: in bounds, as just checked; exclusive, as the caller promises.
+        unsafe { std::slice::from_raw_parts_mut(self.start.add(offset as usize), len as usize) }
+    }
+}

@@ -1,0 +1,76 @@
+//! The few file operations that the engine needs, so that they can be simulated and made to fail.
+
+mod file;
+mod local;
+#[cfg(test)]
+pub(crate) mod simulated;
+
+use std::io::{self, IoSlice, IoSliceMut};
+use std::path::Path;
+use std::time::SystemTime;
+
+pub use file::DataFile;
+pub(crate) use file::zeroed;
+pub use local::LocalStorage;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Access {
+    Read,
+    /// Fails if the name is taken.
+    Create,
+    /// Another handle on a file that we created.
+    Write,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum IoMode {
+    /// Through the page cache.
+    Buffered,
+    /// Around it. Every request is aligned to [`PAGE`](crate::memory::PAGE).
+    Direct,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Medium {
+    LocalDisk,
+    Memory,
+    /// Anything else, where what one host wrote may reach another late.
+    Remote,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Stat {
+    pub len: u64,
+    pub modified: SystemTime,
+}
+
+/// Each method is about one system call. Retries and fallbacks are in [`DataFile`].
+pub trait Storage: Send + Sync {
+    /// Opens a regular file; anything else is an error.
+    fn open(&self, path: &Path, access: Access, mode: IoMode) -> io::Result<Box<dyn File>>;
+    fn stat(&self, path: &Path) -> io::Result<Stat>;
+    /// The names in a directory. Those that are not UTF-8 cannot be ours, and are left out.
+    fn list(&self, directory: &Path) -> io::Result<Vec<String>>;
+    /// With its parents; one that exists is no error.
+    fn create_directory(&self, directory: &Path) -> io::Result<()>;
+    fn sync_directory(&self, directory: &Path) -> io::Result<()>;
+    /// Renames atomically. Unless `replace` is set, it fails if `to` exists.
+    fn publish(&self, from: &Path, to: &Path, replace: bool) -> io::Result<()>;
+    fn remove(&self, path: &Path) -> io::Result<()>;
+    fn medium(&self, directory: &Path) -> Medium;
+}
+
+/// Transfers may be short.
+pub trait File: Send + Sync {
+    fn read_at(&self, buffers: &mut [IoSliceMut], offset: u64) -> io::Result<usize>;
+    fn write_at(&self, buffers: &[IoSlice], offset: u64) -> io::Result<usize>;
+    fn sync(&self) -> io::Result<()>;
+    fn size(&self) -> io::Result<u64>;
+}
+
+/// Whether an error says that the file system lacks a feature, not that the operation failed.
+pub(crate) fn is_unsupported(error: &io::Error) -> bool {
+    use rustix::io::Errno;
+    let lacking = [Errno::INVAL, Errno::NOTSUP, Errno::OPNOTSUPP, Errno::NOSYS];
+    Errno::from_io_error(error).is_some_and(|code| lacking.contains(&code))
+}

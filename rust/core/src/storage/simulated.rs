@@ -1,0 +1,313 @@
+//! A file system in memory that tells written bytes from synced ones, can fail any operation, and
+//! remembers every moment so that the power can be cut at each.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io::{self, IoSlice, IoSliceMut};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, SystemTime};
+
+use rustix::io::Errno;
+
+use super::{Access, File, IoMode, Medium, Stat, Storage};
+use crate::memory::PAGE;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Op {
+    Open(IoMode),
+    Read(IoMode),
+    Write(IoMode),
+    Size,
+    SyncFile,
+    Stat,
+    List,
+    CreateDirectory,
+    SyncDirectory,
+    Publish,
+    Remove,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Fault {
+    Fail(Errno),
+    /// It takes effect, and reports failure all the same.
+    FailAfter(Errno),
+    /// A sync that reports success and does nothing.
+    Ignore,
+    /// A transfer of at most this many bytes.
+    Short(usize),
+}
+
+/// Is given the number of the operation, its kind and its path.
+type Script = dyn Fn(usize, Op, &Path) -> Option<Fault> + Send + Sync;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Node {
+    Directory,
+    File(usize),
+}
+
+#[derive(Clone)]
+struct Inode {
+    written: Arc<Vec<u8>>,
+    synced: Arc<Vec<u8>>,
+    modified: SystemTime,
+}
+
+#[derive(Clone, Default)]
+pub struct Disk {
+    inodes: Vec<Inode>,
+    names: BTreeMap<PathBuf, Node>,
+    /// The names as of the last sync of each one's directory.
+    synced_names: BTreeMap<PathBuf, Node>,
+    pub uptime: Duration,
+}
+
+impl Disk {
+    /// Every state that a power cut now may leave. Unsynced bytes are lost, and each unsynced name
+    /// independently has its old meaning or its new one.
+    pub fn after_power_cut(&self) -> Vec<Disk> {
+        let paths: BTreeSet<_> = self.names.keys().chain(self.synced_names.keys()).collect();
+        let in_doubt = |path: &&PathBuf| self.names.get(*path) != self.synced_names.get(*path);
+        let in_doubt: Vec<_> = paths.into_iter().filter(in_doubt).collect();
+        let outcome = |kept: u32| {
+            let mut names = self.synced_names.clone();
+            for (_, &path) in in_doubt.iter().enumerate().filter(|(bit, _)| kept >> bit & 1 == 1) {
+                names.remove(path);
+                names.extend(self.names.get(path).map(|&node| (path.clone(), node)));
+            }
+            let all = names.clone();
+            names.retain(|path, _| path.ancestors().all(|up| is_root(up) || all.contains_key(up)));
+            let lose = |inode: &Inode| Inode { written: inode.synced.clone(), ..inode.clone() };
+            let inodes = self.inodes.iter().map(lose).collect();
+            Disk { inodes, synced_names: names.clone(), names, uptime: self.uptime }
+        };
+        (0..1 << in_doubt.len()).map(outcome).collect()
+    }
+
+    pub fn list(&self, directory: &Path) -> Vec<String> {
+        let children = self.names.keys().filter(|path| path.parent() == Some(directory));
+        children.map(|path| path.file_name().unwrap().to_str().unwrap().to_owned()).collect()
+    }
+
+    pub fn contents(&mut self, path: &Path) -> &mut Vec<u8> {
+        let inode = self.inode(path).unwrap();
+        Arc::make_mut(&mut self.inodes[inode].written)
+    }
+
+    fn inode(&self, path: &Path) -> io::Result<usize> {
+        match self.names.get(path) {
+            Some(&Node::File(inode)) => Ok(inode),
+            Some(Node::Directory) => Err(Errno::ISDIR.into()),
+            None => Err(Errno::NOENT.into()),
+        }
+    }
+
+    fn check_directory(&self, path: &Path) -> io::Result<()> {
+        let exists = is_root(path) || self.names.get(path) == Some(&Node::Directory);
+        if exists { Ok(()) } else { Err(Errno::NOENT.into()) }
+    }
+}
+
+fn is_root(path: &Path) -> bool {
+    path.parent().is_none()
+}
+
+#[derive(Default)]
+struct State {
+    disk: Disk,
+    ops: Vec<Op>,
+    /// The disk after each operation that may have changed it, if it is being recorded.
+    history: Option<Vec<Disk>>,
+}
+
+#[derive(Clone)]
+pub struct Simulated {
+    state: Arc<Mutex<State>>,
+    script: Arc<Script>,
+}
+
+impl Simulated {
+    pub fn new(disk: Disk) -> Self {
+        let state = Arc::new(Mutex::new(State { disk, ..State::default() }));
+        Self { state, script: Arc::new(|_, _, _| None) }
+    }
+
+    /// Another view of the same disk.
+    pub fn with_faults(
+        &self,
+        script: impl Fn(usize, Op, &Path) -> Option<Fault> + Send + Sync + 'static,
+    ) -> Self {
+        Self { state: self.state.clone(), script: Arc::new(script) }
+    }
+
+    pub fn recording(self) -> Self {
+        self.state.lock().unwrap().history = Some(Vec::new());
+        self
+    }
+
+    pub fn disk(&self) -> Disk {
+        self.state.lock().unwrap().disk.clone()
+    }
+
+    pub fn ops(&self) -> Vec<Op> {
+        self.state.lock().unwrap().ops.clone()
+    }
+
+    pub fn history(&self) -> Vec<Disk> {
+        self.state.lock().unwrap().history.clone().unwrap()
+    }
+
+    /// `effect` is given the most bytes that it may transfer.
+    fn perform<T: Default>(
+        &self,
+        op: Op,
+        path: &Path,
+        effect: impl FnOnce(&mut Disk, usize) -> io::Result<T>,
+    ) -> io::Result<T> {
+        let number = {
+            let ops = &mut self.state.lock().unwrap().ops;
+            ops.push(op);
+            ops.len() - 1
+        };
+        // Outside the lock, so that a script can run another job at this very moment.
+        let fault = (self.script)(number, op, path);
+        let State { disk, history, .. } = &mut *self.state.lock().unwrap();
+        let outcome = match fault {
+            None => effect(disk, usize::MAX),
+            Some(Fault::Short(most)) => effect(disk, most),
+            Some(Fault::Ignore) => Ok(T::default()),
+            Some(Fault::Fail(code)) => Err(code.into()),
+            Some(Fault::FailAfter(code)) => effect(disk, usize::MAX).and(Err(code.into())),
+        };
+        if !matches!(op, Op::Read(_) | Op::Size | Op::Stat | Op::List) {
+            history.iter_mut().for_each(|history| history.push(disk.clone()));
+        }
+        outcome
+    }
+}
+
+impl Storage for Simulated {
+    fn open(&self, path: &Path, access: Access, mode: IoMode) -> io::Result<Box<dyn File>> {
+        let inode = self.perform(Op::Open(mode), path, |disk, _| {
+            if access == Access::Create {
+                disk.check_directory(path.parent().unwrap())?;
+                if disk.names.contains_key(path) {
+                    return Err(Errno::EXIST.into());
+                }
+                let modified = SystemTime::UNIX_EPOCH + disk.uptime;
+                disk.names.insert(path.to_owned(), Node::File(disk.inodes.len()));
+                disk.inodes.push(Inode {
+                    written: Arc::default(),
+                    synced: Arc::default(),
+                    modified,
+                });
+            }
+            disk.inode(path)
+        })?;
+        Ok(Box::new(Handle { storage: self.clone(), path: path.to_owned(), inode, mode }))
+    }
+
+    fn stat(&self, path: &Path) -> io::Result<Stat> {
+        let found = self.perform(Op::Stat, path, |disk, _| {
+            let Inode { written, modified, .. } = &disk.inodes[disk.inode(path)?];
+            Ok(Some(Stat { len: written.len() as u64, modified: *modified }))
+        });
+        found.map(Option::unwrap)
+    }
+
+    fn list(&self, directory: &Path) -> io::Result<Vec<String>> {
+        self.perform(Op::List, directory, |disk, _| {
+            disk.check_directory(directory).map(|()| disk.list(directory))
+        })
+    }
+
+    fn create_directory(&self, directory: &Path) -> io::Result<()> {
+        self.perform(Op::CreateDirectory, directory, |disk, _| {
+            let paths = directory.ancestors().filter(|path| !is_root(path));
+            disk.names.extend(paths.map(|path| (path.to_owned(), Node::Directory)));
+            Ok(())
+        })
+    }
+
+    fn sync_directory(&self, directory: &Path) -> io::Result<()> {
+        self.perform(Op::SyncDirectory, directory, |disk, _| {
+            disk.check_directory(directory)?;
+            let is_child = |path: &Path| path.parent() == Some(directory);
+            disk.synced_names.retain(|path, _| !is_child(path));
+            let children = disk.names.iter().filter(|(path, _)| is_child(path));
+            disk.synced_names.extend(children.map(|(path, &node)| (path.clone(), node)));
+            Ok(())
+        })
+    }
+
+    fn publish(&self, from: &Path, to: &Path, replace: bool) -> io::Result<()> {
+        self.perform(Op::Publish, to, |disk, _| {
+            if !replace && disk.names.contains_key(to) {
+                return Err(Errno::EXIST.into());
+            }
+            let node = disk.names.remove(from).ok_or(Errno::NOENT)?;
+            disk.names.insert(to.to_owned(), node);
+            Ok(())
+        })
+    }
+
+    fn remove(&self, path: &Path) -> io::Result<()> {
+        self.perform(Op::Remove, path, |disk, _| {
+            disk.names.remove(path).map(drop).ok_or(Errno::NOENT.into())
+        })
+    }
+
+    fn medium(&self, _: &Path) -> Medium {
+        Medium::LocalDisk
+    }
+}
+
+struct Handle {
+    storage: Simulated,
+    path: PathBuf,
+    inode: usize,
+    mode: IoMode,
+}
+
+impl Handle {
+    fn check_alignment<'b>(&self, mut buffers: impl Iterator<Item = &'b [u8]>, offset: u64) {
+        let aligned =
+            |b: &[u8]| (b.as_ptr().addr() as u64 | b.len() as u64 | offset).is_multiple_of(PAGE);
+        assert!(self.mode == IoMode::Buffered || buffers.all(aligned), "unaligned direct I/O");
+    }
+}
+
+impl File for Handle {
+    fn read_at(&self, buffers: &mut [IoSliceMut], offset: u64) -> io::Result<usize> {
+        self.check_alignment(buffers.iter().map(|buffer| &**buffer), offset);
+        self.storage.perform(Op::Read(self.mode), &self.path, |disk, most| {
+            let rest = disk.inodes[self.inode].written.get(offset as usize..).unwrap_or_default();
+            io::Read::read_vectored(&mut &rest[..rest.len().min(most)], buffers)
+        })
+    }
+
+    fn write_at(&self, buffers: &[IoSlice], offset: u64) -> io::Result<usize> {
+        self.check_alignment(buffers.iter().map(|buffer| &**buffer), offset);
+        self.storage.perform(Op::Write(self.mode), &self.path, |disk, most| {
+            let len = buffers.iter().map(|buffer| buffer.len()).sum::<usize>().min(most);
+            let (file, at) = (Arc::make_mut(&mut disk.inodes[self.inode].written), offset as usize);
+            file.resize(file.len().max(at + len), 0);
+            io::Write::write_vectored(&mut &mut file[at..at + len], buffers)
+        })
+    }
+
+    fn sync(&self) -> io::Result<()> {
+        self.storage.perform(Op::SyncFile, &self.path, |disk, _| {
+            let inode = &mut disk.inodes[self.inode];
+            inode.synced = inode.written.clone();
+            Ok(())
+        })
+    }
+
+    fn size(&self) -> io::Result<u64> {
+        self.storage.perform(Op::Size, &self.path, |disk, _| {
+            Ok(disk.inodes[self.inode].written.len() as u64)
+        })
+    }
+}
