@@ -78,7 +78,7 @@ impl Error {
         })
     }
 
-    pub(crate) fn format(path: &Path, cause: FormatError) -> Self {
+    pub fn format(path: &Path, cause: FormatError) -> Self {
         match cause {
             FormatError::Malformed(problem) => Self::corrupt(path, problem),
             FormatError::Unsupported(problem) => Self::new(ErrorKind::Unsupported, path, problem),

@@ -84,13 +84,9 @@ impl<'m> Writer<'m> {
     }
 
     fn global(&mut self, module: &'m str, name: &'m str) -> &mut Pickler {
-        match self.globals.get(&(module, name)) {
-            Some(&memo) => drop(self.out.get(memo)),
-            None => {
-                drop(self.globals.insert((module, name), self.out.global(module, name).memoize()))
-            }
-        }
-        &mut self.out
+        let define = || self.out.global(module, name).stash();
+        let memo = *self.globals.entry((module, name)).or_insert_with(define);
+        self.out.get(memo)
     }
 
     fn size(&mut self, dims: &[u64]) -> &mut Pickler {

@@ -1,0 +1,56 @@
+# Every target does its own set-up. It needs Python 3.10+ and Rust 1.88+.
+
+PYTHON ?= python3
+VENV ?= .venv
+UV := .tools/bin/uv
+RUN := $(VENV)/bin
+SOURCES := Cargo.toml Cargo.lock $(shell find rust -name '*.rs' -o -name Cargo.toml)
+NATIVE := python/dcpfast/_native.abi3.so
+
+.PHONY: build test test-rust test-python lint format bench demo demo-gpt2
+
+build: $(NATIVE)
+
+test: test-rust test-python
+
+test-rust:
+	cargo test --locked
+
+test-python: build
+	$(RUN)/pytest -n 2 $(ARGS)
+
+lint: build
+	$(RUN)/ruff check
+	$(RUN)/ruff format --check
+	$(RUN)/mypy
+	cargo fmt --all --check
+	PYO3_PYTHON=$(abspath $(RUN)/python) cargo clippy --locked --workspace --all-targets -- -D warnings
+
+format: $(VENV)/.installed
+	$(RUN)/ruff check --fix-only
+	$(RUN)/ruff format
+	cargo fmt --all
+
+bench: build
+	$(RUN)/python benches/throughput.py $(ARGS)
+
+demo: build
+	$(RUN)/python examples/demo.py $(ARGS)
+
+demo-gpt2: build
+	$(UV) pip install --quiet --python $(VENV) --group demo
+	$(RUN)/python examples/demo.py --model distilbert/distilgpt2 $(ARGS)
+
+$(UV):
+	$(PYTHON) -m venv .tools
+	.tools/bin/pip install --quiet uv
+
+$(VENV)/.installed: pyproject.toml | $(UV)
+	$(UV) venv --quiet --allow-existing --python $(PYTHON) $(VENV)
+	$(UV) pip install --quiet --python $(VENV) -r pyproject.toml --group dev
+	touch $@
+
+$(NATIVE): $(SOURCES) $(VENV)/.installed
+	VIRTUAL_ENV=$(abspath $(VENV)) PATH="$(abspath .tools/bin):$$PATH" \
+		$(RUN)/maturin develop --release --uv
+	touch $@

@@ -1,0 +1,51 @@
+"""Fast, checksummed, crash-safe saves and loads for torch.distributed.checkpoint."""
+
+import importlib
+import warnings
+from typing import TYPE_CHECKING, Any
+
+from . import _native
+from .errors import (
+    CheckpointError,
+    CheckpointExists,
+    CorruptCheckpoint,
+    IncompleteCheckpoint,
+    LossyCastWarning,
+    NotSupported,
+)
+
+if TYPE_CHECKING:
+    from .reader import FastReader
+    from .writer import FastWriter
+
+__version__ = _native.VERSION
+__all__ = [
+    "CheckpointError",
+    "CheckpointExists",
+    "CorruptCheckpoint",
+    "FastReader",
+    "FastWriter",
+    "IncompleteCheckpoint",
+    "LossyCastWarning",
+    "NotSupported",
+]
+
+# These import torch, which takes seconds, so they are imported when first used.
+_LAZY = {
+    "FastReader": "reader",
+    "FastWriter": "writer",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f".{_LAZY[name]}", __name__), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_LAZY})
+
+
+if _native.DEBUG_BUILD:
+    warnings.warn("dcpfast was built without --release, and is slow", RuntimeWarning, stacklevel=2)

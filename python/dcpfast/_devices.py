@@ -1,0 +1,84 @@
+"""Copies between host buffers and tensors on any device, which may finish later."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+import torch
+
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+Fence = Callable[[], None]
+"""Waits until certain copies have landed."""
+
+
+class Event(Protocol):
+    def synchronize(self) -> None: ...
+
+
+class Link(Protocol):
+    """The way to and from one device."""
+
+    def copy(self, target: torch.Tensor, source: torch.Tensor) -> None: ...
+
+    def record(self) -> Event | None:
+        """An event that follows every copy so far, or None if they have all landed."""
+
+
+class _Blocking:
+    def copy(self, target: torch.Tensor, source: torch.Tensor) -> None:
+        target.copy_(source)
+
+    def record(self) -> None:
+        return None
+
+
+class _Queued:
+    """Copies on the device's current stream.
+
+    That orders them after the caller's work and before its later work, and lets a temporary be
+    freed as soon as its copy is queued.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+
+    def copy(self, target: torch.Tensor, source: torch.Tensor) -> None:
+        target.copy_(source, non_blocking=True)
+
+    def record(self) -> Event:
+        return torch.accelerator.current_stream(self._device).record_event()
+
+
+def link_to(device: torch.device) -> Link:
+    has_streams = hasattr(getattr(torch, device.type, None), "Stream")
+    return _Queued(device) if device.type != "cpu" and has_streams else _Blocking()
+
+
+class Copies:
+    """Copies that have been started. A host buffer is in use until their fence has been passed."""
+
+    def __init__(self) -> None:
+        self._links: dict[torch.device, Link] = {}
+
+    def start(self, target: torch.Tensor, source: torch.Tensor) -> None:
+        # Left lazy, these would be applied on the host, to bytes that have not arrived.
+        source = source.resolve_conj().resolve_neg()
+        if target.dtype is source.dtype and not (target.is_conj() or target.is_neg()):
+            # As integers every bit survives, and dtypes that have no copy kernel need none.
+            bits = _INTEGERS.get(source.itemsize, source.dtype)
+            target, source = target.view(bits), source.view(bits)
+        device = source.device if target.is_cpu else target.device
+        if device not in self._links:
+            self._links[device] = link_to(device)
+        self._links[device].copy(target, source)
+
+    def fence(self) -> Fence:
+        """Covers the copies started since the last fence."""
+        events = [event for link in self._links.values() if (event := link.record()) is not None]
+        self._links.clear()
+
+        def wait() -> None:
+            for event in events:
+                event.synchronize()
+
+        return wait

@@ -1,0 +1,144 @@
+"""Hands the items of a save plan to the core."""
+
+import functools
+import io
+from typing import Any, NamedTuple
+
+import torch
+from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
+from torch.distributed.checkpoint.planner import SavePlanner, WriteItem
+
+from . import _native, _ring, _tensors
+from ._devices import Copies, Fence
+from .errors import CheckpointError
+
+# Small enough that the core starts early, and writes while Python prepares more.
+_BATCH_STEPS = 256
+_BATCH_BYTES = 32 << 20
+_LARGE_ELEMENTS = 1 << 20
+
+
+class _Batch(NamedTuple):
+    steps: list[Any]
+    slot: _ring.Slot
+    copied: Fence
+
+
+def write_order(items: list[WriteItem]) -> list[WriteItem]:
+    """Large chunks first, so that the files end together. Small ones keep their order."""
+
+    def weight(item: WriteItem) -> int:
+        data = item.tensor_data
+        return 0 if data is None else torch.Size(data.chunk.sizes).numel() // _LARGE_ELEMENTS
+
+    return sorted(items, key=weight, reverse=True)
+
+
+class Saving:
+    """One rank's writes. It holds at most the ring and one batch of serialized bytes."""
+
+    def __init__(self, core: _native.Writer) -> None:
+        self._core = core
+        self._ring = _ring.Ring()
+        self._copies = Copies()
+        self._steps: list[Any] = []
+        self._slot: _ring.Slot | None = None
+        self._copying: _Batch | None = None
+        self._last_batch = 0
+        self._bytes_sent = 0
+        self._serialized = 0
+        self.bytes = 0
+
+    def write(self, items: list[WriteItem], planner: SavePlanner) -> None:
+        lent = _tensors.lent_keys(planner)
+        for item in items:
+            key, data = item.index.fqn, planner.resolve_data(item)
+            if item.tensor_data is None and isinstance(data, io.BytesIO):
+                self._add_serialized(key, None, data)
+            elif item.tensor_data is not None and isinstance(data, torch.Tensor):
+                self._add_tensor(key, item.tensor_data.chunk, data, key in lent)
+            else:
+                raise CheckpointError(
+                    f"key {key!r}: the planner resolved a {item.type.name} item to a "
+                    f"{type(data).__name__}. If it caches plans, the state has changed under it",
+                    key=key,
+                )
+            del data
+            due = len(self._steps) >= _BATCH_STEPS or self.bytes - self._bytes_sent >= _BATCH_BYTES
+            if due and self._slot is None:
+                self._send()
+        self._send()
+        self._send_copied()
+
+    def _add_tensor(
+        self, key: str, chunk: ChunkStorageMetadata, tensor: torch.Tensor, lent: bool
+    ) -> None:
+        tensor = _tensors.unwrapped(tensor)
+        # An empty shard may have any empty shape.
+        if tensor.shape != tuple(chunk.sizes) and (tensor.numel() or 0 not in chunk.sizes):
+            raise CheckpointError(
+                f"key {key!r}: the plan says {list(chunk.sizes)}, but the tensor is "
+                f"{list(tensor.shape)}. Check its placements, or the planner",
+                key=key,
+            )
+        header = _tensors.short_name(tensor.dtype), chunk.offsets, chunk.sizes
+        if not _tensors.is_array(tensor):
+            self._add_serialized(key, header, _archive(tensor))
+            return
+        _tensors.check_memory(tensor, key)
+        size = tensor.nbytes
+        self.bytes += size
+        if not size or (lent and tensor.is_contiguous() and _tensors.shows_its_values(tensor)):
+            self._steps.append((key, header, tensor, (tensor.data_ptr(), size)))
+        else:
+            self._add_copy(key, header, tensor)
+
+    def _add_copy(self, key: str, header: object, tensor: torch.Tensor) -> None:
+        done = 0
+        for offsets, sizes in _tensors.pieces(tensor.shape, _ring.piece_limit(tensor.dtype)):
+            while (room := self._slot and self._slot.take(tensor.dtype, sizes, done)) is None:
+                if self._slot is not None:
+                    self._send()
+                self._slot = self._ring.next_slot()
+            self._copies.start(room, _tensors.narrow(tensor, offsets, sizes))
+            start = (None, None) if done else (key, header)
+            self._steps.append((*start, room, (room.data_ptr(), room.nbytes)))
+            done += room.nbytes
+
+    def _add_serialized(self, key: str, header: object, stream: io.BytesIO) -> None:
+        record = stream.getvalue()
+        self._steps.append((key, header, record, None))
+        self.bytes += len(record)
+        self._serialized += len(record)
+        if self._serialized >= _BATCH_BYTES:
+            self._send()
+            self._send_copied()
+            self._core.wait(self._last_batch)
+            self._serialized = 0
+
+    def _send(self) -> None:
+        """End the batch. If it has copies, they get until the end of the next one to land."""
+        steps, slot, copied = self._steps, self._slot, self._copies.fence()
+        self._steps, self._slot, self._bytes_sent = [], None, self.bytes
+        self._send_copied()
+        if slot is None:
+            self._last_batch = self._core.write(steps)
+        else:
+            self._copying = _Batch(steps, slot, copied)
+
+    def _send_copied(self) -> None:
+        if self._copying is not None:
+            (steps, slot, copied), self._copying = self._copying, None
+            copied()
+            self._last_batch = self._core.write(steps)
+            slot.release = functools.partial(self._core.wait, self._last_batch)
+
+
+def _archive(tensor: torch.Tensor) -> io.BytesIO:
+    tensor = tensor.cpu()
+    # torch.save stores all of a view's storage.
+    if tensor.layout is torch.strided and tensor.untyped_storage().nbytes() != tensor.nbytes:
+        tensor = tensor.clone()
+    stream = io.BytesIO()
+    torch.save(tensor, stream)
+    return stream

@@ -1,0 +1,126 @@
+"""Which tensors the core may touch directly, and how a large one is cut into pieces."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.distributed.checkpoint import DefaultLoadPlanner, DefaultSavePlanner
+
+from . import _compat, _native
+from .errors import CheckpointError
+
+Dims = Sequence[int]
+
+DTYPES: dict[str, torch.dtype] = {
+    name: vars(torch)[name] for name in _native.DTYPES if name in vars(torch)
+}
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
+_HOLDERS_OF_THEIR_SHARDS = (
+    torch.Tensor,
+    torch.nn.Parameter,
+    _compat.DTensor,
+    _compat.ShardedTensor,
+)
+_SAVE_HOOKS = ("resolve_data", "lookup_object", "transform_object")
+_LOAD_HOOKS = ("resolve_tensor", "lookup_tensor", "transform_tensor", "commit_tensor")
+
+
+@functools.cache
+def short_name(constant: torch.dtype | torch.layout) -> str:
+    return str(constant).removeprefix("torch.")
+
+
+def inherits(planner: object, base: type, method: str) -> bool:
+    return getattr(getattr(planner, method, None), "__func__", None) is getattr(base, method)
+
+
+def lent_keys(planner: Any) -> set[str]:
+    """The keys for which the planner is known to hand out the state's own memory.
+
+    For any other it may hand out a temporary, or one buffer again and again, which must be done
+    with before the next is asked for.
+    """
+    saving = isinstance(planner, DefaultSavePlanner)
+    base, hooks = (DefaultSavePlanner, _SAVE_HOOKS) if saving else (DefaultLoadPlanner, _LOAD_HOOKS)
+    if not all(inherits(planner, base, hook) for hook in hooks):
+        return set()
+    state = planner.state_dict
+    return {key for key, value in state.items() if type(value) in _HOLDERS_OF_THEIR_SHARDS}
+
+
+def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
+    """Free of autograd, and of the wrappers that only stand for a plain tensor."""
+    if type(tensor) is torch.Tensor and not tensor.requires_grad:
+        return tensor
+    return _compat.settled(tensor).detach()
+
+
+def is_array(tensor: torch.Tensor) -> bool:
+    """Whether it is a plain strided tensor. Anything else is left to torch."""
+    return (
+        type(tensor) is torch.Tensor
+        and tensor.dtype in DTYPE_NAMES
+        and tensor.layout is torch.strided
+        and not tensor.is_nested
+    )
+
+
+def shows_its_values(array: torch.Tensor) -> bool:
+    """Whether its values are bytes in host memory. A conjugate view's bytes are not its values."""
+    return array.is_cpu and not array.is_conj() and not array.is_neg()
+
+
+def check_memory(array: torch.Tensor, key: str) -> None:
+    """Refuse a tensor that has less memory than its shape says, before anything follows it."""
+    if array.is_meta:
+        problem = "is on the meta device, and has no memory. Materialize it first"
+    elif not array.numel() or array.untyped_storage().nbytes() >= _reach(array) * array.itemsize:
+        return
+    else:
+        problem = "has had its memory freed. Under FSDP, take it from a fresh state_dict()"
+    raise CheckpointError(f"key {key!r}: the tensor {problem}", key=key)
+
+
+def _reach(array: torch.Tensor) -> int:
+    start = int(array.storage_offset())
+    if array.is_contiguous():
+        return start + array.numel()
+    return start + 1 + sum((n - 1) * s for n, s in zip(array.shape, array.stride(), strict=True))
+
+
+def has_dense_rows(array: torch.Tensor) -> bool:
+    """Whether it is a contiguous tensor, or a box cut out of one."""
+    if array.is_contiguous():
+        return True
+    inner = 1
+    for size, stride in zip(reversed(array.shape), reversed(array.stride()), strict=True):
+        if size > 1:
+            if stride < inner:
+                return False
+            inner = stride * size
+    return True
+
+
+def pieces(shape: Dims, limit: int) -> Iterator[tuple[Dims, Dims]]:
+    """The offsets and sizes of boxes of at most `limit` elements, in row-major order."""
+    if math.prod(shape) <= limit:
+        yield (0,) * len(shape), shape
+        return
+    cut = next(dim for dim in range(len(shape)) if math.prod(shape[dim + 1 :]) <= limit)
+    inner = tuple(shape[cut + 1 :])
+    step = limit // math.prod(inner)
+    for outer in itertools.product(*map(range, shape[:cut])):
+        for start in range(0, shape[cut], step):
+            sizes = (1,) * cut + (min(step, shape[cut] - start), *inner)
+            yield (*outer, start) + (0,) * len(inner), sizes
+
+
+def narrow(tensor: torch.Tensor, offsets: Dims, sizes: Dims) -> torch.Tensor:
+    for dim, (offset, size) in enumerate(zip(offsets, sizes, strict=True)):
+        if size != tensor.size(dim):
+            tensor = tensor.narrow(dim, offset, size)
+    return tensor

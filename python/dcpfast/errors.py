@@ -1,0 +1,30 @@
+"""What dcpfast raises, besides OSError. All of it pickles, as errors must to reach other ranks."""
+
+
+class CheckpointError(RuntimeError):
+    """A save or a load cannot be done right. `path` and `key` say where, if that is known."""
+
+    def __init__(self, message: str, path: str | None = None, key: str | None = None) -> None:
+        super().__init__(message)
+        self.path = path
+        self.key = key
+
+
+class CorruptCheckpoint(CheckpointError):
+    """Bytes are not the ones that were saved."""
+
+
+class IncompleteCheckpoint(CheckpointError):
+    """A file, a rank's part or a part of a tensor is missing."""
+
+
+class CheckpointExists(CheckpointError):
+    """The directory holds a checkpoint that this save may not replace."""
+
+
+class NotSupported(CheckpointError, ValueError):
+    """An option, a location or a format that this release cannot handle."""
+
+
+class LossyCastWarning(UserWarning):
+    """A tensor was loaded into a dtype that cannot hold every value of the saved one."""

@@ -1,0 +1,58 @@
+"""What a save or a load did on this rank."""
+
+import contextlib
+import dataclasses
+import logging
+import time
+from collections.abc import Iterator
+from typing import Literal
+
+__all__ = ["ReadStats", "WriteStats"]
+
+logger = logging.getLogger("dcpfast")
+
+
+@dataclasses.dataclass
+class _Stats:
+    bytes: int = 0
+    """Of tensors and values, without headers and padding."""
+    seconds: dict[str, float] = dataclasses.field(default_factory=dict)
+    """By phase."""
+    io_mode: Literal["direct", "buffered"] | None = None
+
+    def __str__(self) -> str:
+        phases = ", ".join(f"{phase} {seconds:.3f} s" for phase, seconds in self.seconds.items())
+        return f"{self.bytes / 1e6:,.1f} MB, {self.io_mode} I/O; {phases}"
+
+
+@dataclasses.dataclass
+class WriteStats(_Stats):
+    """The phases are "plan", "write" and, on a rank that commits, "commit"."""
+
+    files: int = 0
+
+
+@dataclasses.dataclass
+class ReadStats(_Stats):
+    """The phases are "metadata", "plan" and "read"."""
+
+    bytes_read: int = 0
+    """Taken from storage, with headers and the unused parts of checksummed blocks."""
+    verified: Literal["checkpoint", "records", "partly", "no"] = "no"
+    """How far the load was verified.
+
+    "checkpoint": every byte used is the one that this very save wrote.
+    "records": every record used is intact; a stock checkpoint cannot show that all are of one save.
+    "partly": the same, but `unverifiable` records had no checksum.
+    """
+    unverifiable: int = 0
+
+    def __str__(self) -> str:
+        return f"{super().__str__()}; verified: {self.verified}"
+
+
+@contextlib.contextmanager
+def timed(stats: _Stats, phase: str) -> Iterator[None]:
+    started = time.perf_counter()
+    yield
+    stats.seconds[phase] = time.perf_counter() - started

@@ -1,0 +1,53 @@
+//! The one way into the core and back: without the GIL, and with its errors as Python's.
+
+use std::cell::RefCell;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::Path;
+
+use dcpfast_core::{Error, ErrorKind};
+use pyo3::exceptions::{PyKeyboardInterrupt, PyOSError};
+use pyo3::prelude::*;
+
+thread_local! {
+    /// What a signal handler raised while this thread was in the core.
+    static RAISED: RefCell<Option<PyErr>> = const { RefCell::new(None) };
+}
+
+/// Runs Python's signal handlers, and says whether one raised.
+pub fn signal_raised() -> bool {
+    let raised = Python::try_attach(|py| py.check_signals().err()).flatten();
+    raised.map(|error| RAISED.set(Some(error))).is_some()
+}
+
+pub fn detached<T: Send>(
+    py: Python<'_>,
+    work: impl FnOnce() -> dcpfast_core::Result<T> + Send,
+) -> PyResult<T> {
+    // PyO3's own exception for a panic cannot be pickled, which would hang the other ranks.
+    let bug = |_| Err(Error::invalid(Path::new(""), "dcpfast hit a bug; please report it"));
+    let outcome = py.detach(|| catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(bug));
+    match RAISED.take() {
+        Some(raised) => Err(raised),
+        None => outcome.map_err(|error| to_python(py, &error)),
+    }
+}
+
+pub fn to_python(py: Python<'_>, error: &Error) -> PyErr {
+    let path = Some(error.path().as_os_str().to_owned()).filter(|path| !path.is_empty());
+    let class = match error.kind() {
+        ErrorKind::Io => {
+            const EIO: i32 = 5;
+            return PyOSError::new_err((error.os_code().unwrap_or(EIO), error.description(), path));
+        }
+        ErrorKind::Interrupted => return PyKeyboardInterrupt::new_err(()),
+        ErrorKind::Corrupt => "CorruptCheckpoint",
+        ErrorKind::Incomplete => "IncompleteCheckpoint",
+        ErrorKind::Exists => "CheckpointExists",
+        ErrorKind::Unsupported => "NotSupported",
+        ErrorKind::Invalid => "CheckpointError",
+    };
+    let arguments = (error.to_string(), path, error.key());
+    let built =
+        py.import("dcpfast.errors").and_then(|errors| errors.call_method1(class, arguments));
+    built.map_or_else(|failure| failure, PyErr::from_value)
+}
