@@ -12,6 +12,7 @@ from .errors import (
     IncompleteCheckpoint,
     LossyCastWarning,
     NotSupported,
+    ResumeWarning,
 )
 
 if TYPE_CHECKING:
@@ -28,6 +29,7 @@ __all__ = [
     "IncompleteCheckpoint",
     "LossyCastWarning",
     "NotSupported",
+    "ResumeWarning",
 ]
 
 # These import torch, which takes seconds, so they are imported when first used.

@@ -70,7 +70,7 @@ class _Snapshot:
         return copy.deepcopy(value)
 
     def _of_tensor(self, tensor: torch.Tensor, key: str) -> torch.Tensor:
-        if isinstance(tensor, _compat.DTensor | _compat.ShardedTensor):
+        if isinstance(tensor, _compat.DTensor | _compat.ShardedTensor | _compat.Boxed):
             return _compat.with_local_tensors(tensor, lambda local: self._of_tensor(local, key))
         array = _tensors.unwrapped(tensor)
         if _tensors.is_array(array):

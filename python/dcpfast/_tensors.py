@@ -24,6 +24,7 @@ _HOLDERS_OF_THEIR_SHARDS = (
     torch.nn.Parameter,
     _compat.DTensor,
     _compat.ShardedTensor,
+    _compat.Boxed,
 )
 _SAVE_HOOKS = ("resolve_data", "lookup_object", "transform_object")
 _LOAD_HOOKS = ("resolve_tensor", "lookup_tensor", "transform_tensor", "commit_tensor")

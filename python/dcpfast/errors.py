@@ -28,3 +28,7 @@ class NotSupported(CheckpointError, ValueError):
 
 class LossyCastWarning(UserWarning):
     """A tensor was loaded into a dtype that cannot hold every value of the saved one."""
+
+
+class ResumeWarning(UserWarning):
+    """A load succeeded, but the run may not go on exactly as the saved one would have."""

@@ -15,15 +15,16 @@ from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner
 from torch.distributed.checkpoint.storage import StorageReader
 from torch.futures import Future
 
-from . import _compat, _metadata, _native, _options
+from . import _compat, _metadata, _native, _options, _repairs
 from ._loading import Loading
 from ._options import PathLike
+from ._repairs import Repair
 from ._sources import Load
 from ._tensors import short_name
 from .errors import CheckpointError, LossyCastWarning, NotSupported
 from .stats import ReadStats, logger, timed
 
-__all__ = ["FastReader"]
+__all__ = ["FastReader", "Repair"]
 
 
 class FastReader(StorageReader):
@@ -38,9 +39,13 @@ class FastReader(StorageReader):
         direct_io: Whether to bypass the page cache. By default, on local disks only.
         trusted_classes: Classes that a planner put in the metadata, to be rebuilt for real.
             Objects of any other class come back as inert stand-ins.
+        repair: Under `dcp.load` and a default planner, match keys across wrappers such as
+            `_orig_mod.`, give fresh optimizer state to a parameter that was saved with none, and
+            warn of saved optimizer state that is left unread.
 
     Attributes:
         stats: What this rank did in the last load, and how far it was verified.
+        report: What this rank repaired in the last load.
     """
 
     def __init__(
@@ -52,6 +57,7 @@ class FastReader(StorageReader):
         thread_count: int | None = None,
         direct_io: bool | None = None,
         trusted_classes: Iterable[type] = (),
+        repair: bool = True,
     ) -> None:
         if _extension_registry is not None:
             raise NotSupported(
@@ -63,12 +69,15 @@ class FastReader(StorageReader):
         self.thread_count = _options.check_thread_count(thread_count)
         self.direct_io = direct_io
         self.trusted_classes = tuple(trusted_classes)
+        self.repair = repair
         self.load_id = str(uuid.uuid4())
         self.stats = ReadStats()
+        self.report: list[Repair] = []
         self._load: Load | None = None
+        self._repairs: _repairs.Repairs | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_load": None}
+        return vars(self) | {"_load": None, "_repairs": None}
 
     @property
     def checkpoint_id(self) -> PathLike:
@@ -110,6 +119,8 @@ class FastReader(StorageReader):
         else:
             checkpoint = self._open() if self._load is None else self._load.checkpoint
         self._load = Load(self.path, checkpoint, table)
+        self.report = []
+        self._repairs = _repairs.prepare(metadata, is_coordinator) if self.repair else None
 
     def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
         # An error here reaches every rank before any of them touches a tensor.
@@ -143,7 +154,9 @@ class FastReader(StorageReader):
             whole = "checkpoint" if load.checkpoint.is_ours else "records"
             stats.verified = "partly" if stats.unverifiable else whole
         logger.info("loaded from %s: %s", load.path, stats)
-        _warn_of_casts(load.path, loading.lossy_casts)
+        warn_of_casts(load.path, loading.lossy_casts)
+        if self._repairs is not None:
+            self.report, self._repairs = self._repairs.finish(load.path), None
         done: Future[None] = Future()
         done.set_result(None)
         return done
@@ -161,7 +174,7 @@ class FastReader(StorageReader):
         return self._load
 
 
-def _warn_of_casts(path: Path, casts: dict[str, tuple[torch.dtype, torch.dtype]]) -> None:
+def warn_of_casts(path: Path, casts: dict[str, tuple[torch.dtype, torch.dtype]]) -> None:
     by_kind: dict[tuple[torch.dtype, torch.dtype], list[str]] = {}
     for key, kind in casts.items():
         by_kind.setdefault(kind, []).append(key)

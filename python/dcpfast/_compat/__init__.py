@@ -13,7 +13,9 @@ from torch.distributed._shard.sharded_tensor import ShardedTensor
 from torch.distributed.checkpoint.filesystem import _StorageInfo, _StoragePrefix
 from torch.distributed.tensor import DTensor
 
-__all__ = ["DTensor", "ShardedTensor"]
+from .boxed import Boxed
+
+__all__ = ["Boxed", "DTensor", "ShardedTensor"]
 
 
 def storage_info(file: str, offset: int, length: int, compressed: bool) -> Any:
@@ -39,12 +41,14 @@ class Caller(NamedTuple):
     rank: int
     world_size: int
     group: dist.ProcessGroup | None
+    planner: object = None
 
 
 def dcp_caller() -> Caller | None:
     """The `dcp.save` or `dcp.load` that is setting up the calling writer or reader, if any.
 
-    DCP tells them neither its process group nor its world size, so this looks at its frame.
+    DCP tells them neither its process group nor its world size nor its planner, so this looks at
+    its frame.
     """
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
@@ -52,7 +56,8 @@ def dcp_caller() -> Caller | None:
         if frame.f_code.co_name == "local_step" and module.startswith("torch.distributed.check"):
             world = frame.f_locals.get("distW")
             if world is not None:
-                return Caller(world.rank, world.get_world_size(), world.group)
+                planner = frame.f_locals.get("planner")
+                return Caller(world.rank, world.get_world_size(), world.group, planner)
         frame = frame.f_back
     return None
 
@@ -79,11 +84,14 @@ def accelerator_in_use() -> bool:
 
 
 def with_local_tensors(
-    tensor: DTensor | ShardedTensor, replace: Callable[[torch.Tensor], torch.Tensor]
+    tensor: DTensor | ShardedTensor | Boxed, replace: Callable[[torch.Tensor], torch.Tensor]
 ) -> torch.Tensor:
     """The same distributed tensor over other local tensors, made with no collective."""
     if isinstance(tensor, DTensor):
         return DTensor(replace(tensor._local_tensor), tensor._spec, requires_grad=False)
+    if isinstance(tensor, Boxed):
+        boxes = {offsets: replace(box) for offsets, box in tensor.boxes.items()}
+        return Boxed(tensor.shape, tensor.dtype, boxes)
     metadata = tensor.metadata()
     twin: Any = torch.Tensor._make_wrapper_subclass(
         type(tensor), metadata.size, dtype=metadata.tensor_properties.dtype

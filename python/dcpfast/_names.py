@@ -1,0 +1,50 @@
+"""Matches keys across the names that torch's wrappers add to a module's path."""
+
+import collections
+from collections.abc import Collection, Iterable
+
+from .errors import CheckpointError
+
+WRAPPERS = frozenset({"_orig_mod", "module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"})
+
+
+def bare(key: str) -> str:
+    """The key as it would be with no wrapper."""
+    if "_mod" not in key and "module." not in key:
+        return key
+    *path, leaf = key.split(".")
+    return ".".join([*(part for part in path if part not in WRAPPERS), leaf])
+
+
+def renames(wanted: Collection[str], saved: Collection[str]) -> dict[str, str]:
+    """For each wanted key that was saved only with other wrappers, the key that it was saved as."""
+    absent = [key for key in wanted if key not in saved]
+    if not absent:
+        return {}
+    spellings = collections.defaultdict(list)
+    for key in saved:
+        spellings[bare(key)].append(key)
+    found: dict[str, str] = {}
+    takers: dict[str, str] = {}
+    for key in absent:
+        match spellings.get(bare(key), []):
+            case []:
+                continue
+            case [only]:
+                rival = only if only in wanted else takers.setdefault(only, key)
+                if rival == key:
+                    found[key] = only
+                    continue
+                problem = f"both it and {rival!r} match the saved {only!r}"
+            case several:
+                problem = f"it matches the saved {listed(several)}"
+        raise CheckpointError(
+            f"key {key!r} is ambiguous: {problem}. Rename it to the one that is meant", key=key
+        )
+    return found
+
+
+def listed(names: Iterable[object], limit: int = 5) -> str:
+    shown = [repr(name) for name in names]
+    rest = f" and {len(shown) - limit} more" if len(shown) > limit else ""
+    return ", ".join(shown[:limit]) + rest

@@ -1,0 +1,234 @@
+"""FastReader under torch's own recipe: get_state_dict, dcp.load, set_state_dict."""
+
+import logging
+import warnings
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from dcpfast import CheckpointError, FastReader, ResumeWarning
+from dcpfast.reader import Repair
+from support.checkpoints import assert_same, fails_with, load, save
+from support.ranks import run_ranks
+from support.training import (
+    FAMILIES,
+    adafactor,
+    adamw,
+    assert_same_weights,
+    build,
+    dampened,
+    nadam,
+    set_frozen,
+    sgd,
+    train,
+    weights,
+)
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
+
+FIRST_BLOCK = [f"blocks.0.{layer}.{p}" for layer in ("up", "down") for p in ("weight", "bias")]
+WRAPPERS = ["_orig_mod", "module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"]
+
+
+def recipe_state(model, optimizer, flat=False):
+    options = StateDictOptions(flatten_optimizer_state_dict=flat)
+    return dict(
+        zip(("model", "optim"), get_state_dict(model, optimizer, options=options), strict=True)
+    )
+
+
+def resume(path, model, optimizer, flat=False, **options):
+    state = recipe_state(model, optimizer, flat)
+    reader = load(state, path, **options)
+    set_state_dict(
+        model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optim"]
+    )
+    return reader
+
+
+def thaw_at_resume(path, kind, make, flat=False):
+    model = build(kind)
+    optimizer = make(model.parameters())
+    set_frozen(model, True)
+    train(model, optimizer, range(2))
+    save(recipe_state(model, optimizer, flat), path, dcp.FileSystemWriter)
+    set_frozen(model, False)
+    train(model, optimizer, range(2, 4))
+
+    resumed = build(kind, seed=1)
+    optimizer = make(resumed.parameters())
+    reader = resume(path, resumed, optimizer, flat)
+    train(resumed, optimizer, range(2, 4))
+    assert_same_weights(resumed, weights(model), (kind, make, flat))
+    assert sorted(reader.report) == sorted(Repair("fresh", f"optim.state.{n}") for n in FIRST_BLOCK)
+
+
+@pytest.mark.parametrize("kind", FAMILIES)
+def test_a_parameter_saved_with_no_state_starts_fresh(path, kind):
+    def job(rank):
+        makers = [adamw, sgd] if kind == "fsdp1-flat" else [adamw, sgd, dampened, nadam]
+        for make in makers + [adafactor] * (kind == "ddp"):
+            thaw_at_resume(path, kind, make)
+        if kind == "fsdp2":
+            thaw_at_resume(path, kind, adamw, flat=True)
+
+    run_ranks(2, job)
+
+
+@pytest.fixture
+def with_expert():
+    model = build("plain", expert=True)
+    optimizer = adamw(model.parameters())
+    train(model, optimizer, range(2))
+    return model, optimizer
+
+
+def fresh_pair():
+    model = build("plain", seed=1, expert=True)
+    return model, adamw(model.parameters())
+
+
+def test_an_unused_expert_starts_fresh_under_any_prefix(path, with_expert, caplog):
+    def as_composer(state):
+        return {
+            "state": {"model": state["model"], "optimizers": {"DecoupledAdamW": state["optim"]}}
+        }
+
+    save(as_composer(recipe_state(*with_expert)), path)
+    train(*with_expert, range(2, 4), use_expert=True)
+    model, optimizer = fresh_pair()
+    state = recipe_state(model, optimizer)
+    with caplog.at_level(logging.WARNING, "dcpfast"):
+        reader = load(as_composer(state), path)
+    set_state_dict(
+        model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optim"]
+    )
+    train(model, optimizer, range(2, 4), use_expert=True)
+    assert_same_weights(model, weights(with_expert[0]))
+    assert len(reader.report) == 4
+    assert caplog.text.count("state.optimizers.DecoupledAdamW.state.expert.up.weight") == 1
+
+
+def drop_field(state):
+    del state["optim"]["state"]["head.bias"]["exp_avg"]
+
+
+def drop_all_state(state):
+    state["optim"]["state"].clear()
+
+
+def drop_weight(state):
+    del state["model"]["expert.up.bias"]
+
+
+@pytest.mark.parametrize("damage", [drop_field, drop_all_state, drop_weight])
+def test_other_missing_keys_stay_errors(path, with_expert, damage):
+    state = recipe_state(*with_expert)
+    damage(state)
+    save(state, path)
+    with fails_with(RuntimeError, "Missing key"):
+        resume(path, *fresh_pair())
+
+
+def test_a_weight_that_only_ends_alike_is_not_the_parameter(path):
+    def optim(*names):
+        return {"state": {n: {"sum": torch.ones(2)} for n in names}, "param_groups": [{"lr": 1}]}
+
+    save({"model": {"a": torch.ones(2), "deep.b": torch.ones(2)}, "optim": optim("a")}, path)
+    with fails_with(RuntimeError, "Missing key.*optim.state.b.sum"):
+        load({"optim": optim("a", "b")}, path)
+
+
+def test_repairs_can_be_turned_off(path, with_expert):
+    save(recipe_state(*with_expert), path)
+    with fails_with(RuntimeError, "Missing key.*optim.state.expert"):
+        resume(path, *fresh_pair(), repair=False)
+    with fails_with(RuntimeError, "Missing key.*_orig_mod"):
+        load({"model": {"_orig_mod.head.bias": torch.ones(1)}}, path, repair=False)
+
+
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+@pytest.mark.parametrize("backwards", [False, True])
+def test_keys_match_across_wrappers(path, wrapper, backwards):
+    saved, wanted = ["a.w", f"{wrapper}.a.{wrapper}.w"][:: -1 if backwards else 1]
+    save({"model": {saved: torch.arange(3.0), f"{saved}2": "text"}}, path)
+    state = {"model": {wanted: torch.zeros(3), f"{wanted}2": None}}
+    reader = load(state, path)
+    assert_same(state, {"model": {wanted: torch.arange(3.0), f"{wanted}2": "text"}})
+    assert reader.report[0] == Repair("renamed", f"model.{wanted}", f"model.{saved}")
+    load({"model": {saved: torch.zeros(3)}}, path, lambda _: reader)
+    assert reader.report == []
+
+
+def test_an_optimizer_saved_under_a_wrapper_resumes(path, with_expert):
+    state = recipe_state(*with_expert)
+    for table in (state["model"], state["optim"]["state"]):
+        for name in list(table):
+            table[f"_orig_mod.{name}"] = table.pop(name)
+    (group,) = state["optim"]["param_groups"]
+    group["params"] = [f"_orig_mod.{name}" for name in group["params"]]
+    save(state, path)
+    train(*with_expert, range(2, 4), use_expert=True)
+    model, optimizer = fresh_pair()
+    optimizer.param_groups[0]["lr"] = 9.0
+    resume(path, model, optimizer)
+    train(model, optimizer, range(2, 4), use_expert=True)
+    assert_same_weights(model, weights(with_expert[0]))
+
+
+@pytest.mark.parametrize(
+    ("saved", "wanted"),
+    [
+        (["module.w", "_orig_mod.w"], ["w"]),
+        (["w"], ["module.w", "_orig_mod.w"]),
+        (["w"], ["w", "module.w"]),
+    ],
+)
+def test_an_ambiguous_match_is_an_error(path, saved, wanted):
+    save({key: torch.ones(1) for key in saved}, path)
+    state = {key: torch.zeros(1) for key in wanted}
+    with fails_with(CheckpointError, "ambiguous"):
+        load(state, path)
+    assert not any(state.values())
+
+
+def test_exact_keys_are_never_taken_for_wrappers(path):
+    saved = {"w": torch.ones(1), "module.w": torch.full([1], 2.0), "other": 1}
+    save(saved, path)
+    state = {"w": torch.zeros(1), "module.w": torch.zeros(1)}
+    assert load(state, path).report == []
+    assert [*map(float, state.values())] == [1, 2]
+
+
+def test_unread_optimizer_state_gives_a_warning_with_the_cause(path, with_expert):
+    save({"optim": with_expert[1]}, path)
+    with pytest.warns(ResumeWarning, match="optimizer is fresh.*passed straight to dcp.load"):
+        load({"optim": fresh_pair()[1]}, path)
+
+    save(recipe_state(*with_expert), path)
+    model, optimizer = fresh_pair()
+    set_frozen(model, True)
+    with pytest.warns(ResumeWarning, match="blocks.0.*frozen now"):
+        resume(path, model, optimizer)
+
+
+def test_a_part_that_was_not_asked_for_gives_no_warning(path, with_expert):
+    save(recipe_state(*with_expert, flat=True), path)
+    model, _ = fresh_pair()
+    stage = adamw(model.head.parameters())
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", ResumeWarning)
+        load({"model": model.state_dict()}, path)
+        resume(path, model, stage, flat=True)
+    assert_same(stage.state[model.head.bias], with_expert[1].state[with_expert[0].head.bias])
+
+
+def test_a_planner_with_its_own_plan_is_left_alone(path):
+    class Unwrapping(dcp.DefaultLoadPlanner):
+        def create_local_plan(self):
+            self.state_dict = {"w": self.state_dict["module.w"]}
+            return super().create_local_plan()
+
+    save({"w": torch.ones(1)}, path)
+    state = {"module.w": torch.zeros(1)}
+    assert load(state, path, FastReader, Unwrapping()).report == []
+    assert state["module.w"] == 1
