@@ -8,7 +8,9 @@ use std::ops::Range;
 
 use memmap2::MmapMut;
 
-use crate::geometry::{Dims, is_non_overlapping, reach, row_major_strides};
+use crate::geometry::{
+    Coverage, Dims, Region, coverage, is_non_overlapping, reach, row_major_strides,
+};
 
 /// Direct I/O aligns addresses, offsets and lengths to this, which suits every common device.
 pub const PAGE: u64 = 4096;
@@ -37,6 +39,12 @@ impl Scratch {
             }
         };
         Ok(&mut self.0.insert(map)[..len])
+    }
+}
+
+impl AsRef<[u8]> for Scratch {
+    fn as_ref(&self) -> &[u8] {
+        self.0.as_deref().unwrap_or_default()
     }
 }
 
@@ -72,6 +80,27 @@ impl<'a> Target<'a> {
 
     pub fn row_major(bytes: &'a mut [u8], sizes: &[u64], element: u64) -> Option<Self> {
         Self::strided(bytes, sizes, &row_major_strides(sizes, element), element)
+    }
+
+    /// Cuts a row-major array into boxes. `None` unless they hold each of its elements once.
+    pub fn tiles<'r>(
+        bytes: &'a mut [u8],
+        shape: &[u64],
+        element: u64,
+        boxes: impl Iterator<Item = Region<'r>> + Clone,
+    ) -> Option<Vec<Self>> {
+        let whole = Self::row_major(bytes, shape, element)?;
+        let tile = |Region { offsets, sizes }| {
+            let skipped: u64 = offsets.iter().zip(&whole.strides).map(|(at, step)| at * step).sum();
+            let start = whole.start.wrapping_add(skipped as usize);
+            let len = whole.len.checked_sub(skipped)?;
+            // SAFETY: it lies within `bytes`, which is borrowed exclusively for `'a`, and shares no
+            // element with another box.
+            unsafe { Self::from_raw(start, len, sizes, &whole.strides, element) }
+        };
+        let is_exact = boxes.clone().all(|region| region.lies_within(shape))
+            && coverage(shape, boxes.clone()) == Coverage::Exact;
+        is_exact.then(|| boxes.map(tile).collect())?
     }
 
     /// `None` if the elements overlap or do not fit in `len` bytes.

@@ -115,7 +115,7 @@ pub(super) fn check_coverage(manifest: &Manifest, entry: &Entry, directory: &Pat
 }
 
 /// One metadata file and a CRC that identifies it; `None` if there is no such file.
-pub(super) fn read_part(
+pub(crate) fn read_part(
     context: &Context,
     directory: &Path,
     rank: Option<u32>,

@@ -122,7 +122,7 @@ pub fn commit(
     Ok(plan)
 }
 
-pub(super) fn sync_directory(context: &Context, directory: &Path) -> Result<()> {
+pub(crate) fn sync_directory(context: &Context, directory: &Path) -> Result<()> {
     match context.storage.sync_directory(directory) {
         Err(error) if is_unsupported(&error) => Ok(()),
         outcome => outcome.during("sync it", directory),
@@ -130,7 +130,7 @@ pub(super) fn sync_directory(context: &Context, directory: &Path) -> Result<()> 
 }
 
 /// Makes the path to a directory durable, whichever process made it, and whenever.
-pub(super) fn sync_ancestors(context: &Context, directory: &Path) -> Result<()> {
+pub(crate) fn sync_ancestors(context: &Context, directory: &Path) -> Result<()> {
     use io::ErrorKind::{PermissionDenied, ReadOnlyFilesystem};
     let absolute = std::path::absolute(directory).during("find it", directory)?;
     absolute.ancestors().skip(1).try_for_each(|ancestor| {

@@ -13,7 +13,9 @@ mod tests;
 mod write;
 
 pub use checkpoint::Checkpoint;
+pub(crate) use checkpoint::read_part;
 pub use commit::{CommitOptions, check_destination, commit};
+pub(crate) use commit::{sync_ancestors, sync_directory};
 pub use context::Context;
 pub use read::{ReadStats, Reader, Request};
 pub use write::{Content, FileId, FilePlan, Item, Piece, RankWriter, WriteStats, Writer};

@@ -28,6 +28,11 @@ pub(crate) fn temporary_metadata(token: &str) -> String {
     format!("{METADATA}.{token}.tmp")
 }
 
+/// A directory in which a tool builds what it will publish.
+pub fn stage(token: &str) -> String {
+    format!(".dcpfast.{token}.tmp")
+}
+
 /// The ranks that have a metadata file among `names`, in order.
 pub(crate) fn local_ranks(names: &[String]) -> Vec<u32> {
     let rank_of = |name: &String| {
@@ -50,7 +55,7 @@ pub(crate) fn is_ours(name: &str) -> bool {
     let is_token =
         |text: &str| text.len() == TOKEN_LEN && text.bytes().all(|b| b.is_ascii_hexdigit());
     match name.split('.').collect::<Vec<_>>()[..] {
-        ["", "metadata", token, "tmp"] => is_token(token),
+        ["", "metadata" | "dcpfast", token, "tmp"] => is_token(token),
         [stem, token, "distcp"] => {
             let numbers = stem.strip_prefix("__").and_then(|numbers| numbers.split_once('_'));
             is_token(token) && numbers.is_some_and(|(rank, n)| is_number(rank) && is_number(n))

@@ -6,7 +6,7 @@ mod local;
 pub(crate) mod simulated;
 
 use std::io::{self, IoSlice, IoSliceMut};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 pub use file::DataFile;
@@ -49,14 +49,18 @@ pub trait Storage: Send + Sync {
     /// Opens a regular file; anything else is an error.
     fn open(&self, path: &Path, access: Access, mode: IoMode) -> io::Result<Box<dyn File>>;
     fn stat(&self, path: &Path) -> io::Result<Stat>;
+    /// The absolute path of something that exists, with no link in it.
+    fn resolve(&self, path: &Path) -> io::Result<PathBuf>;
     /// The names in a directory. Those that are not UTF-8 cannot be ours, and are left out.
     fn list(&self, directory: &Path) -> io::Result<Vec<String>>;
     /// With its parents; one that exists is no error.
     fn create_directory(&self, directory: &Path) -> io::Result<()>;
     fn sync_directory(&self, directory: &Path) -> io::Result<()>;
-    /// Renames atomically. Unless `replace` is set, it fails if `to` exists.
+    /// Renames a file or a directory atomically. Unless `replace` is set, it fails if `to` exists.
     fn publish(&self, from: &Path, to: &Path, replace: bool) -> io::Result<()>;
     fn remove(&self, path: &Path) -> io::Result<()>;
+    /// It must be empty.
+    fn remove_directory(&self, directory: &Path) -> io::Result<()>;
     fn medium(&self, directory: &Path) -> Medium;
 }
 

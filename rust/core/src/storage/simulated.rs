@@ -216,8 +216,17 @@ impl Storage for Simulated {
         found.map(Option::unwrap)
     }
 
+    fn resolve(&self, path: &Path) -> io::Result<PathBuf> {
+        self.perform(Op::Stat, path, |disk, _| {
+            disk.check_directory(path).or(disk.inode(path).map(drop)).map(|()| path.to_owned())
+        })
+    }
+
     fn list(&self, directory: &Path) -> io::Result<Vec<String>> {
         self.perform(Op::List, directory, |disk, _| {
+            if disk.inode(directory).is_ok() {
+                return Err(Errno::NOTDIR.into());
+            }
             disk.check_directory(directory).map(|()| disk.list(directory))
         })
     }
@@ -248,13 +257,32 @@ impl Storage for Simulated {
             }
             let node = disk.names.remove(from).ok_or(Errno::NOENT)?;
             disk.names.insert(to.to_owned(), node);
+            // What is in a directory goes with it, synced or not as it was.
+            for names in [&mut disk.names, &mut disk.synced_names] {
+                let moved = |(path, node): (PathBuf, Node)| match path.strip_prefix(from) {
+                    Ok(inner) if path != from => (to.join(inner), node),
+                    _ => (path, node),
+                };
+                *names = std::mem::take(names).into_iter().map(moved).collect();
+            }
             Ok(())
         })
     }
 
     fn remove(&self, path: &Path) -> io::Result<()> {
         self.perform(Op::Remove, path, |disk, _| {
-            disk.names.remove(path).map(drop).ok_or(Errno::NOENT.into())
+            disk.inode(path).map(|_| drop(disk.names.remove(path)))
+        })
+    }
+
+    fn remove_directory(&self, directory: &Path) -> io::Result<()> {
+        self.perform(Op::Remove, directory, |disk, _| {
+            disk.check_directory(directory)?;
+            if !disk.list(directory).is_empty() {
+                return Err(Errno::NOTEMPTY.into());
+            }
+            disk.names.remove(directory);
+            Ok(())
         })
     }
 

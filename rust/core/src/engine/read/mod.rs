@@ -4,17 +4,18 @@
 //! merged into jobs. A worker reads a job with one request, checks it, and copies out what did not
 //! land in its destination already.
 
+mod audit;
 mod fetch;
 mod plan;
 mod stock;
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use super::{Checkpoint, Context};
 use crate::format::Body;
-use crate::format::record::Layout;
+use crate::format::record::{Layout, PlainRecord};
 use crate::format::zip::Verdict;
 use crate::geometry::{Dims, Region};
 use crate::memory::Target;
@@ -71,6 +72,27 @@ impl Reader {
             probed: BTreeMap::new(),
             unsettled: Vec::new(),
             unverifiable: HashSet::new(),
+        }
+    }
+
+    /// Says how rows lie in their records, for files of other formats, whose records are bare
+    /// storages. Rows that view one storage share the work of checking it.
+    pub fn adopt(&mut self, rows: impl IntoIterator<Item = (usize, PlainRecord)>) {
+        let mut storages = HashMap::<_, Arc<Probed>>::new();
+        for (row, plain) in rows {
+            let record = self.checkpoint.manifest.record(row);
+            let storage = (record.file, record.offset, record.length, plain.crc);
+            let probed = Arc::new(match storages.get(&storage) {
+                Some(first) => first.sharing_checks(plain),
+                None => Probed::new(plain, self.verify),
+            });
+            if !probed.has_checksum() && self.verify {
+                self.unverifiable.insert(row);
+            } else if probed.has_checksum() && !storages.contains_key(&storage) {
+                self.unsettled.push((row, probed.clone()));
+            }
+            storages.entry(storage).or_insert_with(|| probed.clone());
+            self.probed.insert(row, Some(probed));
         }
     }
 
@@ -165,6 +187,11 @@ impl Reader {
             Vec::new(),
         )?;
         unsettled.iter().try_for_each(|(row, probed)| probed.check(&self.checkpoint, *row))
+    }
+
+    /// The rows that were used, and have no checksum.
+    pub fn unverifiable(&self) -> impl Iterator<Item = usize> {
+        self.unverifiable.iter().copied()
     }
 
     pub fn stats(&self) -> ReadStats {

@@ -2,7 +2,7 @@
 
 use std::io::Read;
 use std::ops::Range;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use super::Request;
 use super::plan::{Check, Payload};
@@ -19,14 +19,19 @@ const DECOMPRESSION_ALLOWANCE: u64 = 512 << 20;
 pub(super) struct Probed {
     plain: PlainRecord,
     /// The CRC of each block that has been read; `None` if nothing is to be checked.
-    seen: Option<Vec<OnceLock<u32>>>,
+    seen: Option<Arc<[OnceLock<u32>]>>,
 }
 
 impl Probed {
     pub fn new(plain: PlainRecord, verify: bool) -> Self {
         let blocks = checksum::block_count(plain.payload.end - plain.payload.start);
-        let seen = (verify && plain.crc.is_some()).then(|| vec![OnceLock::new(); blocks]);
+        let seen = (verify && plain.crc.is_some()).then(|| vec![OnceLock::new(); blocks].into());
         Self { plain, seen }
+    }
+
+    /// Another tensor in the same payload.
+    pub fn sharing_checks(&self, plain: PlainRecord) -> Self {
+        Self { plain, seen: self.seen.clone() }
     }
 
     pub fn has_checksum(&self) -> bool {
@@ -52,7 +57,7 @@ impl Probed {
     pub fn check(&self, checkpoint: &Checkpoint, row: usize) -> Result<()> {
         let Range { start, end } = self.plain.payload;
         let blocks: Option<Vec<_>> =
-            self.seen.iter().flatten().map(|crc| crc.get().copied()).collect();
+            self.seen.as_deref().unwrap_or_default().iter().map(|crc| crc.get().copied()).collect();
         if blocks.map(|blocks| checksum::combine_blocks(blocks, end - start)) == self.plain.crc {
             return Ok(());
         }

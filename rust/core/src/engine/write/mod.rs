@@ -26,6 +26,9 @@ pub use rank::{FilePlan, RankWriter};
 use segment::{Part, Segment};
 use tally::{Sums, Tally};
 
+/// Files beyond these hold no descriptor between requests, so there may be any number of them.
+const MAX_OPEN_FILES: usize = Context::MAX_THREADS;
+
 /// Bytes to write, which must not change until the writer drops them.
 pub type Piece = Arc<dyn AsRef<[u8]> + Send + Sync>;
 
@@ -74,6 +77,7 @@ pub struct Writer {
     segment_size: u64,
     pool: Pool,
     streams: Vec<Stream>,
+    unclosed: usize,
     /// One entry per record. Its rows are placed at the end, when their checksums are known.
     report: Manifest,
     records: Vec<(Record, Arc<OnceLock<Sums>>)>,
@@ -95,13 +99,16 @@ impl Writer {
             pool: Pool::start(context, &use_direct, sync)?,
             use_direct,
             streams: Vec::new(),
+            unclosed: 0,
             report: Manifest::default(),
             records: Vec::new(),
         })
     }
 
     pub fn open_file(&mut self, name: String) -> FileId {
-        let output = Some(Arc::new(Output::new(self.directory.join(&name))));
+        self.unclosed += 1;
+        let stays_open = self.unclosed <= MAX_OPEN_FILES;
+        let output = Some(Arc::new(Output::new(self.directory.join(&name), stays_open)));
         self.streams.push(Stream { name, output, segment: Segment::default(), current: None });
         FileId(self.streams.len() - 1)
     }
@@ -146,6 +153,7 @@ impl Writer {
 
     pub fn close_file(&mut self, FileId(file): FileId) -> Result<()> {
         self.check_between_records(file)?;
+        self.unclosed -= 1;
         let stream = &mut self.streams[file];
         let segment = stream.segment.take();
         match stream.output.take() {

@@ -18,12 +18,15 @@ use crate::{Error, Result};
 /// A file that the first worker to need it creates, and the last one syncs and closes.
 pub(super) struct Output {
     path: PathBuf,
-    file: Mutex<Option<Arc<DataFile>>>,
+    /// If not, each job opens it anew.
+    stays_open: bool,
+    /// The file if it is open, and how to open it if not.
+    file: Mutex<(Option<Arc<DataFile>>, Access)>,
 }
 
 impl Output {
-    pub fn new(path: PathBuf) -> Self {
-        Self { path, file: Mutex::new(None) }
+    pub fn new(path: PathBuf, stays_open: bool) -> Self {
+        Self { path, stays_open, file: Mutex::new((None, Access::Create)) }
     }
 }
 
@@ -197,10 +200,12 @@ impl Shared {
 
     fn open(&self, output: &Output) -> Result<Arc<DataFile>> {
         let mut slot = lock(&output.file);
-        if let Some(file) = &*slot {
+        if let Some(file) = &slot.0 {
             return Ok(file.clone());
         }
-        let file = DataFile::open(&*self.storage, &output.path, Access::Create, &self.use_direct)?;
-        Ok(slot.insert(Arc::new(file)).clone())
+        let file =
+            Arc::new(DataFile::open(&*self.storage, &output.path, slot.1, &self.use_direct)?);
+        *slot = (output.stays_open.then(|| file.clone()), Access::Write);
+        Ok(file)
     }
 }

@@ -33,11 +33,23 @@ const LEAF: Extent = Extent { height: 0, weight: 1 };
 pub struct Copier<'g> {
     graph: &'g Graph<'g>,
     written: HashMap<u32, (Memo, Extent)>,
+    /// Set if the values may hold tensors: the first new storage key, and the old keys in turn.
+    storages: Option<(usize, Vec<&'g str>)>,
 }
 
 impl<'g> Copier<'g> {
     pub fn new(graph: &'g Graph<'g>) -> Self {
-        Self { graph, written: HashMap::new() }
+        Self { graph, written: HashMap::new(), storages: None }
+    }
+
+    /// For the values of a `torch.save` archive. Their storages get keys from `first_key` on.
+    pub fn renumbering_storages(graph: &'g Graph<'g>, first_key: usize) -> Self {
+        Self { storages: Some((first_key, Vec::new())), ..Self::new(graph) }
+    }
+
+    /// The old keys of the storages that were met, in the order of their new ones.
+    pub fn into_storages(self) -> Vec<&'g str> {
+        self.storages.map(|(_, keys)| keys).unwrap_or_default()
     }
 
     pub fn copy(&mut self, value: Value, out: &mut Pickler) -> Parsed<()> {
@@ -80,16 +92,17 @@ impl<'g> Copier<'g> {
             View::None => out.ops(&[NONE]),
             View::Bool(flag) => out.bool(flag),
             View::Int(int) => out.int(int),
-            View::BigInt(digits) => out.counted(LONG4, digits),
+            View::BigInt(digits) => match u8::try_from(digits.len()) {
+                Ok(len) => out.ops(&[LONG1, len]).ops(digits),
+                Err(_) => out.counted(LONG4, digits),
+            },
             View::Float(float) => out.ops(&[BINFLOAT]).ops(&float.to_be_bytes()),
             View::Text(text) => out.counted(BINUNICODE, text),
             View::Bytes(bytes) => out.counted(BINBYTES, bytes),
             View::ByteArray(bytes) => {
                 out.ops(&[BYTEARRAY8]).ops(&(bytes.len() as u64).to_le_bytes()).ops(bytes)
             }
-            View::Global { module, name } => {
-                out.counted(BINUNICODE, module).counted(BINUNICODE, name).ops(&[STACK_GLOBAL])
-            }
+            View::Global { module, name } => out.any_global(module, name),
             View::Tuple(items) | View::FrozenSet(items) => {
                 self.parts(items, out.ops(&[MARK]), depth, &mut extent)?;
                 out.ops(&[if matches!(view, View::Tuple(_)) { TUPLE } else { FROZENSET }])
@@ -101,7 +114,10 @@ impl<'g> Copier<'g> {
                 let opcode = self.constructor(object, out, depth, &mut extent)?;
                 out.ops(&[opcode])
             }
-            View::Persistent(_) => return Err(unsupported!("the pickle has a persistent id")),
+            View::Persistent(id) => {
+                self.storage(id, out, depth, &mut extent)?;
+                out.ops(&[BINPERSID])
+            }
         };
         let filled_already = self.recall(value).is_some();
         self.remember(value, out, extent);
@@ -112,6 +128,30 @@ impl<'g> Copier<'g> {
             }
         }
         Ok(extent)
+    }
+
+    /// Writes the persistent id of a storage, with its new key.
+    fn storage(
+        &mut self,
+        id: Value,
+        out: &mut Pickler,
+        depth: usize,
+        extent: &mut Extent,
+    ) -> Parsed<()> {
+        let refusal = || unsupported!("the pickle has a persistent id");
+        let (Some((first_key, keys)), Some(&[kind, class, key, device, len])) =
+            (&mut self.storages, self.graph.sequence(id))
+        else {
+            return Err(refusal());
+        };
+        let key = self.graph.text(key).ok_or_else(refusal)?;
+        let index = keys.iter().position(|&known| known == key).unwrap_or(keys.len());
+        keys.extend((index == keys.len()).then_some(key));
+        let new_key = (*first_key + index).to_string();
+        self.parts(&[kind, class], out.ops(&[MARK]), depth, extent)?;
+        self.parts(&[device, len], out.text(&new_key), depth, extent)?;
+        out.ops(&[TUPLE]);
+        Ok(())
     }
 
     fn stand_in(&self, value: Value) -> Option<View<'g>> {

@@ -1,5 +1,5 @@
 //! Emits pickle opcodes. Numbers, text, globals and tuples keep to what `torch.load` accepts with
-//! `weights_only=True`; the memo needs protocol 4.
+//! `weights_only=True`, and so does the memo under protocol 2.
 
 use super::opcode::*;
 
@@ -9,12 +9,13 @@ pub struct Memo(u32);
 
 pub struct Pickler {
     bytes: Vec<u8>,
+    protocol: u8,
     memo_len: u32,
 }
 
 impl Pickler {
     pub fn new(protocol: u8) -> Self {
-        Self { bytes: vec![PROTO, protocol], memo_len: 0 }
+        Self { bytes: vec![PROTO, protocol], protocol, memo_len: 0 }
     }
 
     pub fn finish(mut self) -> Vec<u8> {
@@ -57,6 +58,20 @@ impl Pickler {
         self.ops(&[GLOBAL]).ops(module.as_bytes()).ops(b"\n").ops(name.as_bytes()).ops(b"\n")
     }
 
+    /// [`Self::global`] for names that came from a file.
+    pub(super) fn any_global(&mut self, module: &[u8], name: &[u8]) -> &mut Self {
+        let protocol = self.protocol;
+        if protocol < 4 && !module.contains(&b'\n') && !name.iter().any(|b| b"\n.".contains(b)) {
+            return self.ops(&[GLOBAL]).ops(module).ops(b"\n").ops(name).ops(b"\n");
+        }
+        self.counted(BINUNICODE, module).counted(BINUNICODE, name);
+        match protocol {
+            // Python looks up a nested name only under protocol 4.
+            ..4 => self.ops(&[PROTO, 4, STACK_GLOBAL, PROTO, protocol]),
+            _ => self.ops(&[STACK_GLOBAL]),
+        }
+    }
+
     /// A tuple of sizes.
     #[inline]
     pub fn dims(&mut self, dims: &[u64]) -> &mut Self {
@@ -73,9 +88,13 @@ impl Pickler {
     /// Remembers the value on top of the stack.
     #[inline]
     pub fn memoize(&mut self) -> Memo {
-        self.ops(&[MEMOIZE]);
+        let slot = self.memo_len;
         self.memo_len += 1;
-        Memo(self.memo_len - 1)
+        match self.protocol {
+            ..4 => self.ops(&[LONG_BINPUT]).ops(&slot.to_le_bytes()),
+            _ => self.ops(&[MEMOIZE]),
+        };
+        Memo(slot)
     }
 
     /// Remembers the value on top of the stack, and takes it off.

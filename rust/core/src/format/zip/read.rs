@@ -31,10 +31,7 @@ impl<'a> Excerpt<'a> {
 
     /// `Ok(None)` for a valid range that lies outside the excerpt.
     fn field(&self, at: u64, len: u64) -> Parsed<Option<Cursor<'a>>> {
-        match at.checked_add(len) {
-            Some(end) if end <= self.len => Ok(self.get(at..end).map(Cursor::new)),
-            _ => Err(malformed!("its zip directory points outside the record")),
-        }
+        Ok(self.get(at..end_within(at, len, self.len)?).map(Cursor::new))
     }
 }
 
@@ -44,6 +41,46 @@ pub struct Member<'a> {
     pub data: Range<u64>,
     pub crc: u32,
     compressed: bool,
+}
+
+/// An entry as the directory lists it. Where its bytes start, only its own header says.
+pub struct Listed<'a> {
+    path: &'a [u8],
+    header_at: u64,
+    len: u64,
+    pub crc: u32,
+    pub compressed: bool,
+}
+
+impl<'a> Listed<'a> {
+    /// Without the folder that torch puts every entry in.
+    pub fn name(&self) -> &'a [u8] {
+        self.path.splitn(2, |&byte| byte == b'/').last().unwrap_or(self.path)
+    }
+
+    /// The offset and the length of what [`Self::data`] needs.
+    pub fn header(&self) -> (u64, u64) {
+        (self.header_at, LOCAL_HEADER_LEN + self.path.len() as u64)
+    }
+
+    /// Where its bytes lie in an archive of `archive_len` bytes.
+    pub fn data(&self, header: &[u8], archive_len: u64) -> Parsed<Range<u64>> {
+        let (at, len) = self.header();
+        let mut header = Cursor::new(header);
+        expect(&mut header, LOCAL_HEADER, "entry header")?;
+        header.take(22)?;
+        let (name_len, padding) = (header.u16()?, header.u16()?);
+        if usize::from(name_len) != self.path.len() || header.rest() != self.path {
+            return Err(malformed!("its zip directory and an entry's header disagree"));
+        }
+        let start = at.saturating_add(len + u64::from(padding));
+        Ok(start..end_within(start, self.len, archive_len)?)
+    }
+}
+
+fn end_within(at: u64, len: u64, archive_len: u64) -> Parsed<u64> {
+    let end = at.checked_add(len).filter(|&end| end <= archive_len);
+    end.ok_or_else(|| malformed!("its zip directory points outside the record"))
 }
 
 pub struct Archive<'a> {
@@ -61,16 +98,24 @@ macro_rules! in_excerpt {
     };
 }
 
+/// The directory alone. `None` if it lies outside the excerpt.
+pub fn list(source: Excerpt<'_>) -> Parsed<Option<Vec<Listed<'_>>>> {
+    let (count, mut directory) = in_excerpt!(find_directory(source));
+    let listed = (0..count).map(|_| listed(&mut directory)).collect::<Parsed<_>>()?;
+    if !directory.rest().is_empty() {
+        return Err(malformed!("its zip directory has more entries than it says"));
+    }
+    Ok(Some(listed))
+}
+
 impl<'a> Archive<'a> {
     /// `None` if the directory or a header lies outside the excerpt.
     pub fn parse(source: Excerpt<'a>) -> Parsed<Option<Self>> {
-        let (count, mut directory) = in_excerpt!(find_directory(source));
         let mut members = Vec::new();
-        for _ in 0..count {
-            members.push(in_excerpt!(member(source, &mut directory)));
-        }
-        if !directory.rest().is_empty() {
-            return Err(malformed!("its zip directory has more entries than it says"));
+        for entry @ Listed { crc, compressed, .. } in in_excerpt!(list(source)) {
+            let (at, len) = entry.header();
+            let data = entry.data(in_excerpt!(source.field(at, len)).rest(), source.len)?;
+            members.push(Member { name: entry.name(), data, crc, compressed });
         }
         let mut spans: Vec<_> = members.iter().map(|member| member.data.clone()).collect();
         spans.sort_by_key(|span| (span.start, span.end));
@@ -165,7 +210,7 @@ fn find_directory(source: Excerpt<'_>) -> Parsed<Option<(u64, Cursor<'_>)>> {
     Ok(source.field(at, len)?.map(|directory| (count, directory)))
 }
 
-fn member<'a>(source: Excerpt<'a>, directory: &mut Cursor<'a>) -> Parsed<Option<Member<'a>>> {
+fn listed<'a>(directory: &mut Cursor<'a>) -> Parsed<Listed<'a>> {
     expect(directory, CENTRAL_HEADER, "directory entry")?;
     directory.take(6)?;
     let compressed = directory.u16()? != 0;
@@ -178,18 +223,10 @@ fn member<'a>(source: Excerpt<'a>, directory: &mut Cursor<'a>) -> Parsed<Option<
     let extra = directory.take(extra_len.into())?;
     directory.take(comment_len.into())?;
     let [full_len, len, header_at] = widen([full_len, stored_len, header_at], extra)?;
-
-    let mut header = in_excerpt!(source.field(header_at, LOCAL_HEADER_LEN + u64::from(name_len)));
-    expect(&mut header, LOCAL_HEADER, "entry header")?;
-    header.take(22)?;
-    let (local_name_len, padding) = (header.u16()?, header.u16()?);
-    if local_name_len != name_len || header.rest() != path || (!compressed && len != full_len) {
-        return Err(malformed!("its zip directory and an entry's header disagree"));
+    if !compressed && len != full_len {
+        return Err(malformed!("its zip directory gives an entry two lengths"));
     }
-    let start = header_at + LOCAL_HEADER_LEN + u64::from(name_len) + u64::from(padding);
-    source.field(start, len)?;
-    let name = path.splitn(2, |&byte| byte == b'/').last().unwrap_or(path);
-    Ok(Some(Member { name, data: start..start + len, crc, compressed }))
+    Ok(Listed { path, header_at, len, crc, compressed })
 }
 
 /// Replaces each overflowed field by the next value of the zip64 extra field.

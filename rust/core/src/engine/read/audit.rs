@@ -1,0 +1,78 @@
+//! Reads records for no other purpose than to check them.
+
+use std::sync::OnceLock;
+
+use super::plan::{Check, Payload, Task};
+use super::{Reader, run};
+use crate::Result;
+use crate::format::{Body, checksum};
+
+/// The bytes of a dense record before or after its payload, which a load has no use for.
+struct Margin {
+    start: u64,
+    len: u64,
+    crcs: Vec<OnceLock<u32>>,
+}
+
+impl Margin {
+    fn new(start: u64, end: u64) -> Self {
+        let len = end - start;
+        Self { start, len, crcs: vec![OnceLock::new(); checksum::block_count(len)] }
+    }
+
+    fn crc(&self) -> u32 {
+        let blocks = self.crcs.iter().filter_map(|crc| crc.get().copied());
+        checksum::combine_blocks(blocks, self.len)
+    }
+}
+
+impl Reader {
+    /// Checks every byte of these rows that has a checksum, and stops at the first that is wrong.
+    pub fn audit(&mut self, rows: &[usize]) -> Result<()> {
+        let checkpoint = self.checkpoint.clone();
+        let manifest = &checkpoint.manifest;
+        rows.iter().try_for_each(|&row| self.check_row(row))?;
+        self.probe(rows.iter().copied().filter(|&row| manifest.entry_of(row).tensor.is_some()))?;
+
+        let (mut payloads, mut archives) = (Vec::new(), Vec::new());
+        let (mut frames, mut whole) = (Vec::new(), Vec::new());
+        for &row in rows {
+            let (entry, record) = (manifest.entry_of(row), manifest.record(row));
+            match (manifest.checked_range(entry, row, record), self.probed.get(&row)) {
+                (Some(range), _) => {
+                    if let Body::Dense { frame_crc, .. } = record.body {
+                        let (head, tail) = ((0, range.start), (range.end, record.length));
+                        let margins = [head, tail].map(|(start, end)| Margin::new(start, end));
+                        frames.push((row, frame_crc, margins));
+                    }
+                    let check = Check::Against(manifest.blocks(row));
+                    payloads.push(Payload::new(row, record, range, check));
+                }
+                // Settling reads it.
+                (_, Some(Some(_))) => {}
+                (_, None) if entry.dtype().is_some() => {
+                    archives.push(Task::archive(row, record, &[]));
+                }
+                _ => whole.push(row),
+            }
+        }
+        for (row, _, margins) in &frames {
+            payloads.extend(margins.iter().map(|Margin { start, len, crcs }| {
+                Payload::new(*row, manifest.record(*row), *start..start + len, Check::Learn(crcs))
+            }));
+        }
+        let findings =
+            run(&self.context, &mut self.workers, &self.use_direct, &payloads, archives)?;
+        for (row, expected, [head, tail]) in &frames {
+            if checksum::combine(head.crc(), tail.crc(), tail.len) != *expected {
+                return Err(
+                    checkpoint.damage(*row, "the headers of its record fail their checksum")
+                );
+            }
+        }
+        self.unverifiable.extend(findings.unverifiable);
+        whole.extend(findings.foreign);
+        self.read_records(&whole)?;
+        self.settle()
+    }
+}
