@@ -17,6 +17,9 @@ from .errors import (
 
 if TYPE_CHECKING:
     from .reader import FastReader
+    from .training.loading import load
+    from .training.report import LoadReport
+    from .training.saving import save
     from .writer import FastWriter
 
 __version__ = _native.VERSION
@@ -27,15 +30,21 @@ __all__ = [
     "FastReader",
     "FastWriter",
     "IncompleteCheckpoint",
+    "LoadReport",
     "LossyCastWarning",
     "NotSupported",
     "ResumeWarning",
+    "load",
+    "save",
 ]
 
 # These import torch, which takes seconds, so they are imported when first used.
 _LAZY = {
     "FastReader": "reader",
     "FastWriter": "writer",
+    "LoadReport": "training.report",
+    "load": "training.loading",
+    "save": "training.saving",
 }
 
 

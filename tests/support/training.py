@@ -8,7 +8,13 @@ import torch._dynamo  # Imported here, once, and not in every forked rank.
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
-from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_model_state_dict,
+    get_optimizer_state_dict,
+    get_state_dict,
+    set_state_dict,
+)
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp import ShardingStrategy, fully_shard
@@ -176,6 +182,34 @@ def weights(model):
         warnings.simplefilter("ignore")
         options = StateDictOptions(full_state_dict=dist.is_initialized())
         return copy.deepcopy(dict(get_model_state_dict(model, options=options)))
+
+
+def optimizer_state(model, optimizer):
+    """The whole state by name, as stock torch gathers it. It steps an optimizer that is fresh."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        options = StateDictOptions(full_state_dict=dist.is_initialized())
+        return copy.deepcopy(get_optimizer_state_dict(model, optimizer, options=options)["state"])
+
+
+def recipe_state(model, optimizer, flat=False):
+    options = StateDictOptions(flatten_optimizer_state_dict=flat)
+    model_state, optim_state = get_state_dict(model, optimizer, options=options)
+    return {"model": model_state, "optim": optim_state}
+
+
+def set_recipe_state(model, optimizer, state):
+    set_state_dict(
+        model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optim"]
+    )
+
+
+def started(kind, make=adamw, seed=0, steps=0, **options):
+    """A model and its optimizer, after some steps."""
+    model = build(kind, seed, **options)
+    optimizer = make(model.parameters())
+    train(model, optimizer, range(steps))
+    return model, optimizer
 
 
 def assert_same_weights(model, expected, case=""):

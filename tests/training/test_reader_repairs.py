@@ -18,30 +18,22 @@ from support.training import (
     build,
     dampened,
     nadam,
+    recipe_state,
     set_frozen,
+    set_recipe_state,
     sgd,
     train,
     weights,
 )
-from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 
 FIRST_BLOCK = [f"blocks.0.{layer}.{p}" for layer in ("up", "down") for p in ("weight", "bias")]
 WRAPPERS = ["_orig_mod", "module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"]
 
 
-def recipe_state(model, optimizer, flat=False):
-    options = StateDictOptions(flatten_optimizer_state_dict=flat)
-    return dict(
-        zip(("model", "optim"), get_state_dict(model, optimizer, options=options), strict=True)
-    )
-
-
 def resume(path, model, optimizer, flat=False, **options):
     state = recipe_state(model, optimizer, flat)
     reader = load(state, path, **options)
-    set_state_dict(
-        model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optim"]
-    )
+    set_recipe_state(model, optimizer, state)
     return reader
 
 
@@ -99,9 +91,7 @@ def test_an_unused_expert_starts_fresh_under_any_prefix(path, with_expert, caplo
     state = recipe_state(model, optimizer)
     with caplog.at_level(logging.WARNING, "dcpfast"):
         reader = load(as_composer(state), path)
-    set_state_dict(
-        model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optim"]
-    )
+    set_recipe_state(model, optimizer, state)
     train(model, optimizer, range(2, 4), use_expert=True)
     assert_same_weights(model, weights(with_expert[0]))
     assert len(reader.report) == 4
@@ -201,13 +191,13 @@ def test_exact_keys_are_never_taken_for_wrappers(path):
 
 def test_unread_optimizer_state_gives_a_warning_with_the_cause(path, with_expert):
     save({"optim": with_expert[1]}, path)
-    with pytest.warns(ResumeWarning, match="optimizer is fresh.*passed straight to dcp.load"):
+    with pytest.warns(ResumeWarning, match=r"optimizer is fresh.*passed straight to dcp.load"):
         load({"optim": fresh_pair()[1]}, path)
 
     save(recipe_state(*with_expert), path)
     model, optimizer = fresh_pair()
     set_frozen(model, True)
-    with pytest.warns(ResumeWarning, match="blocks.0.*frozen now"):
+    with pytest.warns(ResumeWarning, match=r"blocks.0.*frozen now"):
         resume(path, model, optimizer)
 
 

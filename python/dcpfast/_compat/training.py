@@ -1,13 +1,16 @@
 """The private parts of torch that resuming needs, other than FSDP's."""
 
 from collections.abc import Iterable, Set
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
+from torch import nn
 from torch.distributed.checkpoint import _traverse
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 
-from . import Boxed, DTensor, ShardedTensor
+from . import Boxed, DTensor, ShardedTensor, accelerator_in_use, with_local_tensors
+
+_OPTIMIZER_HOOKS = ("state_dict_pre_hooks", "state_dict_post_hooks")
 
 
 def reflatten(planner: DefaultLoadPlanner, saved: Set[str]) -> None:
@@ -46,3 +49,38 @@ def local_tensors(tensor: torch.Tensor) -> list[torch.Tensor]:
     else:
         parts = [tensor]
     return [part.detach() if part.requires_grad else part for part in parts]
+
+
+def is_distributed(value: object) -> TypeGuard[DTensor | ShardedTensor | Boxed]:
+    return isinstance(value, DTensor | ShardedTensor | Boxed)
+
+
+def empty_like(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """New memory, cut up between the ranks in the same way."""
+    if isinstance(tensor, Boxed):
+        boxes = {at: torch.empty_like(box, dtype=dtype) for at, box in tensor.boxes.items()}
+        return Boxed(tensor.shape, dtype, boxes)
+    if isinstance(tensor, ShardedTensor):
+        return with_local_tensors(tensor, torch.empty_like)
+    return torch.empty_like(tensor, dtype=dtype)
+
+
+def own_buffers(module: nn.Module) -> dict[str, torch.Tensor | None]:
+    """The live table: `named_buffers` is too slow to call at every step."""
+    return module._buffers
+
+
+def own_parameters(module: nn.Module) -> dict[str, nn.Parameter | None]:
+    return module._parameters
+
+
+def has_state_dict_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    return any(hooks for name, hooks in vars(optimizer).items() if name.endswith(_OPTIMIZER_HOOKS))
+
+
+def accelerator() -> torch.device | None:
+    """This process's device, if it has started one."""
+    if not accelerator_in_use():
+        return None
+    kind = torch._C._get_accelerator().type
+    return torch.device(kind, getattr(torch, kind).current_device())

@@ -1,0 +1,1 @@
+"""Saves and resumes a whole training run: weights, optimizers, and whatever else it depends on."""

@@ -1,0 +1,132 @@
+"""Finds what differs between ranks. DCP would take it for a replica, and keep one rank's."""
+
+import collections
+import math
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import torch
+
+from .. import _names, _tensors
+from .._compat import Boxed, DTensor
+from .._compat import training as compat
+from ..errors import CheckpointError
+from . import _digests, _keys, _trees
+from ._snapshot import Snapshot
+from ._trees import Path, Tree
+
+_SAMPLE_SIZE = 16
+# Replicas can drift apart a little, where kernels are not deterministic.
+_UNRELATED = 0.5
+
+_Place = tuple[str, Hashable]
+"""A key, and which of the things that ranks may have under it."""
+
+
+class Claims(NamedTuple):
+    """What one rank is about to save."""
+
+    digests: dict[_Place, bytes]
+    samples: dict[_Place, list[float]]
+    varying: dict[Path, bytes]
+    groups: bytes
+
+
+class Agreement(NamedTuple):
+    owners: dict[Path, int]
+    """Of each thing that varies between ranks, the one that saves it under the usual key."""
+    has_stages: bool
+    """Whether the ranks' optimizers have different groups."""
+
+
+def claims_of(snapshot: Snapshot) -> Claims:
+    digests: dict[_Place, bytes] = {}
+    for name, tree in snapshot.state.items():
+        for path, leaf in tree.leaves.items():
+            digests[_trees.key_of((name, *path)), None] = _digests.of(leaf)
+        digests[name, "keys"] = _digests.of(sorted(map(_trees.key_of, tree.leaves)))
+    for name, tree in snapshot.optimizer_state.items():
+        for path, leaf in tree.leaves.items():
+            if not isinstance(leaf, torch.Tensor) or not (
+                leaf.dim() or compat.is_distributed(leaf)
+            ):
+                digests[f"{_keys.OPTIM}.state.{name}.{_trees.key_of(path)}", None] = _digests.of(
+                    leaf
+                )
+    for n, group in enumerate(snapshot.groups):
+        members = _digests.of(group["params"])
+        for setting, value in group.items():
+            digests[f"{_keys.OPTIM}.param_groups.{n}.{setting}", members] = _digests.of(value)
+    varying = {path: _digest_of(tree) for path, tree in snapshot.varying.items()}
+    return Claims(digests, _samples(snapshot.weights), varying, groups_digest(snapshot.groups))
+
+
+def groups_digest(groups: list[dict[str, Any]]) -> bytes:
+    return _digests.of([group["params"] for group in groups])
+
+
+def _digest_of(tree: Tree) -> bytes:
+    return _digests.of({_trees.key_of(path): leaf for path, leaf in tree.leaves.items()})
+
+
+def _samples(weights: dict[str, torch.Tensor]) -> dict[_Place, list[float]]:
+    """A few elements of each matrix: enough to tell two stages' weights from replicas."""
+    samples: dict[_Place, list[float]] = {}
+    for name, weight in weights.items():
+        place: Hashable = None
+        if isinstance(weight, DTensor):
+            place = tuple(weight.device_mesh.get_coordinate() or ())
+        elif isinstance(weight, Boxed):
+            place = next(iter(weight.boxes), None)
+        elif compat.is_distributed(weight):
+            continue
+        for local in compat.local_tensors(weight)[:1]:
+            if local.dim() > 1 and local.is_floating_point() and _tensors.is_array(local):
+                _tensors.check_memory(local, name)
+                count = min(_SAMPLE_SIZE, local.numel()) if local.is_contiguous() else 0
+                samples[f"{_keys.MODEL}.{name}", place] = local.as_strided([count], [1]).tolist()
+    return samples
+
+
+def judge(all_claims: list[Claims]) -> Agreement:
+    differing: dict[str, tuple[int, int]] = {}
+    first: dict[_Place, tuple[int, Any]] = {}
+    for rank, claims in enumerate(all_claims):
+        for place, digest in claims.digests.items():
+            other, theirs = first.setdefault(place, (rank, digest))
+            if theirs != digest:
+                differing.setdefault(place[0], (other, rank))
+        for place, sample in claims.samples.items():
+            other, theirs = first.setdefault(place, (rank, sample))
+            if theirs != sample and _are_unrelated(theirs, sample):
+                raise CheckpointError(
+                    f"ranks {other} and {rank} have different weights under one name, "
+                    f"{place[0]!r}, and only one could be saved. Give each pipeline stage's or "
+                    "expert's parameters names of their own; start replicas from the same weights",
+                    key=place[0],
+                )
+    if differing:
+        key, (rank, other) = next(iter(differing.items()))
+        advice = (
+            "The ranks' optimizers are not at the same step, or not set up alike"
+            if key.startswith(f"{_keys.OPTIM}.")
+            else "Make it equal, or move it from `state` to `per_rank`"
+        )
+        raise CheckpointError(
+            f"nothing was saved: {_names.listed(differing)} differs between ranks (for example "
+            f"{rank} and {other}), and only one value could be kept. {advice}",
+            key=key,
+        )
+
+    versions: dict[Path, dict[bytes, int]] = collections.defaultdict(dict)
+    for rank, claims in enumerate(all_claims):
+        for path, digest in claims.varying.items():
+            versions[path].setdefault(digest, rank)
+    owners = {path: min(ranks.values()) for path, ranks in versions.items() if len(ranks) > 1}
+    return Agreement(owners, len({claims.groups for claims in all_claims}) > 1)
+
+
+def _are_unrelated(first: list[float], second: list[float]) -> bool:
+    if len(first) != len(second):
+        return False
+    return math.dist(first, second) > _UNRELATED * max(math.hypot(*first), math.hypot(*second))

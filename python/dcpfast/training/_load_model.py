@@ -1,0 +1,126 @@
+"""Matches a model with the saved one, and loads it."""
+
+import collections
+from typing import Any
+
+import torch
+
+from .. import _names
+from .._compat import training as compat
+from ..errors import CheckpointError
+from . import _digests, _keys, _trees
+from ._model import EXTRA_STATE, Model
+from ._reading import Reading
+
+
+class ModelLoad:
+    """Attributes:
+
+    keys: The key that each of the model's names is loaded from.
+    spare: The saved keys that this rank has no use for.
+    """
+
+    def __init__(self, reading: Reading, model: Model, prefix: str, others: list[str]) -> None:
+        self._reading, self._model = reading, model
+        self._tensors = model.tensors()
+        self._extras: dict[str, Any] = {}
+        self._twins: list[tuple[str, str]] = []
+        self.keys: dict[str, str] = {}
+        self.prefix = self._find_prefix(prefix)
+        saved = self._saved_names(others)
+        wanted = dict.fromkeys([*self._tensors, *model.extras])
+        reading.report.renamed = _names.renames(wanted, saved)
+        spelled = {name: reading.report.renamed.get(name, name) for name in wanted}
+        self._plan_tensors(spelled)
+        self._plan_extras(spelled)
+        self.spare = [self._key(name) for name in saved.keys() - spelled.values()]
+        reading.report.weights = len(self.keys)
+        saved_apart = reading.saved.under(_keys.of_rank(0, _keys.MODEL))
+        if saved_apart and not reading.is_same_world:
+            reading.report.notes.append("buffers were saved by rank; each rank took one rank's")
+
+    def _key(self, name: str) -> str:
+        return _keys.joined(self.prefix, name)
+
+    def _find_prefix(self, given: str) -> str:
+        """A checkpoint of a model's state dict alone has none."""
+        entries = self._reading.saved.entries
+        if given != _keys.MODEL or any(f"{given}.{name}" in entries for name in self._tensors):
+            return given
+        bare = {_names.bare(key) for key in entries}
+        names = [_names.bare(name) for name in self._tensors]
+        is_top_level = any(name in bare for name in names)
+        return "" if is_top_level and not any(f"{given}.{n}" in bare for n in names) else given
+
+    def _saved_names(self, others: list[str]) -> dict[str, None]:
+        """Extra state is one name, however many keys it has."""
+        saved, start = self._reading.saved, len(self._key(""))
+        outside = {key for other in others if not self.prefix for key in saved.leaves(other)}
+        inside_extras = {
+            key: name for name in self._model.extras for key in saved.under(self._key(name))
+        }
+        names = []
+        for key in saved.under(self.prefix):
+            if key not in outside:
+                head, extra, _ = key[start:].partition(f"{EXTRA_STATE}.")
+                names.append(inside_extras.get(key) or head + extra[:-1])
+        return dict.fromkeys(names)
+
+    def _plan_tensors(self, spelled: dict[str, str]) -> None:
+        reading, report = self._reading, self._reading.report
+        ties = collections.defaultdict(list)
+        for name, tensor in self._tensors.items():
+            ties[id(tensor)].append(name)
+        for names in ties.values():
+            tensor, first = self._tensors[names[0]], None
+            present = [name for name in names if reading.saved.has(self._key(spelled[name]))]
+            if not present:
+                report.missing += map(self._key, names)
+            for name in present:
+                key = self._key(spelled[name])
+                source = reading.own_key(key) if name in self._model.buffers else key
+                entry = reading.saved.tensor_entry(source)
+                if entry is None or entry.size != tensor.shape:
+                    found = "no tensor" if entry is None else list(entry.size)
+                    report.mismatched[key] = f"saved as {found}, but {list(tensor.shape)} here"
+                    continue
+                self.keys[name] = source
+                if first is None:
+                    first, reading.targets[source] = source, tensor
+                else:
+                    reading.targets[source] = compat.empty_like(tensor, tensor.dtype)
+                    self._twins.append((first, source))
+
+    def _plan_extras(self, spelled: dict[str, str]) -> None:
+        reading = self._reading
+        keys = {name: reading.own_key(self._key(spelled[name])) for name in self._model.extras}
+        reading.saved.prefetch(keys.values())
+        for name, live in self._model.extras.items():
+            if reading.saved.has(keys[name]):
+                self.keys[name], self._extras[name] = keys[name], reading.tree(keys[name], live)
+            elif _trees.split(live).leaves:
+                reading.report.missing.append(keys[name])
+
+    def check_ties(self, strict: bool) -> None:
+        """After the reads. A tensor that has two names cannot take two values."""
+        for first, second in self._twins:
+            both = (compat.local_tensors(self._reading.targets[key]) for key in (first, second))
+            if all(map(_are_equal, *both)):
+                continue
+            problem = f"{first!r} and {second!r} are tied in the model, but were saved unequal"
+            if strict:
+                raise CheckpointError(
+                    f"{self._reading.saved.path}: {problem}. Untie them, or pass strict=False to "
+                    "take the first",
+                    str(self._reading.saved.path),
+                    second,
+                )
+            self._reading.warn(f"{problem}; the first was taken")
+
+    def finish(self) -> None:
+        self._model.finish_load(self._extras)
+
+
+def _are_equal(first: torch.Tensor, second: torch.Tensor) -> bool:
+    # NaN is not equal to itself.
+    return torch.equal(first, second) or _digests.of(first) == _digests.of(second)

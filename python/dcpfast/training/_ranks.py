@@ -1,0 +1,108 @@
+"""Steps that the ranks take together, so that a failure on one is the same error on all."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+
+from .. import _names
+from ..errors import CheckpointError
+
+_Said = TypeVar("_Said")
+_Verdict = TypeVar("_Verdict")
+
+
+class Ranks:
+    def __init__(self, group: dist.ProcessGroup | None = None) -> None:
+        joined = dist.is_available() and dist.is_initialized()
+        self.group = group
+        self.rank = dist.get_rank(group) if joined else 0
+        self.size = dist.get_world_size(group) if joined else 1
+        if self.rank < 0:
+            raise CheckpointError("this rank is not in process_group")
+
+    def each(self, work: Callable[[], _Said]) -> _Said:
+        """This rank's result, once every rank has one."""
+        results = []
+        self.decide(lambda: results.append(work()), lambda _: None)
+        return results.pop()
+
+    def first(self, work: Callable[[], _Verdict]) -> _Verdict:
+        """The result of work that only the first rank does."""
+        return self.decide(lambda: None, lambda _: work())
+
+    def decide(
+        self, say: Callable[[], _Said], judge: Callable[[list[_Said]], _Verdict]
+    ) -> _Verdict:
+        """Every rank has its say, the first judges, and all get the verdict."""
+        return self.share_out(say, lambda all_said: [judge(all_said)] * self.size)
+
+    def share_out(
+        self, say: Callable[[], _Said], judge: Callable[[list[_Said]], list[_Verdict]]
+    ) -> _Verdict:
+        """The same, with a verdict for each rank."""
+        said, cause = _attempt(say)
+        verdicts: Any = None
+        with typed_errors():
+            all_said = self._gather(said)
+            if self.rank == 0:
+                failed = {n: s for n, s in enumerate(all_said) if isinstance(s, CheckpointError)}
+                if failed:
+                    verdicts = self._merged(failed)
+                else:
+                    verdicts, cause = _attempt(lambda: judge(all_said))
+                if isinstance(verdicts, CheckpointError):
+                    verdicts = [verdicts] * self.size
+            verdict = self._scatter(verdicts)
+        if isinstance(verdict, CheckpointError):
+            raise verdict from cause
+        return verdict  # type: ignore[no-any-return]
+
+    def _gather(self, said: object) -> list[Any]:
+        all_said = [said] * self.size
+        if self.size > 1:
+            dist.gather_object(said, None if self.rank else all_said, self._first(), self.group)
+        return all_said
+
+    def _scatter(self, verdicts: Any) -> Any:
+        if self.size == 1:
+            return verdicts[0]
+        own = [None]
+        dist.scatter_object_list(own, verdicts, self._first(), self.group)
+        return own[0]
+
+    def _first(self) -> int:
+        return 0 if self.group is None else dist.get_global_rank(self.group, 0)
+
+    def _merged(self, failed: dict[int, CheckpointError]) -> CheckpointError:
+        error = next(iter(failed.values()))
+        alike = [rank for rank, other in failed.items() if str(other) == str(error)]
+        if len(alike) == self.size:
+            return error
+        where = f"rank{'s' * (len(alike) > 1)} {_names.listed(alike)}"
+        return type(error)(f"on {where}: {error}", error.path, error.key)
+
+
+@contextlib.contextmanager
+def typed_errors() -> Iterator[None]:
+    """For a collective, which fails if a rank has died."""
+    try:
+        yield
+    except Exception as error:
+        raise _typed(error) from error
+
+
+def _attempt(work: Callable[[], Any]) -> tuple[Any, BaseException | None]:
+    """The result and None, or the error to pass on and its cause."""
+    try:
+        return work(), None
+    except Exception as error:
+        return _typed(error), error.__cause__ if isinstance(error, CheckpointError) else error
+
+
+def _typed(error: Exception) -> CheckpointError:
+    """One that is sure to pickle."""
+    if isinstance(error, CheckpointError) and type(error).__module__ == CheckpointError.__module__:
+        return type(error)(str(error), error.path, error.key)
+    return CheckpointError(f"{type(error).__name__}: {error}")

@@ -1,0 +1,48 @@
+"""`dcpfast.save`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch.distributed as dist
+from torch import nn
+
+from .._options import PathLike
+from . import _model, _writing
+from ._optimizers import Optimizers
+from ._ranks import Ranks
+from ._snapshot import Run, Snapshot
+
+__all__ = ["save"]
+
+
+def save(
+    path: PathLike,
+    model: nn.Module | Sequence[nn.Module],
+    optimizer: Optimizers = None,
+    *,
+    state: Mapping[str, Any] | None = None,
+    per_rank: Mapping[str, Any] | None = None,
+    rng: bool = True,
+    process_group: dist.ProcessGroup | None = None,
+) -> None:
+    """Save a training run so that `load` resumes it exactly. Every rank calls it, between steps.
+
+    The result is an ordinary checkpoint with keys `model.*` and `optim.*`, and replaces any that
+    is at `path` atomically. Nothing is gathered, and the run is not altered.
+
+    Args:
+        path: A local or mounted directory.
+        model: A module under any of torch's wrappers, or a list of this rank's pipeline stages.
+        optimizer: One, or a list.
+        state: By name, `Stateful` objects or plain values that are the same on every rank.
+        per_rank: The same, for what is each rank's own, such as the position of a data loader.
+        rng: Whether to save each rank's global random generators.
+        process_group: The ranks that save. By default, all.
+
+    Raises:
+        CheckpointError: On every rank. The checkpoint that was at `path` is still there.
+    """
+    _model.check_between_steps(model, "dcpfast.save")
+    ranks = Ranks(process_group)
+    run = Run.of(model, optimizer, state, per_rank, rng)
+    _writing.together(path, ranks.each(lambda: Snapshot.of(run)), ranks)
