@@ -27,13 +27,19 @@ from .checkpoints import assert_same
 
 WIDTH = 6
 FAMILIES = ["ddp", "fsdp1", "fsdp1-flat", "fsdp2"]
+# Older versions of torch's recipe cannot give FSDP1 a parameter with fewer rows than ranks.
+RECIPE_OUTPUTS = 1 if torch.__version__ >= "2.13" else 2
+
+# Older versions of FSDP2 expect these of every device.
+if not hasattr(torch.cpu.Stream, "record_event"):
+    torch.cpu.Stream.record_event = torch.cpu.Stream.wait_event = lambda *_: None
 
 
 class Block(nn.Module):
     def __init__(self, dropout):
         super().__init__()
-        self.up = nn.Linear(WIDTH, 10)
-        self.down = nn.Linear(10, WIDTH)
+        self.up = nn.Linear(WIDTH, 12)
+        self.down = nn.Linear(12, WIDTH)
         self.dropout = nn.Dropout(dropout)
 
     def forward(self, x):
@@ -43,13 +49,13 @@ class Block(nn.Module):
 class Net(nn.Module):
     """`head` has fewer rows than there are ranks, and `expert` is used only when asked for."""
 
-    def __init__(self, dropout=0.0, norm=False, tied=False, expert=False):
+    def __init__(self, dropout=0.0, norm=False, tied=False, expert=False, outputs=1):
         super().__init__()
         self.first = nn.Linear(WIDTH, WIDTH)
         self.blocks = nn.ModuleList(Block(dropout) for _ in range(2))
         self.norm = nn.BatchNorm1d(WIDTH) if norm else nn.Identity()
         self.last = nn.Linear(WIDTH, WIDTH)
-        self.head = nn.Linear(WIDTH, 1)
+        self.head = nn.Linear(WIDTH, outputs)
         self.expert = Block(dropout) if expert else None
         if tied:
             self.last.weight = self.first.weight

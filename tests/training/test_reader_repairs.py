@@ -12,6 +12,7 @@ from support.checkpoints import assert_same, fails_with, load, save
 from support.ranks import run_ranks
 from support.training import (
     FAMILIES,
+    RECIPE_OUTPUTS,
     adafactor,
     adamw,
     assert_same_weights,
@@ -38,7 +39,7 @@ def resume(path, model, optimizer, flat=False, **options):
 
 
 def thaw_at_resume(path, kind, make, flat=False):
-    model = build(kind)
+    model = build(kind, outputs=RECIPE_OUTPUTS)
     optimizer = make(model.parameters())
     set_frozen(model, True)
     train(model, optimizer, range(2))
@@ -46,7 +47,7 @@ def thaw_at_resume(path, kind, make, flat=False):
     set_frozen(model, False)
     train(model, optimizer, range(2, 4))
 
-    resumed = build(kind, seed=1)
+    resumed = build(kind, seed=1, outputs=RECIPE_OUTPUTS)
     optimizer = make(resumed.parameters())
     reader = resume(path, resumed, optimizer, flat)
     train(resumed, optimizer, range(2, 4))

@@ -15,6 +15,7 @@ from support import checkpoints
 from support.checkpoints import assert_same
 from support.ranks import run_ranks
 from support.training import (
+    RECIPE_OUTPUTS,
     Net,
     adamw,
     assert_same_weights,
@@ -100,7 +101,7 @@ def test_compiling_and_checkpointing_leave_no_trace_in_the_keys(tmp_path):
 @pytest.mark.parametrize("kind", ["fsdp1", "fsdp1-flat", "fsdp2"])
 def test_torchs_recipe_resumes_ours_and_we_resume_its(tmp_path, kind):
     def job(rank):
-        model, optimizer = started(kind, steps=2)
+        model, optimizer = started(kind, steps=2, outputs=RECIPE_OUTPUTS)
         dcpfast.save(tmp_path / "ours", model, optimizer, state={"step": 2})
         for flat in (False, True):
             state = recipe_state(model, optimizer, flat)
@@ -109,7 +110,7 @@ def test_torchs_recipe_resumes_ours_and_we_resume_its(tmp_path, kind):
         train(model, optimizer, range(2, 4))
         expected = weights(model)
 
-        run = started(kind, seed=1)
+        run = started(kind, seed=1, outputs=RECIPE_OUTPUTS)
         state = recipe_state(*run) | {"step": 0}
         # Stock torch cannot plan for a ShardedTensor with fewer rows than ranks; FastReader can.
         reader = dcp.FileSystemReader if kind == "fsdp2" else dcpfast.FastReader
@@ -119,7 +120,7 @@ def test_torchs_recipe_resumes_ours_and_we_resume_its(tmp_path, kind):
         assert_same_weights(run[0], expected)
 
         for flat in (False, True):
-            run, state = started(kind, seed=1), {"step": 0}
+            run, state = started(kind, seed=1, outputs=RECIPE_OUTPUTS), {"step": 0}
             run[1].param_groups[0]["lr"] = 9.0
             keys = {"model_key": "app.net", "optim_key": "app.adam"}
             report = dcpfast.load(tmp_path / f"flat={flat}", *run, state=state, **keys)

@@ -87,10 +87,10 @@ class EntriesLoad:
             elif not any(map(saved.has, keys)):
                 reading.report.missing.append(key)
             elif reading.is_same_world:
-                self._add(self._run.per_rank, name, key, saved.value(keys[0]))
+                self._add(self._run.per_rank, name, key, reading.tree_now(keys[0]))
             elif callable(policy):
                 saved.prefetch(keys)
-                by_rank = [saved.value(k) if saved.has(k) else None for k in keys]
+                by_rank = [reading.tree_now(k) if saved.has(k) else None for k in keys]
                 self._add(self._run.per_rank, name, key, policy(by_rank, ranks.rank, ranks.size))
                 reading.report.notes.append(f"{key} was converted from that of {saved_size} ranks")
             else:
