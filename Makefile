@@ -6,10 +6,11 @@ UV := .tools/bin/uv
 RUN := $(VENV)/bin
 SOURCES := Cargo.toml Cargo.lock $(shell find rust -name '*.rs' -o -name Cargo.toml)
 NATIVE := python/dcpfast/_native.abi3.so
+COMMANDS := $(or $(CARGO_TARGET_DIR),target)/release/dcpfast
 
-.PHONY: build test test-rust test-python lint format bench demo demo-gpt2
+.PHONY: build test test-rust test-python test-model lint format bench demo demo-gpt2
 
-build: $(NATIVE)
+build: $(NATIVE) $(COMMANDS)
 
 test: test-rust test-python
 
@@ -18,6 +19,10 @@ test-rust:
 
 test-python: build
 	$(RUN)/pytest -n 2 $(ARGS)
+
+test-model: build
+	$(UV) pip install --quiet --python $(VENV) --group demo
+	DCPFAST_MODEL=distilbert/distilgpt2 $(RUN)/pytest tests/tools/test_real_model.py
 
 lint: build
 	$(RUN)/ruff check
@@ -48,6 +53,10 @@ $(UV):
 $(VENV)/.installed: pyproject.toml | $(UV)
 	$(UV) venv --quiet --allow-existing --python $(PYTHON) $(VENV)
 	$(UV) pip install --quiet --python $(VENV) -r pyproject.toml --group dev
+	touch $@
+
+$(COMMANDS): $(SOURCES)
+	cargo build --locked --release
 	touch $@
 
 $(NATIVE): $(SOURCES) $(VENV)/.installed

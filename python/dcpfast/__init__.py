@@ -14,6 +14,7 @@ from .errors import (
     NotSupported,
     ResumeWarning,
 )
+from .tools import clean, convert, diff, inspect, reshard, verify
 
 if TYPE_CHECKING:
     from .reader import FastReader
@@ -34,8 +35,14 @@ __all__ = [
     "LossyCastWarning",
     "NotSupported",
     "ResumeWarning",
+    "clean",
+    "convert",
+    "diff",
+    "inspect",
     "load",
+    "reshard",
     "save",
+    "verify",
 ]
 
 # These import torch, which takes seconds, so they are imported when first used.

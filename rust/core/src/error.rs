@@ -110,6 +110,11 @@ impl Error {
         self.0.key.as_deref()
     }
 
+    /// What is wrong, with no path, key or advice.
+    pub fn problem(&self) -> &str {
+        &self.0.problem
+    }
+
     pub fn os_code(&self) -> Option<i32> {
         self.0.os_code
     }

@@ -1,13 +1,15 @@
 //! Parallel, checksummed, crash-safe I/O for `torch.distributed.checkpoint` directories.
 //!
 //! [`format`] and [`geometry`] are pure. [`storage`] is the only code that touches a file system.
-//! [`engine`] joins them into one write pipeline, one read pipeline and the commit.
+//! [`engine`] joins them into one write pipeline, one read pipeline and the commit. [`ops`] builds
+//! the tools on those: reshard, convert, verify, diff, inspect and clean.
 
 pub mod engine;
 mod error;
 pub mod format;
 pub mod geometry;
 pub mod memory;
+pub mod ops;
 pub mod storage;
 
 pub use error::{Error, ErrorKind, Result};

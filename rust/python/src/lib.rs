@@ -6,6 +6,7 @@ mod errors;
 mod memory;
 mod read;
 mod settings;
+mod tools;
 mod write;
 
 use pyo3::prelude::*;
@@ -23,6 +24,8 @@ mod _native {
     use crate::read::Reader;
     #[pymodule_export]
     use crate::settings::Settings;
+    #[pymodule_export]
+    use crate::tools::{clean, convert, diff, inspect, run_command, verify};
     #[pymodule_export]
     use crate::write::Writer;
 

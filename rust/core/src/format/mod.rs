@@ -5,8 +5,12 @@ mod cursor;
 mod dtype;
 mod manifest;
 pub mod metadata;
+pub mod nesting;
+pub mod number;
 pub mod pickle;
 pub mod record;
+pub mod safetensors;
+pub mod saved;
 pub mod zip;
 
 pub use dtype::DType;

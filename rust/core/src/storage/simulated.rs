@@ -271,7 +271,9 @@ impl Storage for Simulated {
 
     fn remove(&self, path: &Path) -> io::Result<()> {
         self.perform(Op::Remove, path, |disk, _| {
-            disk.inode(path).map(|_| drop(disk.names.remove(path)))
+            disk.inode(path)?;
+            disk.names.remove(path);
+            Ok(())
         })
     }
 

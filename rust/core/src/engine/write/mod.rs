@@ -162,13 +162,18 @@ impl Writer {
         }
     }
 
+    /// Starts writing all that it has been given, without waiting for segments to fill.
+    pub fn flush(&mut self) -> Result<()> {
+        (0..self.streams.len()).try_for_each(|file| {
+            let segment = self.streams[file].segment.take_whole_pages();
+            self.submit(file, segment)
+        })
+    }
+
     /// Waits until `released` says that the pieces it cares about have been dropped.
     pub fn wait_until(&mut self, released: impl Fn() -> bool) -> Result<()> {
         if !released() {
-            for file in 0..self.streams.len() {
-                let segment = self.streams[file].segment.take_whole_pages();
-                self.submit(file, segment)?;
-            }
+            self.flush()?;
         }
         self.pool.wait(&self.context, |_| released())
     }

@@ -241,7 +241,7 @@ fn widen(fields: [u32; 3], extra: &[u8]) -> Parsed<[u64; 3]> {
                 break Cursor::new(body);
             }
         };
-        for field in wide.iter_mut().filter(|field| **field == OVERFLOW.into()) {
+        for field in wide.iter_mut().filter(|field| **field == u64::from(OVERFLOW)) {
             *field = values.u64()?;
         }
     }

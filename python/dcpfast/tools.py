@@ -1,0 +1,160 @@
+"""The commands as functions. They import no torch, and return what `--json` prints.
+
+Each reads a DCP folder, a safetensors file or folder, or a `torch.save` file.
+"""
+
+import json
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal
+
+from . import _native, _options
+from ._options import PathLike
+from .errors import NotSupported
+
+Report = dict[str, Any]
+Placement = str | int | Sequence[int | Literal["r"]]
+
+
+def reshard(
+    src: PathLike,
+    dst: PathLike,
+    world_size: int | None = None,
+    *,
+    mesh: Sequence[int] | None = None,
+    place: Mapping[str, Placement] | None = None,
+    include: str | Iterable[str] = (),
+    exclude: str | Iterable[str] = (),
+    rename: Mapping[str, str] | None = None,
+    dtype: object = None,
+    dry_run: bool = False,
+    overwrite: bool = False,
+    threads: int | None = None,
+    max_memory: int | str | None = None,
+) -> Report:
+    """Rewrite a checkpoint as a DCP folder for other ranks. See `convert` for the arguments."""
+    if world_size is None and mesh is None:
+        raise NotSupported("reshard needs a world_size or a mesh")
+    return convert(
+        src,
+        dst,
+        to="dcp",
+        world_size=world_size,
+        mesh=mesh,
+        place=place,
+        include=include,
+        exclude=exclude,
+        rename=rename,
+        dtype=dtype,
+        dry_run=dry_run,
+        overwrite=overwrite,
+        threads=threads,
+        max_memory=max_memory,
+    )
+
+
+def convert(
+    src: PathLike,
+    dst: PathLike,
+    *,
+    to: Literal["dcp", "safetensors", "pt"] | None = None,
+    max_shard_size: int | str | None = None,
+    world_size: int | None = None,
+    mesh: Sequence[int] | None = None,
+    place: Mapping[str, Placement] | None = None,
+    include: str | Iterable[str] = (),
+    exclude: str | Iterable[str] = (),
+    rename: Mapping[str, str] | None = None,
+    dtype: object = None,
+    dry_run: bool = False,
+    overwrite: bool = False,
+    threads: int | None = None,
+    max_memory: int | str | None = None,
+) -> Report:
+    """Convert between DCP, safetensors and `torch.save`. Warns of what the format cannot hold.
+
+    Args:
+        to: The format, if the name of `dst` does not say. By default a folder becomes a Hugging
+            Face one if `src` is DCP, and DCP if it is not.
+        max_shard_size: The most that a file of a Hugging Face folder holds: bytes, or "2GB".
+        world_size: The ranks of a DCP destination. Dimension 0 is split as FSDP2 splits it.
+        mesh: Instead, the sizes of a device mesh, such as `(4, 2)`.
+        place: By pattern, the tensor dimension that each mesh dimension splits, or "r":
+            `{"*.wo.weight": (0, 1)}`. The first that matches applies.
+        include: Patterns of the keys to take. One that matches nothing is an error.
+        exclude: Patterns of the keys to leave out.
+        rename: Prefixes of keys, and what replaces them: `{"model.": ""}`.
+        dtype: What floating tensors are cast to: "bf16", or `torch.bfloat16`.
+        dry_run: Check everything but the data, and write nothing.
+        max_memory: The memory to stay within: bytes, or "256MiB".
+    """
+    request = {
+        "to": to,
+        "mesh": _mesh(world_size, mesh),
+        "place": [(pattern, _placement(dims)) for pattern, dims in (place or {}).items()],
+        "include": _patterns(include),
+        "exclude": _patterns(exclude),
+        "rename": list((rename or {}).items()),
+        "dtype": _text(dtype),
+        "max_shard_size": _text(max_shard_size),
+        "max_memory": _text(max_memory),
+        "overwrite": bool(overwrite),
+        "dry_run": bool(dry_run),
+    }
+    report: Report = json.loads(_native.convert(src, dst, _settings(threads), request))
+    left_out = [f"left out {found['name']!r}: {found['reason']}" for found in report["left_out"]]
+    if remarks := left_out + report["notes"]:
+        warnings.warn("\n".join([f"{report['destination']}:", *remarks]), stacklevel=2)
+    return report
+
+
+def inspect(path: PathLike) -> Report:
+    """Describe a checkpoint from its metadata alone."""
+    report: Report = json.loads(_native.inspect(path, _settings(None)))
+    return report
+
+
+def verify(path: PathLike, *, threads: int | None = None) -> Report:
+    """Check every checksum, file size and tensor. Damage does not raise: look at `report["ok"]`."""
+    report: Report = json.loads(_native.verify(path, _settings(threads)))
+    return report
+
+
+def diff(a: PathLike, b: PathLike, *, threads: int | None = None) -> Report:
+    """Compare by value, whatever the formats and the sharding: look at `report["identical"]`."""
+    report: Report = json.loads(_native.diff(a, b, _settings(threads)))
+    return report
+
+
+def clean(path: PathLike, *, yes: bool = False) -> Report:
+    """List, and with `yes` remove, what saves that never committed have left in a folder.
+
+    The files of a save that is still running look the same.
+    """
+    report: Report = json.loads(_native.clean(path, _settings(None), bool(yes)))
+    return report
+
+
+def _settings(threads: int | None) -> _native.Settings:
+    return _options.settings(_options.check_thread_count(threads), None)
+
+
+def _mesh(world_size: int | None, mesh: Sequence[int] | None) -> list[int] | None:
+    if world_size is not None and mesh is not None:
+        raise NotSupported("give a world_size or a mesh, not both")
+    sizes = mesh if world_size is None else [world_size]
+    if sizes is not None and not all(isinstance(n, int) and 0 < n < 2**32 for n in sizes):
+        raise NotSupported(f"a world size or a mesh takes positive integers, not {sizes!r}")
+    return None if sizes is None else list(sizes)
+
+
+def _placement(dims: Placement) -> str:
+    return str(dims) if isinstance(dims, str | int) else ",".join(map(str, dims))
+
+
+def _patterns(patterns: str | Iterable[str]) -> list[str]:
+    return [patterns] if isinstance(patterns, str) else list(patterns)
+
+
+def _text(value: object) -> str | None:
+    return None if value is None else str(value)

@@ -1,0 +1,206 @@
+//! The command lines. Doc comments here are the text of `--help`.
+
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use clap::{ArgGroup, Args, Parser, Subcommand};
+use clap_complete::Shell;
+use dcpfast_core::ops::{Format, Options, Selection, parse_size};
+
+/// Rewrite a checkpoint for another number of ranks, with no torch and in bounded memory.
+///
+/// The source is verified as it is read, and never changed. The destination appears whole or not
+/// at all. Values, per-rank state, other tools' files and unknown metadata are carried over.
+#[derive(Parser)]
+#[command(name = "reshard", version, arg_required_else_help = true)]
+#[command(group(ArgGroup::new("ranks").args(["world_size", "mesh", "completions"]).required(true)))]
+#[command(after_help = "\
+Examples:
+  reshard SRC DST --world-size 24
+  reshard SRC DST --mesh 4x2 --place '*.wo.weight=0,1' --place '*.norm.*=r,r'
+  reshard SRC DST --world-size 1 --include 'model.*' --rename 'model.=' --dtype bf16
+
+Exit status: 0 fine, 1 the source is damaged, 2 could not run.")]
+pub struct Reshard {
+    /// A DCP folder, safetensors, or a torch.save file
+    #[arg(value_name = "SRC", required_unless_present = "completions")]
+    pub source: Option<PathBuf>,
+    /// The new DCP folder
+    #[arg(value_name = "DST", required_unless_present = "completions")]
+    pub destination: Option<PathBuf>,
+    #[command(flatten)]
+    pub rewrite: Rewrite,
+    #[command(flatten)]
+    pub common: Common,
+    /// Print a completion script
+    #[arg(long, value_name = "SHELL", exclusive = true, help_heading = "Options")]
+    pub completions: Option<Shell>,
+}
+
+/// Look into, check, compare and convert torch.distributed.checkpoint folders, with no torch.
+#[derive(Parser)]
+#[command(name = "dcpfast", version, arg_required_else_help = true)]
+#[command(after_help = "\
+Examples:
+  dcpfast inspect runs/step-1000
+  dcpfast verify runs/step-1000
+  dcpfast diff runs/step-1000 resharded
+  dcpfast convert runs/step-1000 model.safetensors --include 'model.*' --rename 'model.='
+  dcpfast clean runs/step-1000 --yes
+
+To change the number of ranks, see `reshard --help`.
+Exit status: 0 fine, 1 damaged or different, 2 could not run.")]
+pub struct Dcpfast {
+    #[command(subcommand)]
+    pub command: Option<Command>,
+    #[command(flatten)]
+    pub common: Common,
+    /// Print a completion script
+    #[arg(long, value_name = "SHELL", exclusive = true)]
+    pub completions: Option<Shell>,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Show who wrote a checkpoint and what it holds. Only its metadata is read
+    #[command(after_help = "\
+Examples:
+  dcpfast inspect runs/step-1000
+  dcpfast inspect model.safetensors --json")]
+    Inspect { path: PathBuf },
+
+    /// Check every checksum, every file's size, and that the chunks make up each tensor
+    #[command(after_help = "\
+Examples:
+  dcpfast verify runs/step-1000 && rm -r runs/step-900
+  dcpfast verify runs/step-1000 --json")]
+    Verify { path: PathBuf },
+
+    /// Compare two checkpoints by value, whatever their formats and sharding
+    #[command(after_help = "\
+Examples:
+  dcpfast diff runs/step-1000 resharded
+  dcpfast diff weights model.safetensors --json")]
+    Diff { a: PathBuf, b: PathBuf },
+
+    /// Convert between DCP, safetensors and torch.save
+    ///
+    /// A destination that ends in .safetensors, or in .pt, .pth or .bin, is one such file. Any other
+    /// is a folder: a Hugging Face one if the source is DCP, and DCP if it is not. What the format
+    /// cannot hold is listed.
+    #[command(after_help = "\
+Examples:
+  dcpfast convert runs/step-1000 full.pt
+  dcpfast convert runs/step-1000 hub --include 'model.*' --rename 'model.=' --max-shard-size 2GB
+  dcpfast convert hub pretrained --world-size 8 --rename '=model.'")]
+    Convert(Box<Convert>),
+
+    /// List, or remove, the files that saves which never committed have left in a folder
+    ///
+    /// The files of a save that is still running look the same: do not remove while one is.
+    #[command(after_help = "\
+Examples:
+  dcpfast clean runs/step-1000
+  dcpfast clean runs/step-1000 --yes")]
+    Clean {
+        path: PathBuf,
+        /// Remove them
+        #[arg(long, short)]
+        yes: bool,
+    },
+}
+
+#[derive(Args)]
+pub struct Convert {
+    #[arg(value_name = "SRC")]
+    pub source: PathBuf,
+    #[arg(value_name = "DST")]
+    pub destination: PathBuf,
+    /// The destination's format, if its name does not say
+    #[arg(long, value_name = "FORMAT")]
+    #[arg(value_parser = PossibleValuesParser::new(["dcp", "safetensors", "pt"]).try_map(|name| name.parse::<Format>()))]
+    pub to: Option<Format>,
+    /// The most that a file of a Hugging Face folder holds [default: 5GB]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    pub max_shard_size: Option<u64>,
+    #[command(flatten)]
+    pub rewrite: Rewrite,
+}
+
+#[derive(Args)]
+pub struct Common {
+    /// Print the report, or the error, as JSON
+    #[arg(long, global = true, help_heading = "Options")]
+    pub json: bool,
+    /// Threads that read, and as many that write [default: 4 to 16, by the cores]
+    #[arg(long, global = true, value_name = "N", help_heading = "Options")]
+    pub threads: Option<NonZeroUsize>,
+}
+
+#[derive(Clone)]
+struct Mesh(Vec<u32>);
+
+#[derive(Args)]
+pub struct Rewrite {
+    /// The number of ranks. Dimension 0 is split as FSDP2 splits it
+    #[arg(long, value_name = "N", conflicts_with = "mesh", help_heading = "Sharding")]
+    world_size: Option<u32>,
+    /// A device mesh, such as 4x2. By default each of its dimensions splits dimension 0
+    #[arg(long, value_name = "AxB", value_parser = mesh, help_heading = "Sharding")]
+    mesh: Option<Mesh>,
+    /// For each mesh dimension, the tensor dimension that it splits, or r to replicate. The first
+    /// rule that matches applies
+    #[arg(long, value_name = "PATTERN=DIMS", value_parser = placement, help_heading = "Sharding")]
+    place: Vec<(String, String)>,
+
+    /// Take only the keys that match. * matches dots too
+    #[arg(long, value_name = "PATTERN", help_heading = "Selection")]
+    include: Vec<String>,
+    /// Leave out the keys that match
+    #[arg(long, value_name = "PATTERN", help_heading = "Selection")]
+    exclude: Vec<String>,
+    /// Replace a prefix of keys; either side may be empty. The first rule that fits applies
+    #[arg(long, value_name = "OLD=NEW", value_parser = renaming, help_heading = "Selection")]
+    rename: Vec<(String, String)>,
+    /// Cast floating tensors to bf16, fp16, fp32 or fp64, as torch rounds
+    #[arg(long, help_heading = "Selection")]
+    dtype: Option<String>,
+
+    /// Check everything but the data, show the result, and write nothing
+    #[arg(long, short = 'n')]
+    dry_run: bool,
+    /// Replace the checkpoint at the destination
+    #[arg(long)]
+    overwrite: bool,
+    /// The memory to stay within [default: 256MiB]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    max_memory: Option<u64>,
+}
+
+impl Rewrite {
+    pub fn options(self, to: Option<Format>, max_shard_size: Option<u64>) -> Options {
+        let Self { place, include, exclude, rename, dtype, dry_run, overwrite, max_memory, .. } =
+            self;
+        let mesh = self.mesh.map(|Mesh(sizes)| sizes).or(self.world_size.map(|size| vec![size]));
+        let selection = Selection { include, exclude, rename, dtype };
+        Options { to, mesh, place, selection, max_shard_size, max_memory, overwrite, dry_run }
+    }
+}
+
+fn mesh(text: &str) -> Result<Mesh, &'static str> {
+    let sizes = text.split(['x', 'X', ',']).map(|size| size.trim().parse());
+    sizes.collect::<Result<_, _>>().map(Mesh).map_err(|_| "expected sizes such as 4x2")
+}
+
+fn placement(text: &str) -> Result<(String, String), &'static str> {
+    text.rsplit_once('=').map(owned).ok_or("expected a rule such as '*.wo.weight=0,1'")
+}
+
+fn renaming(text: &str) -> Result<(String, String), &'static str> {
+    text.split_once('=').map(owned).ok_or("expected two prefixes, as in 'model.=net.'")
+}
+
+fn owned((left, right): (&str, &str)) -> (String, String) {
+    (left.to_owned(), right.to_owned())
+}

@@ -1,0 +1,79 @@
+//! The `reshard` and `dcpfast` commands: arguments and printing. The executables and the scripts
+//! that pip installs both call [`run`].
+
+mod args;
+mod reports;
+mod session;
+mod text;
+mod tree;
+
+use std::ffi::OsString;
+use std::io::{self, Write};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use clap::error::ErrorKind::MissingSubcommand;
+use clap::{CommandFactory, Parser};
+use clap_complete::Shell;
+use dcpfast_core::ops::{self, Format};
+
+use args::{Command, Common, Convert, Dcpfast, Reshard};
+use session::{COULD_NOT_RUN, FINE, Session, emit};
+
+#[derive(Clone, Copy)]
+pub enum Program {
+    Reshard,
+    Dcpfast,
+}
+
+/// Returns the exit status. The first argument is the program's name. It installs signal handlers,
+/// so it is for a process that does nothing else.
+pub fn run(program: Program, arguments: impl IntoIterator<Item = OsString>) -> u8 {
+    let outcome = catch_unwind(AssertUnwindSafe(|| match program {
+        Program::Reshard => Reshard::try_parse_from(arguments).and_then(reshard),
+        Program::Dcpfast => Dcpfast::try_parse_from(arguments).and_then(dcpfast),
+    }));
+    // The status of a panic must not say that the checkpoint is fine, or that it is damaged.
+    outcome.unwrap_or(Ok(COULD_NOT_RUN)).unwrap_or_else(|usage| {
+        let _ = usage.print().and_then(|()| io::stdout().flush());
+        if usage.use_stderr() { COULD_NOT_RUN } else { FINE }
+    })
+}
+
+fn reshard(arguments: Reshard) -> Result<u8, clap::Error> {
+    let Reshard { source, destination, rewrite, common, completions } = arguments;
+    let Some((source, destination)) = source.zip(destination) else {
+        return complete::<Reshard>(completions);
+    };
+    let (to, max_shard_size) = (Some(Format::Dcp), None);
+    let convert = Convert { source, destination, to, max_shard_size, rewrite };
+    Ok(execute(Command::Convert(Box::new(convert)), &common))
+}
+
+fn dcpfast(Dcpfast { command, common, completions }: Dcpfast) -> Result<u8, clap::Error> {
+    command
+        .map_or_else(|| complete::<Dcpfast>(completions), |command| Ok(execute(command, &common)))
+}
+
+fn complete<Arguments: CommandFactory>(shell: Option<Shell>) -> Result<u8, clap::Error> {
+    let mut command = Arguments::command();
+    let shell = shell.ok_or_else(|| command.error(MissingSubcommand, "name a command"))?;
+    let (name, mut script) = (command.get_name().to_owned(), Vec::new());
+    clap_complete::generate(shell, &mut command, name, &mut script);
+    Ok(emit(&script, FINE))
+}
+
+fn execute(command: Command, common: &Common) -> u8 {
+    let session = Session::start(common);
+    let (context, progress) = (&session.context, &|done, total| session.advance(done, total));
+    match command {
+        Command::Inspect { path } => session.finish(ops::inspect(context, &path)),
+        Command::Verify { path } => session.finish(ops::verify(context, &path, progress)),
+        Command::Diff { a, b } => session.finish(ops::diff(context, &a, &b, progress)),
+        Command::Clean { path, yes } => session.finish(ops::clean(context, &path, yes)),
+        Command::Convert(convert) => {
+            let Convert { source, destination, to, max_shard_size, rewrite } = *convert;
+            let options = rewrite.options(to, max_shard_size);
+            session.finish(ops::convert(context, &source, &destination, &options, progress))
+        }
+    }
+}

@@ -1,0 +1,221 @@
+//! Each operation's report, for people.
+
+use std::time::Duration;
+
+use dcpfast_core::ops::{
+    Cleaning, Comparison, Contents, Conversion, Damage, Difference, Format, Inspection, Reason,
+    TensorSummary, Verification,
+};
+use indicatif::HumanDuration;
+use serde::Serialize;
+
+use crate::text::{counted, escaped, size};
+use crate::tree::tree;
+
+pub trait Report: Serialize {
+    fn lines(&self) -> Vec<String>;
+
+    fn is_fine(&self) -> bool {
+        true
+    }
+
+    /// For standard error, with or without `--json`.
+    fn warnings(&self) -> Vec<String> {
+        Vec::new()
+    }
+}
+
+fn format_name(format: Format) -> &'static str {
+    match format {
+        Format::Dcp => "DCP",
+        Format::Safetensors => "safetensors",
+        Format::Pt => "torch.save",
+    }
+}
+
+fn describe(TensorSummary { dtype, shape, grid, .. }: &TensorSummary) -> String {
+    let cuts = grid.iter().enumerate().filter(|&(_, &pieces)| pieces > 1);
+    let cuts: Vec<_> = cuts.map(|(dim, pieces)| format!("dim {dim} in {pieces}")).collect();
+    format!("{dtype} {shape:?}  {}", cuts.join(", "))
+}
+
+fn listing(Contents { tensors, values }: &Contents) -> Vec<String> {
+    let tensors = tensors.iter().map(|(key, tensor)| (&**key, describe(tensor)));
+    tree(tensors.chain(values.iter().map(|key| (&**key, "value".to_owned()))))
+}
+
+fn totals(Contents { tensors, values }: &Contents) -> String {
+    format!("{} and {}", counted(tensors.len(), "tensor"), counted(values.len(), "value"))
+}
+
+/// Nothing if there are no keys.
+fn section<'a>(title: &str, keys: impl IntoIterator<Item = &'a String>) -> Vec<String> {
+    let keys: Vec<_> = keys.into_iter().map(|key| (&**key, " ".to_owned())).collect();
+    let title = (!keys.is_empty()).then(|| format!("{title} ({}):", keys.len()));
+    title.into_iter().chain(tree(keys)).collect()
+}
+
+fn flat_section(title: &str, names: &[String]) -> Vec<String> {
+    let title = (!names.is_empty()).then(|| format!("{title} ({}):", names.len()));
+    title.into_iter().chain(names.iter().map(|name| format!("  {name}"))).collect()
+}
+
+impl Report for Inspection {
+    fn lines(&self) -> Vec<String> {
+        let mut facts = vec![format_name(self.format).to_owned()];
+        facts.extend(self.writer.iter().map(|writer| format!("written by {writer}")));
+        facts.extend(self.world_size.map(|ranks| counted(ranks as usize, "rank")));
+        facts.extend(self.rank_local.then(|| "rank-local".to_owned()));
+        let files = counted(self.files, "file");
+        let mut lines = vec![
+            format!("{}: {}", self.path, facts.join(", ")),
+            format!("{}, {} in {files}", totals(&self.contents), size(self.bytes)),
+        ];
+        if !self.missing_files.is_empty() {
+            lines.push(format!("Missing here: {} of the {files}", self.missing_files.len()));
+        }
+        if !self.attributes.is_empty() {
+            lines.push(format!("Other metadata: {}", self.attributes.join(", ")));
+        }
+        lines.push(String::new());
+        lines.extend(listing(&self.contents));
+        lines.push(String::new());
+        lines.extend(section("Not made up by their chunks", &self.incomplete));
+        match &self.without_optimizer_state {
+            None => lines.push("No optimizer state is stored under a parameter's name.".to_owned()),
+            Some(keys) if keys.is_empty() => {
+                lines.push("Every parameter has optimizer state.".into())
+            }
+            Some(keys) => {
+                lines.extend(section("Parameters or buffers with no optimizer state", keys))
+            }
+        }
+        lines
+    }
+}
+
+fn damage_line(Damage { key, file, range, problem }: &Damage) -> String {
+    let range = range.map(|[start, end]| format!(", bytes {start}..{end}")).unwrap_or_default();
+    let place = file.as_ref().map(|file| format!("{file}{range}"));
+    let parts: Vec<_> = key.iter().chain(&place).chain([problem]).map(String::as_str).collect();
+    parts.join(": ")
+}
+
+impl Report for Verification {
+    fn lines(&self) -> Vec<String> {
+        let mut lines =
+            flat_section("Damaged", &Vec::from_iter(self.damaged.iter().map(damage_line)));
+        lines.extend(section("No checksum to check", &self.unverifiable));
+        lines.extend(flat_section(
+            "Newer than .metadata, as after an interrupted overwrite or a copy that kept no times",
+            &self.newer_than_metadata,
+        ));
+        let read = format!("{}, {}", counted(self.records, "record"), size(self.bytes));
+        let verdict = match (self.ok, self.unverifiable.len(), self.one_save) {
+            (false, ..) => "DAMAGED".to_owned(),
+            (_, 0, true) => format!("OK. {read}, all intact and from one save"),
+            (_, 0, false) => {
+                format!("OK. {read}, each intact; nothing shows that all are from one save")
+            }
+            (_, keys, _) => {
+                format!("no damage found in {read}; {} with no checksum", counted(keys, "key"))
+            }
+        };
+        lines.push(format!("{}: {verdict}", self.path));
+        lines
+    }
+
+    fn is_fine(&self) -> bool {
+        self.ok
+    }
+}
+
+fn difference_line((key, difference): (&String, &Difference)) -> String {
+    let Difference { reason, dtypes, shapes, differing, non_finite, max_abs_diff } = difference;
+    let [a, b] = [0, 1].map(|side| match (&dtypes[side], &shapes[side]) {
+        (Some(dtype), Some(shape)) => format!("{dtype} {shape:?}"),
+        _ => "a value".to_owned(),
+    });
+    let mut facts = Vec::from_iter(match reason {
+        Reason::Kind | Reason::Shape | Reason::Dtype => Some(format!("{a} against {b}")),
+        Reason::Value => Some("the values differ".to_owned()),
+        Reason::Records => Some("only torch can decode it, and its records differ".to_owned()),
+        Reason::Elements => None,
+    });
+    let all: u64 = shapes[0].iter().flatten().product();
+    facts.extend(differing.map(|count| format!("{count} of {all} elements differ")));
+    facts.extend(max_abs_diff.map(|largest| format!("largest difference {largest:.3e}")));
+    facts.extend(non_finite.filter(|&n| n > 0).map(|n| format!("{n} NaN or infinite on one side")));
+    format!("{key}: {}", facts.join(", "))
+}
+
+impl Report for Comparison {
+    fn lines(&self) -> Vec<String> {
+        let mut lines = flat_section(&format!("Only in {}", self.a), &self.only_in_a);
+        lines.extend(flat_section(&format!("Only in {}", self.b), &self.only_in_b));
+        let different: Vec<_> = self.different.iter().map(difference_line).collect();
+        lines.extend(flat_section("Different", &different));
+        let common = counted(self.compared, "key");
+        lines.push(match self.identical {
+            true => format!("Identical: {common}"),
+            false => {
+                format!("Not identical. Of {common} on both sides, {} differ", different.len())
+            }
+        });
+        lines
+    }
+
+    fn is_fine(&self) -> bool {
+        self.identical
+    }
+}
+
+impl Report for Conversion {
+    fn lines(&self) -> Vec<String> {
+        let mut lines = if self.dry_run { listing(&self.contents) } else { Vec::new() };
+        let (verb, other) =
+            if self.dry_run { ("Would write", "to copy") } else { ("Wrote", "copied") };
+        let ranks =
+            self.world_size.map(|ranks| format!(" for {}", counted(ranks as usize, "rank")));
+        let mut facts = vec![
+            format_name(self.format).to_owned() + &ranks.unwrap_or_default(),
+            totals(&self.contents),
+            size(self.bytes),
+        ];
+        if !self.copied_files.is_empty() {
+            facts.push(format!("{} {other}", counted(self.copied_files.len(), "other file")));
+        }
+        lines.push(format!("{verb} {}: {}", self.destination, facts.join(", ")));
+        lines
+    }
+
+    fn warnings(&self) -> Vec<String> {
+        let by_reason = self.left_out.chunk_by(|a, b| a.reason == b.reason).map(|group| {
+            let names: String =
+                group.iter().map(|it| format!("\n  {}", escaped(&it.name))).collect();
+            format!("left out, since {}:{names}", group[0].reason)
+        });
+        let unchecked = self.unverifiable.filter(|&count| count > 0).map(|count| {
+            format!("{} of the source had no checksum to check", counted(count, "record"))
+        });
+        by_reason.chain(self.notes.iter().cloned()).chain(unchecked).collect()
+    }
+}
+
+impl Report for Cleaning {
+    fn lines(&self) -> Vec<String> {
+        let mut lines = flat_section("In no metadata, but not dcpfast's to remove", &self.strays);
+        lines.extend(self.leftovers.iter().map(|leftover| {
+            let age = HumanDuration(Duration::from_secs(leftover.age_seconds));
+            format!("{}  {}, last written {age} ago", leftover.name, size(leftover.bytes))
+        }));
+        let bytes = size(self.leftovers.iter().map(|leftover| leftover.bytes).sum());
+        let found = format!("{}, {bytes}", counted(self.leftovers.len(), "leftover"));
+        lines.push(match (self.leftovers.is_empty(), self.removed) {
+            (true, _) => format!("{}: nothing to clean", self.path),
+            (_, true) => format!("Removed {found}"),
+            (_, false) => format!("{found}. If no save is running here, remove with --yes"),
+        });
+        lines
+    }
+}

@@ -1,0 +1,117 @@
+//! What surrounds every operation: signals, the progress bar, the output and the exit status.
+
+use std::io::{self, Write};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+
+use dcpfast_core::engine::Context;
+use dcpfast_core::{Error, ErrorKind, Result};
+use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
+use serde_json::json;
+use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::flag;
+
+use crate::args::Common;
+use crate::reports::Report;
+use crate::text::escaped;
+
+pub const FINE: u8 = 0;
+const DAMAGED_OR_DIFFERENT: u8 = 1;
+pub const COULD_NOT_RUN: u8 = 2;
+/// Plus the number of the signal, as shells have it.
+const SIGNALLED: u8 = 128;
+
+const BAR: &str = "{wide_bar} {bytes} of {total_bytes}, {bytes_per_sec}, {eta} left";
+
+pub struct Session {
+    pub context: Context,
+    json: bool,
+    /// It draws only if standard error is a terminal.
+    bar: ProgressBar,
+    signal: Arc<AtomicUsize>,
+}
+
+impl Session {
+    pub fn start(common: &Common) -> Self {
+        let (signal, stopping) = (Arc::<AtomicUsize>::default(), Arc::<AtomicBool>::default());
+        // The first signal lets it remove what it wrote, and a second ends it at once. Without a
+        // handler the first does, which is safe too.
+        for number in [SIGINT, SIGTERM] {
+            let _ = flag::register_conditional_default(number, stopping.clone())
+                .and_then(|_| flag::register_usize(number, signal.clone(), number as usize))
+                .and_then(|_| flag::register(number, stopping.clone()));
+        }
+        let defaults = Context::local(1);
+        let context = Context {
+            threads: common.threads.map_or(defaults.threads, usize::from),
+            should_stop: Arc::new(move || stopping.load(Relaxed)),
+            ..defaults
+        };
+        let style =
+            ProgressStyle::with_template(BAR).unwrap_or_else(|_| ProgressStyle::default_bar());
+        let bar =
+            ProgressBar::with_draw_target(None, ProgressDrawTarget::stderr()).with_style(style);
+        Self { context, json: common.json, bar, signal }
+    }
+
+    pub fn advance(&self, done: u64, total: u64) {
+        self.bar.update(|state| {
+            state.set_len(total);
+            state.set_pos(done);
+        });
+    }
+
+    /// Prints the outcome, and returns the exit status.
+    pub fn finish(&self, outcome: Result<impl Report>) -> u8 {
+        if self.bar.length().is_some() {
+            self.bar.finish_and_clear();
+        }
+        let report = match outcome {
+            Ok(report) => report,
+            Err(error) => return self.fail(&error),
+        };
+        report.warnings().iter().for_each(|warning| complain("warning", warning));
+        let text = match self.json {
+            true => serde_json::to_string(&report).unwrap_or_default(),
+            false => report.lines().iter().map(|line| escaped(line)).collect::<Vec<_>>().join("\n"),
+        };
+        emit((text + "\n").as_bytes(), if report.is_fine() { FINE } else { DAMAGED_OR_DIFFERENT })
+    }
+
+    fn fail(&self, error: &Error) -> u8 {
+        let (kind, status) = match error.kind() {
+            ErrorKind::Corrupt => ("corrupt", DAMAGED_OR_DIFFERENT),
+            ErrorKind::Incomplete => ("incomplete", DAMAGED_OR_DIFFERENT),
+            ErrorKind::Io => ("io", COULD_NOT_RUN),
+            ErrorKind::Exists => ("exists", COULD_NOT_RUN),
+            ErrorKind::Unsupported => ("unsupported", COULD_NOT_RUN),
+            ErrorKind::Invalid => ("invalid", COULD_NOT_RUN),
+            ErrorKind::Interrupted => ("interrupted", SIGNALLED + self.signal.load(Relaxed) as u8),
+        };
+        let message = error.to_string();
+        complain("error", &message);
+        if !self.json {
+            return status;
+        }
+        let path = Some(error.path().display().to_string()).filter(|path| !path.is_empty());
+        let error = json!({"kind": kind, "message": message, "path": path, "key": error.key()});
+        emit(format!("{}\n", json!({"error": error})).as_bytes(), status)
+    }
+}
+
+/// With standard error closed there is nobody to tell.
+fn complain(level: &str, message: &str) {
+    let lines: Vec<_> = message.split('\n').map(escaped).collect();
+    let _ = writeln!(io::stderr(), "{level}: {}", lines.join("\n"));
+}
+
+/// A reader that has gone away, as `head` does, changes nothing about the status.
+pub fn emit(output: &[u8], status: u8) -> u8 {
+    match io::stdout().write_all(output).and_then(|()| io::stdout().flush()) {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+            complain("error", &format!("cannot write the report: {error}"));
+            COULD_NOT_RUN
+        }
+        _ => status,
+    }
+}

@@ -1,0 +1,240 @@
+//! Where each flat key sits in the nested state dict, as the default planner records it in
+//! `planner_data`; and the other attributes of `Metadata` that the tools must understand.
+
+use std::collections::HashMap;
+use std::fmt;
+
+use super::metadata::attributes::{self, Attributes, planner_mappings, set_items};
+use super::pickle::opcode::*;
+use super::pickle::{Copier, Graph, Pickler, Value};
+use super::{Parsed, safetensors};
+
+const PLANNER_DATA: &str = "planner_data";
+const STORAGE_META: &str = "storage_meta";
+const IDENTITY: [&str; 2] = ["checkpoint_id", "save_id"];
+/// The attribute that keeps the `__metadata__` of a safetensors file.
+pub const SAFETENSORS_METADATA: &str = "safetensors_metadata";
+/// These describe one save in torch's format, and mean nothing in another.
+const BOOKKEEPING: &[&str] = &[STORAGE_META, "version"];
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Step {
+    /// Into a dict.
+    Name(String),
+    /// Into a list.
+    Index(u64),
+}
+
+impl fmt::Display for Step {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Name(name) => f.write_str(name),
+            Self::Index(index) => write!(f, "{index}"),
+        }
+    }
+}
+
+pub fn flat_key(path: &[Step]) -> String {
+    path.iter().map(Step::to_string).collect::<Vec<_>>().join(".")
+}
+
+/// The path of a key whose prefix `old` becomes `new`. A dot in `new` opens a level, unless it
+/// stands for a dot within one name, as in `{"model": {"layers.0.weight": ...}}`.
+pub fn renamed(mut path: &[Step], mut old: &str, mut new: &str) -> Vec<Step> {
+    let mut out = Vec::new();
+    let mut is_shared = true;
+    while let [step, rest @ ..] = path
+        && !rest.is_empty()
+        && let level = format!("{step}.")
+        && let Some(shorter) = old.strip_prefix(&level)
+    {
+        is_shared &= new.starts_with(&level);
+        if is_shared {
+            new = &new[level.len()..];
+            out.push(step.clone());
+        }
+        (path, old) = (rest, shorter);
+    }
+    let Some((cut, rest)) = path.split_first() else { return out };
+    let pieces: Vec<_> = new.split('.').collect();
+    let (levels, within) = pieces.split_at(pieces.len().saturating_sub(old.split('.').count()));
+    out.extend(levels.iter().map(|&level| Step::Name(level.to_owned())));
+    let text = cut.to_string();
+    let name = within.join(".") + text.strip_prefix(old).unwrap_or_default();
+    out.push(if name == text && !out.is_empty() { cut.clone() } else { Step::Name(name) });
+    out.extend_from_slice(rest);
+    out
+}
+
+/// The path of each key that has one.
+pub fn paths(attributes: &[u8]) -> Parsed<HashMap<String, Vec<Step>>> {
+    let attributes = attributes::parse(attributes)?;
+    let mappings = planner_mappings(&attributes).unwrap_or_default().iter();
+    let paths = mappings.filter_map(|&pair| mapping(&attributes.graph, pair));
+    Ok(paths.map(|(key, path)| (key.to_owned(), path)).collect())
+}
+
+fn mapping<'a>(graph: &Graph<'a>, [key, path]: [Value; 2]) -> Option<(&'a str, Vec<Step>)> {
+    let key = graph.text(key)?;
+    let step = |&step| match graph.text(step) {
+        Some(name) => (name.len() <= key.len()).then(|| Step::Name(name.to_owned())),
+        None => graph.unsigned(step).map(Step::Index),
+    };
+    let steps = graph.sequence(path).filter(|steps| steps.len() <= key.len() + 1)?;
+    let path: Vec<_> = steps.iter().map(step).collect::<Option<_>>()?;
+    (matches!(path[..], [Step::Name(_), ..]) && flat_key(&path) == key).then_some((key, path))
+}
+
+fn pickle_path(out: &mut Pickler, path: &[Step]) {
+    out.ops(&[MARK]);
+    for step in path {
+        match step {
+            Step::Name(name) => out.text(name),
+            Step::Index(index) => out.int(*index as i64),
+        };
+    }
+    out.ops(&[TUPLE]);
+}
+
+/// The attributes of a checkpoint that comes from a file of another format.
+pub fn new_attributes<'p>(
+    paths: impl Iterator<Item = &'p [Step]>,
+    metadata: &safetensors::Metadata,
+) -> Vec<u8> {
+    let mut out = Pickler::new(4);
+    out.ops(&[EMPTY_DICT]).text(PLANNER_DATA).ops(&[EMPTY_DICT]);
+    for path in paths {
+        pickle_path(out.text(&flat_key(path)), path);
+        out.ops(&[SETITEM]);
+    }
+    out.ops(&[SETITEM]);
+    if !metadata.is_empty() {
+        out.text(SAFETENSORS_METADATA).ops(&[EMPTY_DICT]);
+        for (name, value) in metadata {
+            out.text(name).text(value).ops(&[SETITEM]);
+        }
+        out.ops(&[SETITEM]);
+    }
+    out.ops(&[EMPTY_DICT, TUPLE2]);
+    out.finish()
+}
+
+/// The same attributes for a new save of some of the keys. `moves` gives each one's new key and
+/// path. `identity` is the new `checkpoint_id` and `save_id`.
+pub fn follow(
+    attributes: &[u8],
+    moves: &HashMap<&str, (&str, &[Step])>,
+    identity: [&str; 2],
+) -> Parsed<Vec<u8>> {
+    let attributes = attributes::parse(attributes)?;
+    let Attributes { graph, top, per_entry } = &attributes;
+    let moved = |key| graph.text(key).and_then(|key| moves.get(key));
+    let stays = |key| moved(key).is_some_and(|(new, _)| graph.text(key) == Some(new));
+    let mappings = planner_mappings(&attributes)
+        .filter(|pairs| are_paths(graph, pairs) && !pairs.iter().all(|pair| stays(pair[0])));
+    let (mut copier, mut out) = (Copier::new(graph), Pickler::new(4));
+    out.ops(&[EMPTY_DICT]);
+    for pair @ &[name, value] in top {
+        // The old `checkpoint_id` may be a path that only the Python which pickled it can load.
+        if let (Some(STORAGE_META), Some(object)) = (graph.text(name), graph.object(value)) {
+            copier.copy(object.callable, out.text(STORAGE_META))?;
+            out.ops(&[EMPTY_TUPLE, NEWOBJ, EMPTY_DICT]);
+            let is_kept =
+                |pair: &&[_; 2]| graph.text(pair[0]).is_none_or(|n| !IDENTITY.contains(&n));
+            set_items(&mut copier, graph.attributes(value).iter().filter(is_kept), &mut out)?;
+            for (name, text) in IDENTITY.into_iter().zip(identity) {
+                out.text(name).text(text).ops(&[SETITEM]);
+            }
+            out.ops(&[BUILD, SETITEM]);
+            continue;
+        }
+        let Some(mappings) = mappings.filter(|_| graph.text(name) == Some(PLANNER_DATA)) else {
+            set_items(&mut copier, [pair], &mut out)?;
+            continue;
+        };
+        out.text(PLANNER_DATA).ops(&[EMPTY_DICT]);
+        for (key, path) in mappings.iter().filter_map(|pair| moved(pair[0])) {
+            pickle_path(out.text(key), path);
+            out.ops(&[SETITEM]);
+        }
+        out.ops(&[SETITEM]);
+    }
+    out.ops(&[EMPTY_DICT]);
+    for &[key, extra] in per_entry {
+        if let Some((key, _)) = moved(key) {
+            copier.copy(extra, out.text(key))?;
+            out.ops(&[SETITEM]);
+        }
+    }
+    out.ops(&[TUPLE2]);
+    Ok(out.finish())
+}
+
+/// Another planner may keep anything there.
+fn are_paths(graph: &Graph, mappings: &[[Value; 2]]) -> bool {
+    mappings.iter().all(|pair| graph.sequence(pair[1]).is_some())
+}
+
+pub fn safetensors_metadata(attributes: &[u8]) -> Parsed<safetensors::Metadata> {
+    let Attributes { graph, top, .. } = attributes::parse(attributes)?;
+    let found = top.iter().find(|pair| graph.text(pair[0]) == Some(SAFETENSORS_METADATA));
+    let pairs = found.and_then(|pair| graph.pairs(pair[1])).unwrap_or_default();
+    let text = |value| graph.text(value).map(str::to_owned);
+    Ok(pairs.iter().filter_map(|&[name, value]| text(name).zip(text(value))).collect())
+}
+
+/// The names of the attributes that a framework or a planner added.
+pub fn added_attributes(attributes: &[u8]) -> Parsed<Vec<String>> {
+    let attributes = attributes::parse(attributes)?;
+    let Attributes { graph, top, per_entry } = &attributes;
+    let is_nesting = planner_mappings(&attributes).is_some_and(|pairs| are_paths(graph, pairs));
+    let of_entries = per_entry.iter().flat_map(|pair| graph.pairs(pair[1]).unwrap_or_default());
+    let set = top.iter().chain(of_entries).filter(|pair| pair[1] != Value::None);
+    let mut names: Vec<_> = set.filter_map(|pair| graph.text(pair[0])).collect();
+    names.retain(|name| !(BOOKKEEPING.contains(name) || is_nesting && *name == PLANNER_DATA));
+    names.sort_unstable();
+    names.dedup();
+    Ok(names.into_iter().map(str::to_owned).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    /// Levels are separated by slashes, and one that is a number is an index.
+    fn path(text: &str) -> Vec<Step> {
+        let step = |name: &str| name.parse().map_or(Step::Name(name.to_owned()), Step::Index);
+        text.split('/').map(step).collect()
+    }
+
+    #[test]
+    fn the_nesting_follows_a_rename() {
+        for (before, old, new, after) in [
+            ("model/layers.0.w", "model.", "", "layers.0.w"),
+            ("model/layers.0.w", "model", "net", "net/layers.0.w"),
+            ("model/layers.0.w", "model.", "app.net.", "app/net/layers.0.w"),
+            ("model/layers.0.w", "model.layers.", "model.blocks.", "model/blocks.0.w"),
+            ("model/layers.0.w", "model.layers.", "net.blocks.", "net/blocks.0.w"),
+            ("model/layers.0.w", "model.layers.", "model.", "model/0.w"),
+            ("layers.0.w", "", "model.", "model/layers.0.w"),
+            ("optim/groups/0/lr", "optim.", "opt.", "opt/groups/0/lr"),
+            ("optim/groups/0/lr", "optim.groups.", "g.", "g/0/lr"),
+        ] {
+            assert_eq!(renamed(&path(before), old, new), path(after), "{old}={new}");
+        }
+    }
+
+    proptest! {
+        #[test]
+        fn a_renamed_path_spells_the_renamed_key(
+            before in "[ab0.]{0,3}(/[ab0.]{0,3}){0,3}", cut in 0..16usize, new in "[ab0.]{0,5}",
+        ) {
+            let key = flat_key(&path(&before));
+            let (old, rest) = key.split_at(cut.min(key.len()));
+            let after = renamed(&path(&before), old, &new);
+            prop_assert_eq!(flat_key(&after), new + rest);
+        }
+    }
+}

@@ -1,0 +1,188 @@
+//! Elements as numbers: casts between floating dtypes that round as torch does, and distances.
+
+use half::f16;
+use half::slice::HalfFloatSliceExt;
+
+use super::DType;
+
+/// Elements cast at a time, through `f32`s that stay in the CPU's cache.
+const BLOCK: usize = 1024;
+
+/// The dtypes that a cast can produce, each with its other names.
+const TARGETS: &[&[&str]] = &[
+    &["bfloat16", "bf16"],
+    &["float16", "fp16", "f16", "half"],
+    &["float32", "fp32", "f32", "float"],
+    &["float64", "fp64", "f64", "double"],
+];
+
+type Decode = fn(&[u8], &mut [f32]);
+type Encode = fn(&[f32], &mut [u8]);
+
+#[derive(Clone, Copy)]
+pub struct Cast {
+    from: &'static DType,
+    to: &'static DType,
+    decode: Decode,
+    encode: Encode,
+}
+
+impl Cast {
+    /// Takes `bf16`, `bfloat16` and `torch.bfloat16` alike.
+    pub fn target(name: &str) -> Option<&'static DType> {
+        let name = name.to_ascii_lowercase();
+        let name = name.strip_prefix("torch.").unwrap_or(&name);
+        DType::named(TARGETS.iter().find(|names| names.contains(&name))?[0])
+    }
+
+    /// `None` unless `from` is another floating dtype than `to`, and `to` is a target.
+    pub fn new(from: &'static DType, to: &'static DType) -> Option<Self> {
+        let decode: Decode = match (from.name, to.size) {
+            ("float64", 2) => |bytes, out| read(bytes, out, |b| to_odd(f64::from_le_bytes(b))),
+            _ => decoder(from)?,
+        };
+        (from != to).then_some(Self { from, to, decode, encode: encoder(to)? })
+    }
+
+    pub fn apply(&self, source: &[u8], target: &mut [u8]) {
+        let (from, to) = (self.from.size as usize, self.to.size as usize);
+        let mut floats = [0.0; BLOCK];
+        for (source, target) in source.chunks(BLOCK * from).zip(target.chunks_mut(BLOCK * to)) {
+            let floats = &mut floats[..source.len() / from];
+            (self.decode)(source, floats);
+            (self.encode)(floats, target);
+        }
+    }
+}
+
+#[inline]
+fn read<const N: usize, T>(bytes: &[u8], out: &mut [T], convert: impl Fn([u8; N]) -> T) {
+    out.iter_mut().zip(bytes.as_chunks().0).for_each(|(out, &bytes)| *out = convert(bytes));
+}
+
+#[inline]
+fn write<const N: usize, T: Copy>(values: &[T], out: &mut [u8], convert: impl Fn(T) -> [u8; N]) {
+    out.as_chunks_mut().0.iter_mut().zip(values).for_each(|(out, &value)| *out = convert(value));
+}
+
+fn decoder(dtype: &DType) -> Option<Decode> {
+    Some(match dtype.name {
+        "float32" => |bytes, out| read(bytes, out, f32::from_le_bytes),
+        "float64" => |bytes, out| read(bytes, out, |bytes| f64::from_le_bytes(bytes) as f32),
+        "bfloat16" => |bytes, out| read(bytes, out, |[a, b]| f32::from_le_bytes([0, 0, a, b])),
+        "float16" => |bytes, out| {
+            if let ([bytes], [out]) = (bytes.as_chunks().0, &mut *out) {
+                return *out = f16::from_le_bytes(*bytes).to_f32();
+            }
+            let halves = &mut [f16::ZERO; BLOCK][..out.len()];
+            read(bytes, halves, f16::from_le_bytes);
+            halves.convert_to_f32_slice(out);
+        },
+        "float8_e5m2" => |bytes, out| read(bytes, out, |[b]| f16::from_le_bytes([0, b]).to_f32()),
+        "float8_e4m3fn" => |bytes, out| read(bytes, out, |[b]| float8(b, 3, 7, b | 0x80 == 0xff)),
+        "float8_e4m3fnuz" => |bytes, out| read(bytes, out, |[b]| float8(b, 3, 8, b == 0x80)),
+        "float8_e5m2fnuz" => |bytes, out| read(bytes, out, |[b]| float8(b, 2, 16, b == 0x80)),
+        "float8_e8m0fnu" => |bytes, out| {
+            read(bytes, out, |[exponent]| match exponent {
+                0 => f32::MIN_POSITIVE / 2.0,
+                0xff => f32::NAN,
+                _ => f32::from_bits(u32::from(exponent) << 23),
+            });
+        },
+        _ => return None,
+    })
+}
+
+/// Of the two floats around a double, the odd one. It is never a tie for a narrower float, so
+/// rounding it again gives what rounding the double once would.
+fn to_odd(double: f64) -> f32 {
+    let nearest = double as f32;
+    let toward_zero = nearest.to_bits() - u32::from(f64::from(nearest).abs() > double.abs());
+    f32::from_bits(toward_zero | u32::from(f64::from(nearest) != double))
+}
+
+/// A sign, an exponent and `mantissa` bits, with no infinity.
+fn float8(bits: u8, mantissa: u32, bias: u32, is_nan: bool) -> f32 {
+    // In a float32's own fields it is too small by the difference of the biases.
+    let unscaled = f32::from_bits(u32::from(bits & 0x7f) << (23 - mantissa));
+    let magnitude = if is_nan { f32::NAN } else { unscaled * f32::from_bits((254 - bias) << 23) };
+    if bits < 0x80 { magnitude } else { -magnitude }
+}
+
+fn encoder(dtype: &DType) -> Option<Encode> {
+    Some(match dtype.name {
+        "float32" => |floats, out| write(floats, out, f32::to_le_bytes),
+        "float64" => |floats, out| write(floats, out, |float| f64::from(float).to_le_bytes()),
+        "bfloat16" => |floats, out| {
+            write(floats, out, |float| {
+                let bits = float.to_bits();
+                let nearest_even = bits.wrapping_add(0x7fff + (bits >> 16 & 1)) >> 16;
+                if float.is_nan() { 0x7fc0 } else { nearest_even as u16 }.to_le_bytes()
+            });
+        },
+        "float16" => |floats, out| {
+            let halves = &mut [f16::ZERO; BLOCK][..floats.len()];
+            halves.convert_from_f32_slice(floats);
+            write(halves, out, f16::to_le_bytes);
+        },
+        _ => return None,
+    })
+}
+
+#[derive(Clone, Copy)]
+pub enum Number {
+    /// Exact, as a float64 would not be.
+    Integer(i128),
+    Complex(f64, f64),
+}
+
+impl Number {
+    /// How to read one element; `None` for a dtype that is only bits to us.
+    pub fn reader(dtype: &DType) -> Option<Box<dyn Fn(&[u8]) -> Self + Sync>> {
+        let double = |bytes: &[u8]| f64::from_le_bytes(*bytes.first_chunk().unwrap_or(&[0; 8]));
+        let float = |decode: Decode, bytes: &[u8]| {
+            let mut out = [0.0];
+            decode(bytes, &mut out);
+            f64::from(out[0])
+        };
+        let name = dtype.name;
+        let part = match name {
+            "complex64" => "float32",
+            "complex32" => "float16",
+            "bcomplex32" => "bfloat16",
+            _ => name,
+        };
+        Some(match (name, DType::named(part).and_then(decoder)) {
+            ("float64", _) => Box::new(move |bytes| Self::Complex(double(bytes), 0.0)),
+            ("complex128", _) => Box::new(move |b| Self::Complex(double(b), double(&b[8..]))),
+            (_, Some(decode)) if part == name => {
+                Box::new(move |bytes| Self::Complex(float(decode, bytes), 0.0))
+            }
+            (_, Some(decode)) => Box::new(move |bytes| {
+                let (real, imaginary) = bytes.split_at(bytes.len() / 2);
+                Self::Complex(float(decode, real), float(decode, imaginary))
+            }),
+            _ if name == "bool" || name.contains("int") => Box::new(move |bytes| {
+                let negative = name.starts_with("int") && bytes.last() >= Some(&0x80);
+                let mut wide = [if negative { 0xff } else { 0 }; 16];
+                wide[..bytes.len()].copy_from_slice(bytes);
+                Self::Integer(i128::from_le_bytes(wide))
+            }),
+            _ => return None,
+        })
+    }
+
+    /// 0 between equal infinities and between NaNs; not finite if only one is such.
+    pub fn distance(self, other: Self) -> f64 {
+        let parts = |number| match number {
+            Self::Integer(integer) => (integer as f64, 0.0),
+            Self::Complex(real, imaginary) => (real, imaginary),
+        };
+        let apart = |a: f64, b: f64| if a == b || a.is_nan() && b.is_nan() { 0.0 } else { a - b };
+        match (self, other, parts(self), parts(other)) {
+            (Self::Integer(a), Self::Integer(b), ..) => a.abs_diff(b) as f64,
+            (.., (a, 0.0), (b, 0.0)) => apart(a, b).abs(),
+            (.., a, b) => apart(a.0, b.0).hypot(apart(a.1, b.1)),
+        }
+    }
+}

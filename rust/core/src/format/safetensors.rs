@@ -1,0 +1,156 @@
+//! The header of a safetensors file, and the index of a folder of them.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
+
+use super::{DType, Parsed, malformed, unsupported};
+use crate::geometry::{Dims, volume};
+
+/// The header's length comes first, in this many bytes.
+pub const PREFIX_LEN: u64 = 8;
+/// The reference implementation's limit.
+pub const MAX_HEADER_LEN: u64 = 100_000_000;
+/// The name in a header that is no tensor.
+pub const METADATA_KEY: &str = "__metadata__";
+
+pub type Metadata = BTreeMap<String, String>;
+
+/// torch packs two of these into an element; safetensors counts each.
+const PACKED: &str = "F4";
+const DTYPES: &[(&str, &str)] = &[
+    ("F32", "float32"),
+    ("BF16", "bfloat16"),
+    ("F16", "float16"),
+    ("F64", "float64"),
+    ("I64", "int64"),
+    ("I32", "int32"),
+    ("I16", "int16"),
+    ("I8", "int8"),
+    ("U64", "uint64"),
+    ("U32", "uint32"),
+    ("U16", "uint16"),
+    ("U8", "uint8"),
+    ("BOOL", "bool"),
+    ("C64", "complex64"),
+    ("F8_E4M3", "float8_e4m3fn"),
+    ("F8_E4M3FNUZ", "float8_e4m3fnuz"),
+    ("F8_E5M2", "float8_e5m2"),
+    ("F8_E5M2FNUZ", "float8_e5m2fnuz"),
+    ("F8_E8M0", "float8_e8m0fnu"),
+    (PACKED, "float4_e2m1fn_x2"),
+];
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Tensor {
+    pub key: String,
+    pub dtype: &'static DType,
+    pub shape: Dims,
+}
+
+impl Tensor {
+    /// `None` on overflow.
+    fn byte_len(&self) -> Option<u64> {
+        volume(&self.shape)?.checked_mul(self.dtype.size)
+    }
+
+    fn field(&self, data_offsets: [u64; 2]) -> Option<Field> {
+        let &(code, _) = DTYPES.iter().find(|(_, name)| *name == self.dtype.name)?;
+        let mut shape = self.shape.to_vec();
+        if code == PACKED {
+            *shape.last_mut()? *= 2;
+        }
+        (self.key != METADATA_KEY).then(|| Field { dtype: code.to_owned(), shape, data_offsets })
+    }
+
+    /// Whether the format has a way to say it.
+    pub fn is_storable(&self) -> bool {
+        self.field([0, 0]).is_some()
+    }
+}
+
+#[derive(Deserialize, Serialize)]
+struct Field {
+    dtype: String,
+    shape: Vec<u64>,
+    data_offsets: [u64; 2],
+}
+
+#[derive(Debug)]
+pub struct Header {
+    /// In the order of their bytes, which are counted from the end of the header.
+    pub tensors: Vec<(Tensor, Range<u64>)>,
+    pub metadata: Metadata,
+    pub data_len: u64,
+}
+
+/// Parses the JSON of a header, and checks that its tensors lie end to end.
+pub fn parse_header(json: &[u8]) -> Parsed<Header> {
+    let bad = |cause| malformed!("its safetensors header is damaged: {cause}");
+    let mut fields: Map<String, Value> = serde_json::from_slice(json).map_err(bad)?;
+    let metadata = fields.remove(METADATA_KEY).map(serde_json::from_value::<Option<_>>);
+    let metadata = metadata.transpose().map_err(bad)?.flatten().unwrap_or_default();
+    let tensors = fields.into_iter().map(|(key, field)| tensor(key, field));
+    let mut tensors = tensors.collect::<Parsed<Vec<_>>>()?;
+    tensors.sort_by_key(|(_, bytes)| (bytes.start, bytes.end));
+    let data_len = tensors.iter().try_fold(0, |end, (Tensor { key, .. }, bytes)| {
+        let follows = (bytes.start == end).then_some(bytes.end);
+        follows.ok_or_else(|| malformed!("the bytes of {key:?} overlap others, or follow a gap"))
+    })?;
+    Ok(Header { tensors, metadata, data_len })
+}
+
+fn tensor(key: String, field: Value) -> Parsed<(Tensor, Range<u64>)> {
+    let Field { dtype: code, mut shape, data_offsets: [start, end] } =
+        serde_json::from_value(field)
+            .map_err(|cause| malformed!("key {key:?} has no valid description: {cause}"))?;
+    let known = DTYPES.iter().find(|(known, _)| *known == code);
+    let dtype = known.and_then(|(_, name)| DType::named(name));
+    let dtype = dtype.ok_or_else(|| unsupported!("key {key:?} has the unknown dtype {code:?}"))?;
+    if code == PACKED {
+        let pairs = shape.last_mut().filter(|last| last.is_multiple_of(2));
+        *pairs.ok_or_else(|| unsupported!("key {key:?} has rows of half a byte"))? /= 2;
+    }
+    let tensor = Tensor { key, dtype, shape: shape.into() };
+    match end.checked_sub(start) {
+        Some(len) if tensor.byte_len() == Some(len) => Ok((tensor, start..end)),
+        _ => Err(malformed!("the shape of {:?} does not match its bytes", tensor.key)),
+    }
+}
+
+/// All that comes before the bytes of `tensors`, which follow in this order.
+pub fn encode_header(tensors: &[Tensor], metadata: &Metadata) -> Parsed<Vec<u8>> {
+    let mut fields = Map::from_iter([(METADATA_KEY.to_owned(), json!(metadata))]);
+    let mut start = 0u64;
+    for tensor in tensors {
+        let end = tensor.byte_len().and_then(|len| start.checked_add(len));
+        let field = end.and_then(|end| tensor.field([std::mem::replace(&mut start, end), end]));
+        let field = field.ok_or_else(|| unsupported!("it cannot hold {:?}", tensor.key))?;
+        fields.insert(tensor.key.clone(), json!(field));
+    }
+    let mut json = Value::Object(fields).to_string().into_bytes();
+    json.resize(json.len().next_multiple_of(8), b' ');
+    let len = json.len() as u64;
+    if len > MAX_HEADER_LEN {
+        return Err(unsupported!("its header would pass the limit of {MAX_HEADER_LEN} bytes"));
+    }
+    Ok([&len.to_le_bytes()[..], &json].concat())
+}
+
+/// The file of each key.
+pub fn parse_index(json: &[u8]) -> Parsed<BTreeMap<String, String>> {
+    #[derive(Deserialize)]
+    struct Index {
+        weight_map: BTreeMap<String, String>,
+    }
+    // Some editors put a byte order mark first.
+    let index = serde_json::from_slice::<Index>(json.strip_prefix(b"\xef\xbb\xbf").unwrap_or(json));
+    Ok(index.map_err(|cause| malformed!("it is no safetensors index: {cause}"))?.weight_map)
+}
+
+pub fn encode_index(weight_map: &BTreeMap<&str, &str>, total_size: u64) -> Vec<u8> {
+    let index = json!({"metadata": {"total_size": total_size}, "weight_map": weight_map});
+    format!("{index:#}\n").into_bytes()
+}

@@ -1,0 +1,109 @@
+//! A whole `torch.save` file as flat keys, and the non-tensor values of a checkpoint, which are
+//! such files too. Nothing is unpickled: values are copied from one pickle into another.
+
+mod digest;
+mod flatten;
+mod nest;
+
+pub use digest::digest;
+pub use flatten::{Flat, Leaf, flatten};
+pub use nest::{Stored, nest};
+
+use super::pickle::{self, Copier, Graph, Pickle, Pickler, Value};
+use super::zip::{Alignment, Archive, Builder, Excerpt};
+use super::{Parsed, checksum, malformed, unsupported};
+
+/// What `torch.save` uses, and the only one that `weights_only=True` takes.
+const PROTOCOL: u8 = 2;
+const STORAGE: Alignment = Alignment { modulus: 64, remainder: 0 };
+
+/// Lays out a file front to back, with its pickle last. Each method returns the next bytes.
+pub struct Packer {
+    zip: Builder,
+    storages: usize,
+}
+
+impl Packer {
+    pub fn start() -> (Self, Vec<u8>) {
+        let mut zip = Builder::new(0);
+        let head =
+            [zip.entry("archive/byteorder", b"little"), zip.entry("archive/version", b"3\n")];
+        (Self { zip, storages: 0 }, head.concat())
+    }
+
+    /// The key that the next storage gets.
+    pub fn next_key(&self) -> usize {
+        self.storages
+    }
+
+    /// The caller writes `len` bytes next, and then closes the storage.
+    pub fn open_storage(&mut self, len: u64) -> Vec<u8> {
+        self.storages += 1;
+        self.zip.open(&format!("archive/data/{}", self.storages - 1), len, STORAGE)
+    }
+
+    pub fn close_storage(&mut self, crc: u32) -> Vec<u8> {
+        self.zip.close(crc)
+    }
+
+    pub fn storage(&mut self, bytes: &[u8]) -> Vec<u8> {
+        let head = self.open_storage(bytes.len() as u64);
+        [&head, bytes, &self.close_storage(checksum::crc(bytes))].concat()
+    }
+
+    pub fn finish(mut self, pickle: &[u8]) -> Vec<u8> {
+        [self.zip.entry("archive/data.pkl", pickle), self.zip.finish()].concat()
+    }
+}
+
+/// A file in memory, of a pickle and the storages that it numbers from 0.
+pub fn pack(pickle: &[u8], storages: &[Vec<u8>]) -> Vec<u8> {
+    let (mut packer, mut bytes) = Packer::start();
+    storages.iter().for_each(|storage| bytes.extend(packer.storage(storage)));
+    bytes.extend(packer.finish(pickle));
+    bytes
+}
+
+/// The opposite of [`pack`], for any `torch.save` file in memory.
+pub fn unpack(bytes: &[u8]) -> Parsed<(Vec<u8>, Vec<&[u8]>)> {
+    let opened = Opened::new(bytes)?;
+    let (pickle, keys) = extract(&opened.pickle.graph, opened.pickle.root)?;
+    Ok((pickle, keys.into_iter().map(|key| opened.storage(key)).collect::<Parsed<_>>()?))
+}
+
+struct Opened<'a> {
+    archive: Archive<'a>,
+    pickle: Pickle<'a>,
+}
+
+impl<'a> Opened<'a> {
+    fn new(bytes: &'a [u8]) -> Parsed<Self> {
+        let archive = Archive::parse(Excerpt::whole(bytes))?;
+        let archive = archive.ok_or_else(|| malformed!("it is no zip archive"))?;
+        let entry = |name: &[u8]| archive.bytes(archive.find(name)?);
+        check_byte_order(entry(b"byteorder"))?;
+        let pickled = entry(b"data.pkl").ok_or_else(|| malformed!("it has no data.pkl"))?;
+        Ok(Self { pickle: pickle::parse(pickled)?, archive })
+    }
+
+    fn storage(&self, key: &str) -> Parsed<&'a [u8]> {
+        let member = self.archive.find(format!("data/{key}").as_bytes());
+        let bytes = member.and_then(|member| self.archive.bytes(member));
+        bytes.ok_or_else(|| malformed!("the bytes of one of its tensors are missing"))
+    }
+}
+
+/// Files from before torch 2.1 do not say, and are little-endian.
+pub fn check_byte_order(entry: Option<&[u8]>) -> Parsed<()> {
+    match entry {
+        None | Some(b"little") => Ok(()),
+        Some(_) => Err(unsupported!("it is not little-endian")),
+    }
+}
+
+/// One value as a pickle of its own, and the old keys of its storages.
+fn extract<'g>(graph: &'g Graph<'g>, value: Value) -> Parsed<(Vec<u8>, Vec<&'g str>)> {
+    let (mut copier, mut out) = (Copier::renumbering_storages(graph, 0), Pickler::new(PROTOCOL));
+    copier.copy(value, &mut out)?;
+    Ok((out.finish(), copier.into_storages()))
+}

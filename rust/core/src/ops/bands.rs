@@ -1,0 +1,188 @@
+//! Reads any box of a tensor, whatever its chunks; and cuts a tensor into boxes that fit a buffer.
+
+use crate::Result;
+use crate::engine::{Checkpoint, Request};
+use crate::format::{Body, Entry};
+use crate::geometry::{Dims, Region, row_major_strides};
+use crate::memory::Target;
+
+/// A [`Region`] that owns its numbers.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Cuboid {
+    pub offsets: Dims,
+    pub sizes: Dims,
+}
+
+impl Cuboid {
+    pub fn whole(shape: &[u64]) -> Self {
+        Self { offsets: Dims::from_elem(0, shape.len()), sizes: shape.into() }
+    }
+
+    pub fn region(&self) -> Region<'_> {
+        Region { offsets: &self.offsets, sizes: &self.sizes }
+    }
+
+    pub fn volume(&self) -> u64 {
+        self.region().volume()
+    }
+
+    /// `None` if they share no element.
+    pub fn intersect(&self, other: Region) -> Option<Self> {
+        let mut shared = self.clone();
+        for (dim, (start, size)) in shared.offsets.iter_mut().zip(&mut shared.sizes).enumerate() {
+            let end = (*start + *size).min(other.offsets[dim] + other.sizes[dim]);
+            *start = other.offsets[dim].max(*start);
+            *size = end.checked_sub(*start).filter(|&size| size > 0)?;
+        }
+        Some(shared)
+    }
+
+    fn offsets_from(&self, origin: &[u64]) -> Dims {
+        self.offsets.iter().zip(origin).map(|(at, origin)| at - origin).collect()
+    }
+}
+
+/// Boxes of at most `limit` elements that follow each other in row-major order. So what they have
+/// in common with any one chunk is that chunk's bytes, in order. An empty tensor is one band.
+pub(super) fn bands(shape: &[u64], limit: u64) -> impl Iterator<Item = Cuboid> {
+    let (whole, limit) = (Cuboid::whole(shape), limit.max(1));
+    let strides = row_major_strides(shape, 1);
+    let cut = strides.iter().position(|&stride| stride <= limit).filter(|_| whole.volume() > limit);
+    let mut start = Some(0);
+    std::iter::from_fn(move || {
+        let (mut band, at) = (whole.clone(), start.take()?);
+        if let Some(cut) = cut {
+            for dim in 0..=cut {
+                (band.offsets[dim], band.sizes[dim]) = (at / strides[dim] % shape[dim], 1);
+            }
+            band.sizes[cut] = (limit / strides[cut]).min(shape[cut] - band.offsets[cut]);
+            start = Some(at + band.volume()).filter(|&next| next < whole.volume());
+        }
+        Some(band)
+    })
+}
+
+/// The rows of an entry that hold an element.
+pub(super) fn stored_rows(checkpoint: &Checkpoint, entry: &Entry) -> Vec<usize> {
+    let manifest = &checkpoint.manifest;
+    let holds = |&(row, region): &(usize, Region)| {
+        !region.is_empty() && manifest.record(row).body != Body::Absent
+    };
+    manifest.regions(entry).filter(holds).map(|(row, _)| row).collect()
+}
+
+/// The chunks of a tensor whose coverage has been checked, sorted so that those of a box are found
+/// without a look at all.
+pub(super) struct Chunks<'a> {
+    checkpoint: &'a Checkpoint,
+    entry: &'a Entry,
+    /// The dimension that is cut most finely, and the most that a chunk spans of it.
+    axis: usize,
+    longest: u64,
+    rows: Vec<(u64, usize)>,
+}
+
+fn along(dims: &[u64], axis: usize) -> u64 {
+    dims.get(axis).copied().unwrap_or(0)
+}
+
+impl<'a> Chunks<'a> {
+    pub fn new(checkpoint: &'a Checkpoint, entry: &'a Entry) -> Self {
+        let (rows, shape) = (stored_rows(checkpoint, entry), entry.shape());
+        let region = |row| checkpoint.manifest.region(entry, row);
+        let longest = |dim| rows.iter().map(|&row| along(region(row).sizes, dim)).max();
+        let pieces = |&dim: &usize| shape[dim].div_ceil(longest(dim).unwrap_or(1));
+        let axis = (0..shape.len()).max_by_key(pieces).unwrap_or(0);
+        let longest = longest(axis).unwrap_or(0);
+        let mut rows: Vec<_> =
+            rows.into_iter().map(|row| (along(region(row).offsets, axis), row)).collect();
+        rows.sort_unstable();
+        Self { checkpoint, entry, axis, longest, rows }
+    }
+
+    /// Adds the requests that fill `bytes` with the row-major elements of `wanted`.
+    pub fn request<'b>(
+        &self,
+        wanted: &Cuboid,
+        bytes: &'b mut [u8],
+        requests: &mut Vec<Request<'b>>,
+    ) -> Result<()> {
+        let Self { checkpoint, entry, axis, .. } = *self;
+        let start = along(&wanted.offsets, axis);
+        let end = start + along(&wanted.sizes, axis);
+        let first = self.rows.partition_point(|&(at, _)| at + self.longest < start);
+        let near = self.rows[first..].iter().take_while(|&&(at, _)| at <= end);
+        let shared = near.filter_map(|&(_, row)| {
+            let chunk = checkpoint.manifest.region(entry, row);
+            let shared = wanted.intersect(chunk)?;
+            let in_chunk = shared.offsets_from(chunk.offsets);
+            Some((
+                row,
+                in_chunk,
+                Cuboid { offsets: shared.offsets_from(&wanted.offsets), ..shared },
+            ))
+        });
+        let shared: Vec<_> = shared.collect();
+        let tiles = shared.iter().map(|(.., tile)| tile.region());
+        let element = entry.dtype().map(|dtype| dtype.size);
+        let targets = element.and_then(|size| Target::tiles(bytes, &wanted.sizes, size, tiles));
+        let targets = targets.ok_or_else(|| {
+            crate::Error::corrupt(&checkpoint.directory, "its chunks do not make up the tensor")
+                .for_key(&entry.key)
+        })?;
+        let both = shared.into_iter().zip(targets);
+        requests.extend(both.map(|((row, offsets, _), target)| Request { row, offsets, target }));
+        Ok(())
+    }
+}
+
+/// Hands out consecutive stretches of a buffer.
+pub(super) struct Carver<'b> {
+    rest: &'b mut [u8],
+    at: usize,
+}
+
+impl<'b> Carver<'b> {
+    pub fn new(bytes: &'b mut [u8]) -> Self {
+        Self { rest: bytes, at: 0 }
+    }
+
+    pub fn take(&mut self, len: usize) -> &'b mut [u8] {
+        self.take_at(self.at, len)
+    }
+
+    /// `start` must not lie before the end of the last one.
+    pub fn take_at(&mut self, start: usize, len: usize) -> &'b mut [u8] {
+        let (taken, rest) = std::mem::take(&mut self.rest)[start - self.at..].split_at_mut(len);
+        (self.rest, self.at) = (rest, start + len);
+        taken
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #[test]
+        fn bands_are_consecutive_and_within_the_limit(
+            shape in prop::collection::vec(0..5u64, 0..5), limit in 1..70u64,
+        ) {
+            let strides = row_major_strides(&shape, 1);
+            let mut next = 0;
+            for band in bands(&shape, limit) {
+                let position = |at: &[u64]| at.iter().zip(&strides).map(|(a, s)| a * s).sum::<u64>();
+                prop_assert!(band.region().lies_within(&shape) && band.volume() <= limit);
+                prop_assert_eq!(position(&band.offsets), next);
+                next += band.volume();
+                if band.volume() > 0 {
+                    let last = band.offsets.iter().zip(&band.sizes).map(|(at, n)| at + n - 1);
+                    prop_assert_eq!(position(&last.collect::<Vec<_>>()), next - 1);
+                }
+            }
+            prop_assert_eq!(next, Cuboid::whole(&shape).volume());
+        }
+    }
+}

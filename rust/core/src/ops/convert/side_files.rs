@@ -1,0 +1,80 @@
+//! The files that other tools keep beside a checkpoint: `meta.pt`, `config.json` and the like.
+
+use std::collections::{HashSet, VecDeque};
+use std::path::Path;
+use std::sync::Arc;
+
+use super::LeftOut;
+use super::pump::write_bare;
+use crate::Result;
+use crate::engine::{Context, Writer, names};
+use crate::error::IoContext;
+use crate::ops::source::{Source, parent_of};
+use crate::ops::stage::{files_under, sync_folders};
+use crate::storage::{Access, DataFile};
+
+const PIECE: u64 = 1 << 20;
+const PIECES_IN_FLIGHT: usize = 4;
+
+/// Their paths within the source's folder.
+pub(super) fn find(
+    context: &Context,
+    source: &Source,
+    left_out: &mut Vec<LeftOut>,
+) -> Result<Vec<String>> {
+    if !source.is_folder {
+        return Ok(Vec::new());
+    }
+    let root = &source.path;
+    let present = context.storage.list(root).during("list it", root)?;
+    let parts = names::local_ranks(&present).into_iter().map(Some).chain([None]);
+    let mut own: HashSet<_> = parts.map(names::metadata).chain(source.index.clone()).collect();
+    own.extend(source.manifest().files().iter().map(|file| file.name.clone()));
+    let mut found = Vec::new();
+    for name in present.into_iter().filter(|name| !names::is_ours(name)) {
+        found.extend(files_under(context, root, name)?);
+    }
+    found.sort_unstable();
+    let mut files = Vec::new();
+    for name in found.into_iter().filter(|name| !own.contains(name)) {
+        let reason = match DataFile::buffered(&*context.storage, &root.join(&name), Access::Read) {
+            _ if names::is_data_file(&name) => "no metadata names this data file",
+            Err(error) if error.is_not_found() || error.os_code().is_none() => {
+                "it is no regular file"
+            }
+            opened => {
+                files.push(opened.map(|_| name)?);
+                continue;
+            }
+        };
+        left_out.push(LeftOut { name, reason });
+    }
+    Ok(files)
+}
+
+/// Copies them durably.
+pub(super) fn copy(context: &Context, from: &Path, files: &[String], to: &Path) -> Result<()> {
+    if files.is_empty() {
+        return Ok(());
+    }
+    let mut writer = Writer::create(context, to, true)?;
+    let mut in_flight = VecDeque::new();
+    for name in files {
+        let parent = parent_of(&to.join(name));
+        context.storage.create_directory(&parent).during("create it", &parent)?;
+        let original = DataFile::buffered(&*context.storage, &from.join(name), Access::Read)?;
+        let (size, file) = (original.size()?, writer.open_file(name.clone()));
+        for at in (0..size).step_by(PIECE as usize) {
+            let piece = Arc::new(original.read_vec(at, PIECE.min(size - at))?);
+            in_flight.push_back(Arc::downgrade(&piece));
+            write_bare(&mut writer, file, piece)?;
+            if in_flight.len() > PIECES_IN_FLIGHT {
+                let oldest = in_flight.pop_front().unwrap_or_default();
+                writer.wait_until(|| oldest.strong_count() == 0)?;
+            }
+        }
+        writer.close_file(file)?;
+    }
+    writer.finish()?;
+    sync_folders(context, to, files)
+}

@@ -1,0 +1,92 @@
+//! Describes a checkpoint from its metadata alone.
+
+use std::collections::HashSet;
+use std::path::Path;
+
+use serde::Serialize;
+
+use super::contents::{Contents, TensorSummary};
+use super::source::{Format, Source};
+use super::{optimizer, shown};
+use crate::engine::Context;
+use crate::format::{Manifest, nesting};
+use crate::geometry::Coverage;
+use crate::{Error, Result};
+
+#[derive(Debug, Serialize)]
+pub struct Inspection {
+    pub path: String,
+    pub format: Format,
+    /// `dcpfast <version>` or `torch`, for a DCP checkpoint.
+    pub writer: Option<String>,
+    /// Stock torch does not record it: it is then counted from the names of the files.
+    pub world_size: Option<u32>,
+    pub rank_local: bool,
+    pub files: usize,
+    pub missing_files: Vec<String>,
+    /// Of the data files, as the metadata has them.
+    pub bytes: u64,
+    #[serde(flatten)]
+    pub contents: Contents,
+    /// What a framework added to the metadata.
+    pub attributes: Vec<String>,
+    /// Keys whose chunks do not make up the tensor.
+    pub incomplete: Vec<String>,
+    pub without_optimizer_state: Option<Vec<String>>,
+}
+
+pub fn inspect(context: &Context, path: &Path) -> Result<Inspection> {
+    let source = Source::open(context, path)?;
+    let (checkpoint, manifest) = (&source.checkpoint, source.manifest());
+    let mut contents = Contents::default();
+    for entry in manifest.entries() {
+        let Some(tensor) = &entry.tensor else {
+            contents.values.push(entry.key.clone());
+            continue;
+        };
+        let chunks = manifest.regions(entry).map(|(_, region)| region);
+        let summary = TensorSummary::new(&tensor.properties.dtype, &tensor.shape, chunks);
+        contents.tensors.insert(entry.key.clone(), summary);
+    }
+    let missing = context.map(manifest.files(), |file| {
+        let found = context.storage.stat(&checkpoint.directory.join(&file.name));
+        Ok(found.is_err().then(|| file.name.clone()))
+    })?;
+    let incomplete = manifest.entries().iter().filter(|e| manifest.coverage(e) != Coverage::Exact);
+    let attributes = nesting::added_attributes(&manifest.attributes);
+    let (writer, world_size) = match (&manifest.origin, source.format) {
+        (Some(origin), _) => (Some(format!("dcpfast {}", origin.writer)), Some(origin.world_size)),
+        (None, Format::Dcp) => (Some("torch".to_owned()), stock_world_size(manifest)),
+        (None, _) => (None, None),
+    };
+    Ok(Inspection {
+        path: shown(&source.path),
+        format: source.format,
+        writer,
+        world_size,
+        rank_local: checkpoint.local_ranks.is_some(),
+        files: manifest.files().iter().map(|file| &file.name).collect::<HashSet<_>>().len(),
+        missing_files: missing.into_iter().flatten().collect(),
+        bytes: file_sizes(manifest).into_iter().fold(0, u64::saturating_add),
+        contents,
+        attributes: attributes.map_err(|cause| Error::format(&source.path, cause))?,
+        incomplete: incomplete.map(|entry| entry.key.clone()).collect(),
+        without_optimizer_state: optimizer::without_state(manifest),
+    })
+}
+
+/// As recorded, or else up to the end of each file's last record.
+pub(super) fn file_sizes(manifest: &Manifest) -> Vec<u64> {
+    let mut sizes: Vec<_> = manifest.files().iter().map(|file| file.size.unwrap_or(0)).collect();
+    for record in manifest.records() {
+        if let Some(size) = sizes.get_mut(record.file as usize) {
+            *size = (record.offset + record.length).max(*size);
+        }
+    }
+    sizes
+}
+
+fn stock_world_size(manifest: &Manifest) -> Option<u32> {
+    let rank = |name: &str| name.strip_prefix("__")?.split_once('_')?.0.parse::<u32>().ok();
+    manifest.files().iter().filter_map(|file| rank(&file.name)).max()?.checked_add(1)
+}

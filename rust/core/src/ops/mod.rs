@@ -1,0 +1,50 @@
+//! Operations on whole checkpoints, with no torch: each reads a DCP folder, safetensors or a
+//! `torch.save` file through the engine's pipelines, and returns a report that serialises as the
+//! JSON that `docs/tools.md` describes.
+
+mod bands;
+mod clean;
+mod contents;
+mod convert;
+mod diff;
+mod inspect;
+mod optimizer;
+mod sizes;
+mod source;
+mod stage;
+#[cfg(test)]
+mod tests;
+mod verify;
+
+pub use clean::{Cleaning, Leftover, clean};
+pub use contents::{Contents, TensorSummary};
+pub use convert::{Conversion, DEFAULT_MAX_MEMORY, LeftOut, Options, Selection, convert};
+pub use diff::{Comparison, Difference, Reason, diff};
+pub use inspect::{Inspection, inspect};
+pub use sizes::parse_size;
+pub use source::Format;
+pub use verify::{Damage, Verification, verify};
+
+/// Is told the bytes done and the bytes in all, on the caller's thread.
+pub type Progress<'a> = &'a dyn Fn(u64, u64);
+
+/// JSON has no way to say a path that is not UTF-8.
+fn shown(path: &std::path::Path) -> String {
+    path.display().to_string()
+}
+
+/// A mistake in the options, which is no file's fault.
+fn misuse(problem: impl std::fmt::Display) -> crate::Error {
+    crate::Error::invalid(std::path::Path::new(""), problem)
+}
+
+/// The first few names, for a message.
+fn some_of(names: &[impl AsRef<str>]) -> String {
+    const SHOWN: usize = 3;
+    let first: Vec<_> =
+        names.iter().take(SHOWN).map(|name| format!("{:?}", name.as_ref())).collect();
+    match names.len().saturating_sub(SHOWN) {
+        0 => first.join(", "),
+        more => format!("{} and {more} more", first.join(", ")),
+    }
+}

@@ -1,0 +1,175 @@
+//! What an operation reads. Every format is presented as a [`Checkpoint`], so that one pipeline
+//! reads and checks them all.
+
+mod locate;
+mod safetensors;
+mod torch_file;
+
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use serde::Serialize;
+
+pub(super) use locate::{HUB_INDEX, HUB_WEIGHTS, folder_of, locate, parent_of};
+
+use super::bands::stored_rows;
+use crate::engine::{Checkpoint, Context, Reader};
+use crate::format::record::PlainRecord;
+use crate::format::{Body, Entry, Manifest, Parsed, Properties, Record, TensorInfo};
+use crate::geometry::{Dims, Region};
+use crate::{Error, Result};
+use locate::Location;
+use torch_file::SavedValue;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Format {
+    Dcp,
+    Safetensors,
+    /// What `torch.save` writes.
+    Pt,
+}
+
+impl std::str::FromStr for Format {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        match name {
+            "dcp" => Ok(Self::Dcp),
+            "safetensors" => Ok(Self::Safetensors),
+            "pt" => Ok(Self::Pt),
+            _ => Err(super::misuse(format!("{name:?} is not dcp, safetensors or pt"))),
+        }
+    }
+}
+
+pub(super) struct Source {
+    pub format: Format,
+    /// A file, or a folder that may hold other tools' files too.
+    pub path: PathBuf,
+    pub is_folder: bool,
+    /// The file that lists the others, if the format has one besides `.metadata`.
+    pub index: Option<String>,
+    pub checkpoint: Arc<Checkpoint>,
+    /// What flat keys cannot say about it.
+    pub notes: Vec<String>,
+    layouts: HashMap<usize, PlainRecord>,
+    values: HashMap<usize, SavedValue>,
+}
+
+/// A file of another format, as it is taken apart.
+#[derive(Default)]
+struct Import {
+    manifest: Manifest,
+    notes: Vec<String>,
+    layouts: HashMap<usize, PlainRecord>,
+    values: HashMap<usize, SavedValue>,
+}
+
+impl Import {
+    /// The tensor's storage is `plain.payload` bytes from `offset` in `file`.
+    fn add_tensor(
+        &mut self,
+        key: String,
+        file: u32,
+        offset: u64,
+        plain: PlainRecord,
+    ) -> Parsed<()> {
+        let (shape, length) = (&plain.layout.shape, plain.payload.end);
+        let properties = Properties::plain(plain.layout.dtype.name);
+        self.manifest.add_entry(key, Some(TensorInfo { properties, shape: shape.clone() }))?;
+        let offsets = &Dims::from_elem(0, shape.len());
+        let row = self.manifest.add_row(Region { offsets, sizes: shape })?;
+        self.manifest.place(row, Record { file, offset, length, body: Body::Stock }, &[])?;
+        self.layouts.insert(row, plain);
+        Ok(())
+    }
+}
+
+impl Source {
+    pub fn open(context: &Context, path: &Path) -> Result<Self> {
+        Self::at(context, locate(context, path)?)
+    }
+
+    pub fn at(context: &Context, location: Location) -> Result<Self> {
+        let Location { format, path, directory, name } = location;
+        let index = name.clone().filter(|name| locate::is_index(name));
+        let import = match (format, name) {
+            (Format::Safetensors, Some(name)) => {
+                Some(safetensors::open(context, &directory, name)?)
+            }
+            (_, Some(name)) => Some(torch_file::open(context, &directory, name)?),
+            (_, None) => None,
+        };
+        let is_folder = path == directory;
+        let is_imported = import.is_some();
+        let Import { manifest, notes, layouts, values } = import.unwrap_or_default();
+        let checkpoint = Arc::new(match is_imported {
+            true => part_of(directory, manifest),
+            false => Checkpoint::open(context, &directory, 0)?,
+        });
+        Ok(Self { format, path, is_folder, index, checkpoint, notes, layouts, values })
+    }
+
+    pub fn manifest(&self) -> &Manifest {
+        &self.checkpoint.manifest
+    }
+
+    /// Checks that all of these entries is there, and returns a reader for them.
+    pub fn prepare<'e>(
+        &self,
+        context: &Context,
+        entries: impl Iterator<Item = &'e Entry>,
+    ) -> Result<Reader> {
+        let mut rows = Vec::new();
+        for entry in entries {
+            self.checkpoint.check_coverage(entry)?;
+            rows.extend(stored_rows(&self.checkpoint, entry));
+        }
+        self.checkpoint.check_files(context, &rows)?;
+        let mut reader = Reader::new(context, self.checkpoint.clone(), true);
+        self.introduce(&mut reader, &rows);
+        Ok(reader)
+    }
+
+    /// Tells a reader what it needs to know of these rows.
+    pub fn introduce(&self, reader: &mut Reader, rows: &[usize]) {
+        reader.adopt(rows.iter().filter_map(|row| {
+            let PlainRecord { layout, payload, crc } = self.layouts.get(row)?;
+            Some((
+                *row,
+                PlainRecord { layout: layout.clone(), payload: payload.clone(), crc: *crc },
+            ))
+        }));
+    }
+
+    /// Rows that are no plain tensors, checked, each as a record of a DCP checkpoint.
+    pub fn records(
+        &self,
+        context: &Context,
+        reader: &mut Reader,
+        rows: &[usize],
+    ) -> Result<Vec<Vec<u8>>> {
+        if self.format == Format::Dcp {
+            return reader.read_records(rows);
+        }
+        let values = rows.iter().filter_map(|row| Some((*row, self.values.get(row)?)));
+        values.map(|(row, value)| value.record(context, &self.checkpoint, row)).collect()
+    }
+
+    /// About how long [`Self::records`] makes a row.
+    pub fn record_len(&self, row: usize) -> u64 {
+        self.values.get(&row).map_or(self.manifest().record(row).length, SavedValue::len)
+    }
+
+    /// Whether the file's checksums cover a value that lies in its pickle.
+    pub fn has_checked_value(&self, row: usize) -> Option<bool> {
+        self.values.get(&row).map(|value| value.is_checked)
+    }
+}
+
+/// A manifest that was not read from `.metadata`, in the form that a reader takes.
+pub(super) fn part_of(directory: PathBuf, manifest: Manifest) -> Checkpoint {
+    Checkpoint { directory, manifest, fingerprint: String::new(), local_ranks: None }
+}

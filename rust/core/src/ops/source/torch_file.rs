@@ -1,0 +1,180 @@
+//! Opens a `torch.save` file, reading only its directory, its headers and its pickle.
+
+use std::collections::HashMap;
+use std::ops::Range;
+use std::path::Path;
+
+use super::Import;
+use crate::engine::{Checkpoint, Context};
+use crate::format::record::PlainRecord;
+use crate::format::saved::{self, Flat, Leaf};
+use crate::format::zip::{self, Excerpt};
+use crate::format::{
+    Body, FileInfo, Parsed, Record, checksum, malformed, metadata, nesting, pickle, unsupported,
+};
+use crate::geometry::{Region, reach};
+use crate::ops::some_of;
+use crate::storage::{Access, DataFile};
+use crate::{Error, Result};
+
+/// The directory of a few thousand tensors lies within this much of the end.
+const FIRST_TAIL: u64 = 256 << 10;
+const MAX_TAIL: u64 = 256 << 20;
+
+#[derive(Clone)]
+struct Stored {
+    bytes: Range<u64>,
+    /// `None` if the file was saved without checksums.
+    crc: Option<u32>,
+}
+
+impl Stored {
+    fn len(&self) -> u64 {
+        self.bytes.end - self.bytes.start
+    }
+
+    fn read(&self, file: &DataFile) -> Result<Vec<u8>> {
+        let (Range { start, end }, crc) = (&self.bytes, self.crc);
+        let bytes = file.read_vec(*start, self.len())?;
+        if crc.is_some_and(|crc| crc != checksum::crc(&bytes)) {
+            let problem = format!("bytes {start}..{end} fail their checksum");
+            return Err(Error::corrupt(file.path(), problem));
+        }
+        Ok(bytes)
+    }
+}
+
+/// Anything but a plain tensor: its pickle, and the storages of the tensors within it.
+pub(super) struct SavedValue {
+    pickle: Vec<u8>,
+    storages: Vec<Stored>,
+    pub is_checked: bool,
+}
+
+impl SavedValue {
+    pub fn len(&self) -> u64 {
+        self.pickle.len() as u64 + self.storages.iter().map(Stored::len).sum::<u64>()
+    }
+
+    pub fn record(
+        &self,
+        context: &Context,
+        checkpoint: &Checkpoint,
+        row: usize,
+    ) -> Result<Vec<u8>> {
+        let read = |storage: &Stored| {
+            let path = checkpoint.file_path(0);
+            storage.read(&DataFile::buffered(&*context.storage, &path, Access::Read)?)
+        };
+        let storages = self.storages.iter().map(read).collect::<Result<Vec<_>>>();
+        let storages = storages.map_err(|e| e.for_key(&checkpoint.manifest.entry_of(row).key))?;
+        Ok(saved::pack(&self.pickle, &storages))
+    }
+}
+
+pub(super) fn open(context: &Context, directory: &Path, name: String) -> Result<Import> {
+    let file = DataFile::buffered(&*context.storage, &directory.join(&name), Access::Read)?;
+    let blame = |cause| Error::format(file.path(), cause);
+    let size = file.size()?;
+    let entries = read_directory(context, &file, size)?;
+    if entries.contains_key(&b"constants.pkl"[..]) {
+        return Err(blame(unsupported!("it is a TorchScript archive. Save a state dict instead")));
+    }
+    let byte_order = entries.get(&b"byteorder"[..]).map(|entry| entry.read(&file)).transpose()?;
+    saved::check_byte_order(byte_order.as_deref()).map_err(blame)?;
+    let pickled = entries.get(&b"data.pkl"[..]);
+    let pickled = pickled.ok_or_else(|| blame(unsupported!("it is a zip, but not torch's")))?;
+    metadata::check_len(pickled.len()).map_err(blame)?;
+    let info = FileInfo { name, size: Some(size) };
+    import(info, &pickled.read(&file)?, pickled, &entries).map_err(blame)
+}
+
+fn read_directory(
+    context: &Context,
+    file: &DataFile,
+    len: u64,
+) -> Result<HashMap<Vec<u8>, Stored>> {
+    let blame = |cause| Error::format(file.path(), cause);
+    let mut wanted = FIRST_TAIL;
+    while wanted <= MAX_TAIL {
+        let tail = &file.read_vec(len.saturating_sub(wanted), wanted.min(len))?;
+        wanted *= 4;
+        let Some(listed) = zip::list(Excerpt { head: &[], tail, len }).map_err(blame)? else {
+            continue;
+        };
+        let has_checksums = listed.iter().any(|entry| entry.crc != 0);
+        let entries = context.map(&listed, |entry| {
+            if entry.compressed {
+                return Err(blame(unsupported!("it is compressed. Save it again with torch")));
+            }
+            let (at, header_len) = entry.header();
+            let header = file.read_vec(at.min(len), header_len.min(len.saturating_sub(at)))?;
+            let bytes = entry.data(&header, len).map_err(blame)?;
+            Ok((entry.name().to_vec(), Stored { bytes, crc: has_checksums.then_some(entry.crc) }))
+        })?;
+        let by_name: HashMap<_, _> = entries.into_iter().collect();
+        return match by_name.len() == listed.len() {
+            true => Ok(by_name),
+            false => Err(blame(malformed!("its zip directory lists a name twice"))),
+        };
+    }
+    Err(blame(unsupported!("its zip directory is past the limit of {MAX_TAIL} bytes")))
+}
+
+fn import(
+    file: FileInfo,
+    pickle: &[u8],
+    pickled: &Stored,
+    entries: &HashMap<Vec<u8>, Stored>,
+) -> Parsed<Import> {
+    let pickle = pickle::parse(pickle)?;
+    let Flat { leaves, numbered, decorated } = saved::flatten(&pickle)?;
+    let mut import = Import::default();
+    let file = import.manifest.add_file(file)?;
+    let paths = leaves.iter().map(|(path, _)| &path[..]);
+    import.manifest.attributes = nesting::new_attributes(paths, &Default::default());
+    let mut holders = Vec::new();
+    for (path, leaf) in leaves {
+        let key = nesting::flat_key(&path);
+        let storage = |name: &str| {
+            let found = entries.get(format!("data/{name}").as_bytes()).cloned();
+            found.ok_or_else(|| malformed!("the bytes of {key:?} are missing"))
+        };
+        match leaf {
+            Leaf::Tensor(layout, name) => {
+                let storage = storage(name)?;
+                let needed = reach(&layout.shape, &layout.strides, layout.dtype.size);
+                if needed.is_none_or(|needed| needed > storage.len().saturating_sub(layout.start)) {
+                    return Err(malformed!("{key:?} reaches past its bytes"));
+                }
+                let plain = PlainRecord { layout, payload: 0..storage.len(), crc: storage.crc };
+                import.add_tensor(key, file, storage.bytes.start, plain)?;
+            }
+            Leaf::Value(pickle, names) => {
+                let storages: Vec<_> = names.into_iter().map(storage).collect::<Parsed<_>>()?;
+                holders.extend((!storages.is_empty()).then(|| key.clone()));
+                import.manifest.add_entry(key, None)?;
+                let row = import.manifest.add_row(Region::POINT)?;
+                let (offset, length) = (pickled.bytes.start, pickled.len());
+                import.manifest.place(
+                    row,
+                    Record { file, offset, length, body: Body::Stock },
+                    &[],
+                )?;
+                let is_checked = pickled.crc.is_some();
+                import.values.insert(row, SavedValue { pickle, storages, is_checked });
+            }
+        }
+    }
+    if !import.manifest.has_unique_keys() {
+        return Err(unsupported!("two of its nested keys flatten to the same one"));
+    }
+    for (keys, what) in [
+        (numbered, "numbers that were keys of dicts are now text, in"),
+        (decorated, "dicts lose their class and attributes (such as _metadata), at"),
+        (holders, "tensors that are not plain, or lie in tuples or objects, stay whole, in"),
+    ] {
+        import.notes.extend((!keys.is_empty()).then(|| format!("{what} {}", some_of(&keys))));
+    }
+    Ok(import)
+}

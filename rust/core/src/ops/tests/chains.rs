@@ -1,0 +1,47 @@
+//! Slabs of a few elements, so that every way for a band to meet a chunk comes up.
+
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+use super::*;
+
+/// For each dimension of a mesh, its size and a choice of placement for each tensor.
+type Link = Vec<(u32, [usize; 3])>;
+
+fn options(link: &Link, shapes: &[Vec<u64>]) -> Options {
+    let rule = |(n, shape): (usize, &Vec<u64>)| {
+        let dims = link.iter().map(|(_, choices)| match choices[n] % (shape.len() + 1) {
+            0 => "r".to_owned(),
+            dim => (dim - 1).to_string(),
+        });
+        (format!("t{n}"), dims.collect::<Vec<_>>().join(","))
+    };
+    Options {
+        mesh: Some(link.iter().map(|&(size, _)| size).collect()),
+        place: shapes.iter().enumerate().map(rule).collect(),
+        ..Options::default()
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(4), ..ProptestConfig::with_cases(100) })]
+
+    #[test]
+    fn any_chain_gives_back_the_same_bytes(
+        shapes in prop::collection::vec(prop::collection::vec(0..7u64, 0..4), 1..4),
+        links in prop::collection::vec(prop::collection::vec((1..4u32, [0..12usize, 0..12, 0..12]), 1..3), 1..4),
+        slab in prop_oneof![2..100u64, 1000..5000u64],
+    ) {
+        let (storage, original) = (Simulated::new(Disk::default()), model(&shapes, 1));
+        put(&storage, "/0.safetensors", &original);
+        let mut last = "/0.safetensors".to_owned();
+        for (number, link) in links.iter().enumerate() {
+            let next = format!("/{number}");
+            run(&storage, &last, &next, &options(link, &shapes), slab).unwrap();
+            last = next;
+        }
+        run(&storage, &last, "/last.pt", &Options::default(), slab).unwrap();
+        run(&storage, "/last.pt", "/last.safetensors", &Options::default(), slab).unwrap();
+        prop_assert_eq!(get(&storage, "/last.safetensors"), Some(original));
+    }
+}

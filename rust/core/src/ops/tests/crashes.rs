@@ -1,0 +1,206 @@
+//! Whatever fails, and whenever the process dies or the power goes, a conversion leaves the whole
+//! old or the whole new destination, and one that returned is durable.
+
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use rustix::io::Errno;
+
+use super::*;
+use crate::storage::Storage;
+use crate::storage::simulated::{Fault, Op};
+
+const OLD: u16 = 1;
+const NEW: u16 = 2;
+const SLAB: u64 = 1 << 16;
+const SIDE_FILE: &str = "config.json";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Found {
+    Nothing,
+    /// A folder with nothing that claims to be a checkpoint.
+    NoCheckpoint,
+    Whole(u16),
+    Broken,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Before {
+    Nothing,
+    EmptyFolder,
+    /// A conversion with this shard size, if it is a Hugging Face folder.
+    Old(Option<u64>),
+}
+
+struct Scenario {
+    path: &'static str,
+    options: Options,
+    before: Before,
+    start: Disk,
+}
+
+fn scenarios() -> Vec<Scenario> {
+    let (sharded, whole) = (Some(20), Some(1000));
+    let mut all = Vec::new();
+    for before in [Before::Nothing, Before::Old(None)] {
+        all.extend(
+            ["/out/dcp", "/out/a.pt", "/out/a.safetensors"].map(|path| (path, None, before)),
+        );
+    }
+    all.push(("/out/dcp", None, Before::EmptyFolder));
+    for before in [Before::Nothing, Before::EmptyFolder, Before::Old(sharded), Before::Old(whole)] {
+        all.extend([sharded, whole].map(|size| ("/out/hub", size, before)));
+    }
+    all.into_iter().map(|(path, size, before)| Scenario::new(path, size, before)).collect()
+}
+
+fn source(generation: u16) -> String {
+    format!("/in/{generation}")
+}
+
+impl Scenario {
+    fn new(path: &'static str, max_shard_size: Option<u64>, before: Before) -> Self {
+        let storage = Simulated::new(Disk::default());
+        for generation in [OLD, NEW] {
+            let weights = model(&[vec![3, 2], vec![7]], generation);
+            put(&storage, &format!("{}/model.safetensors", source(generation)), &weights);
+            put(&storage, &format!("{}/{SIDE_FILE}", source(generation)), &[generation as u8]);
+        }
+        let mesh = path.ends_with("dcp").then(|| vec![2]);
+        let options = Options { mesh, max_shard_size, overwrite: true, ..Options::default() };
+        match before {
+            Before::Nothing => {}
+            Before::EmptyFolder => storage.create_directory(path.as_ref()).unwrap(),
+            Before::Old(max_shard_size) => {
+                let options = Options { max_shard_size, ..options.clone() };
+                run(&storage, &source(OLD), path, &options, SLAB).unwrap();
+            }
+        }
+        // Everything is durable from here on.
+        for folder in ["/", "/out", path] {
+            let _ = storage.sync_directory(folder.as_ref());
+        }
+        Self { path, options, before, start: storage.disk() }
+    }
+
+    fn run(&self, storage: &Simulated) -> Result<()> {
+        run(storage, &source(NEW), self.path, &self.options, SLAB)
+    }
+
+    fn ops(&self) -> Vec<Op> {
+        let storage = Simulated::new(self.start.clone());
+        self.run(&storage).unwrap();
+        storage.ops()
+    }
+
+    /// The visible files at the destination, with their bytes.
+    fn files(&self, storage: &Simulated) -> Option<Vec<(String, Vec<u8>)>> {
+        storage.resolve(self.path.as_ref()).ok()?;
+        let inside = storage.list(self.path.as_ref()).unwrap_or_default();
+        let paths = inside.iter().map(|name| format!("{}/{name}", self.path));
+        let paths = paths.chain([self.path.to_owned()]);
+        Some(paths.filter_map(|path| get(storage, &path).map(|bytes| (path, bytes))).collect())
+    }
+
+    fn found(&self, storage: &Simulated) -> Found {
+        let Some(files) = self.files(storage) else { return Found::Nothing };
+        let entries = [".metadata", ".pt", "/a.safetensors", "/model.safetensors", ".index.json"];
+        if !files.iter().any(|(path, _)| entries.iter().any(|entry| path.ends_with(entry))) {
+            return Found::NoCheckpoint;
+        }
+        let is = |&generation: &u16| {
+            let (source, progress) = (source(generation), &|_, _| {});
+            let compared = diff(&context(storage), source.as_ref(), self.path.as_ref(), progress);
+            compared.is_ok_and(|compared| compared.identical)
+        };
+        let is_folder = !self.path.contains('.');
+        let side_file = get(storage, &format!("{}/{SIDE_FILE}", self.path));
+        let has_side_file = side_file.is_some_and(|bytes| bytes.len() == 1);
+        let generation = [OLD, NEW].into_iter().find(is).filter(|_| has_side_file || !is_folder);
+        generation.map_or(Found::Broken, Found::Whole)
+    }
+
+    /// Runs the conversion, and returns each broken promise.
+    fn violations(&self, storage: &Simulated) -> Vec<String> {
+        let mut allowed = vec![self.found(&Simulated::new(self.start.clone())), Found::Whole(NEW)];
+        // Shards that take the names of old ones are the one case with a moment of neither.
+        if self.before == Before::Old(Some(20)) && self.options.max_shard_size == Some(20) {
+            allowed.push(Found::NoCheckpoint);
+        }
+        let returned = self.run(storage).is_ok();
+        let (mut broken, mut verdicts) = (Vec::new(), HashMap::new());
+        let mut check = |moment: &str, disk: &Disk, allowed: &[Found]| {
+            for left in disk.after_power_cut().into_iter().chain([disk.clone()]).map(Simulated::new)
+            {
+                let found = *verdicts.entry(self.files(&left)).or_insert_with(|| self.found(&left));
+                if !allowed.contains(&found) {
+                    broken
+                        .push(format!("{} over {:?}, {moment}: {found:?}", self.path, self.before));
+                }
+            }
+        };
+        for (step, disk) in storage.history().iter().enumerate() {
+            check(&format!("after step {step}"), disk, &allowed);
+        }
+        if returned {
+            check("after it returned", &storage.disk(), &[Found::Whole(NEW)]);
+        }
+        broken
+    }
+
+    fn recorder(&self) -> Simulated {
+        Simulated::new(self.start.clone()).recording()
+    }
+}
+
+#[test]
+fn a_kill_or_a_power_cut_after_any_step_leaves_old_or_new() {
+    for scenario in scenarios() {
+        let storage = scenario.recorder();
+        assert_eq!(scenario.violations(&storage), [""; 0]);
+        assert_eq!(scenario.found(&storage), Found::Whole(NEW));
+    }
+}
+
+#[test]
+fn so_does_a_failure_of_any_step_followed_by_either() {
+    for scenario in scenarios() {
+        for failing in 0..scenario.ops().len() {
+            for fault in [Fault::Fail(Errno::NOSPC), Fault::FailAfter(Errno::IO)] {
+                let storage =
+                    scenario.recorder().with_faults(move |n, _, _| (n == failing).then_some(fault));
+                assert_eq!(scenario.violations(&storage), [""; 0], "{fault:?} at {failing}");
+            }
+        }
+    }
+}
+
+/// Shows that the tests above can fail.
+#[test]
+fn leaving_out_the_sync_of_any_file_breaks_the_promise() {
+    for scenario in scenarios() {
+        for skipped in 0..scenario.ops().into_iter().filter(|&op| op == Op::SyncFile).count() {
+            let seen = AtomicUsize::new(0);
+            let storage = scenario.recorder().with_faults(move |_, op, _| {
+                (op == Op::SyncFile && seen.fetch_add(1, Relaxed) == skipped)
+                    .then_some(Fault::Ignore)
+            });
+            assert_ne!(scenario.violations(&storage), [""; 0], "{} {skipped}", scenario.path);
+        }
+    }
+}
+
+#[test]
+fn a_full_disk_leaves_nothing_behind() {
+    for scenario in scenarios() {
+        let ops = scenario.ops();
+        let list = |disk: &Disk| ["/out", scenario.path].map(|folder| disk.list(folder.as_ref()));
+        for failing in (0..ops.len()).filter(|&n| matches!(ops[n], Op::Write(_) | Op::SyncFile)) {
+            let storage = Simulated::new(scenario.start.clone())
+                .with_faults(move |n, _, _| (n == failing).then_some(Fault::Fail(Errno::NOSPC)));
+            let error = scenario.run(&storage).unwrap_err();
+            assert_eq!(error.os_code(), Some(Errno::NOSPC.raw_os_error()));
+            assert_eq!(list(&storage.disk()), list(&scenario.start), "at {failing}");
+        }
+    }
+}

@@ -1,0 +1,213 @@
+//! Checks everything about a checkpoint that can be checked, and goes on past what is damaged.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+use std::sync::Arc;
+
+use rustix::io::Errno;
+use serde::Serialize;
+
+use super::inspect::file_sizes;
+use super::source::{Format, Source, locate, part_of};
+use super::{Progress, shown};
+use crate::engine::{Checkpoint, Context, Reader, names, read_part};
+use crate::format::Body;
+use crate::{Error, ErrorKind, Result};
+
+/// A batch that fails is read again record by record. Progress is reported between batches.
+const BATCH_BYTES: u64 = 256 << 20;
+const BATCH_RECORDS: usize = 1 << 14;
+
+#[derive(Debug, Default, Serialize)]
+pub struct Verification {
+    pub path: String,
+    pub ok: bool,
+    pub records: usize,
+    pub bytes: u64,
+    pub damaged: Vec<Damage>,
+    /// Keys of which some bytes have no checksum to check.
+    pub unverifiable: BTreeSet<String>,
+    /// Stock data files that were written after the metadata that names them.
+    pub newer_than_metadata: Vec<String>,
+    /// Whether the checksums also show that all records are from one save.
+    pub one_save: bool,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Damage {
+    pub key: Option<String>,
+    pub file: Option<String>,
+    /// Of the record in its file: the first byte, and one past the last.
+    pub range: Option<[u64; 2]>,
+    pub problem: String,
+}
+
+/// Passes on an error that says nothing about the checkpoint, such as a lack of permission.
+fn damage(error: &Error, directory: &Path) -> Option<Damage> {
+    let is_damage = matches!(error.kind(), ErrorKind::Corrupt | ErrorKind::Incomplete)
+        || error.os_code() == Some(Errno::IO.raw_os_error());
+    let file = error.path().strip_prefix(directory).ok().map(shown).filter(|name| !name.is_empty());
+    let (key, problem) = (error.key().map(str::to_owned), error.problem().to_owned());
+    is_damage.then_some(Damage { key, file, range: None, problem })
+}
+
+pub fn verify(context: &Context, path: &Path, progress: Progress) -> Result<Verification> {
+    let location = locate(context, path)?;
+    let mut report = Verification { path: shown(&location.path), ..Verification::default() };
+    let directory = &location.directory.clone();
+    let source = match Source::at(context, location) {
+        Ok(source) => source,
+        Err(error) => {
+            report.damaged.push(damage(&error, directory).ok_or(error)?);
+            return Ok(report);
+        }
+    };
+    for entry in source.manifest().entries() {
+        let checked = source.checkpoint.check_coverage(entry);
+        report.damaged.extend(checked.err().and_then(|error| damage(&error, directory)));
+    }
+    // Each rank of a rank-local save loads its own copy of a shared key, so all are checked.
+    let mut parts = Vec::new();
+    for rank in (0..source.checkpoint.local_ranks.unwrap_or(0) as u32).map(Some) {
+        let part = read_part(context, directory, rank)?;
+        parts.extend(part.map(|(part, _)| (Arc::new(part_of(directory.clone(), part)), rank)));
+    }
+    if parts.is_empty() {
+        parts.push((source.checkpoint.clone(), None));
+    }
+    let sizes = parts.iter().flat_map(|(part, _)| file_sizes(&part.manifest));
+    let total = sizes.fold(0, u64::saturating_add);
+    report.one_save = source.manifest().origin.is_some();
+    for (checkpoint, rank) in &parts {
+        let mut audit = Audit { context, source: &source, checkpoint, report: &mut report };
+        let rows = audit.check_files(&names::metadata(*rank))?;
+        audit.check_records(rows, &|done| progress(done, total))?;
+    }
+    report.ok = report.damaged.is_empty();
+    Ok(report)
+}
+
+struct Audit<'a> {
+    context: &'a Context,
+    source: &'a Source,
+    checkpoint: &'a Arc<Checkpoint>,
+    report: &'a mut Verification,
+}
+
+impl Audit<'_> {
+    fn blame(&mut self, row: usize, problem: String) {
+        let manifest = &self.checkpoint.manifest;
+        let record = manifest.record(row);
+        self.report.damaged.push(Damage {
+            key: Some(manifest.entry_of(row).key.clone()),
+            file: Some(manifest.files()[record.file as usize].name.clone()),
+            range: Some([record.offset, record.offset + record.length]),
+            problem,
+        });
+    }
+
+    /// Returns the rows whose bytes are there, in the order that they are stored.
+    fn check_files(&mut self, metadata: &str) -> Result<Vec<usize>> {
+        let Self { context, checkpoint, .. } = *self;
+        let (manifest, directory) = (&checkpoint.manifest, &checkpoint.directory);
+        let is_stock = self.source.format == Format::Dcp && manifest.origin.is_none();
+        let committed = context.storage.stat(&directory.join(metadata)).ok().filter(|_| is_stock);
+        let files: Vec<_> = (0..).zip(file_sizes(manifest)).collect();
+        let found = context.map(&files, |&(file, size)| {
+            let stat = context.storage.stat(&checkpoint.file_path(file)).ok();
+            match checkpoint.check_file(context, file, size) {
+                Ok(()) => Ok((stat, None)),
+                Err(error) => Ok((stat, Some(damage(&error, directory).ok_or(error)?))),
+            }
+        })?;
+
+        let mut rows: Vec<_> = (0..manifest.records().len()).collect();
+        rows.retain(|&row| manifest.record(row).body != Body::Absent);
+        rows.sort_by_key(|&row| (manifest.record(row).file, manifest.record(row).offset));
+        self.report.records += rows.len();
+        let mut explained = vec![false; found.len()];
+        rows.retain(|&row| {
+            let record = manifest.record(row);
+            let (stat, Some(damage)) = &found[record.file as usize] else { return true };
+            let is_there = stat.is_some_and(|stat| record.offset + record.length <= stat.len);
+            if !is_there {
+                self.blame(row, damage.problem.clone());
+                explained[record.file as usize] = true;
+            }
+            is_there
+        });
+        for (((stat, damage), explained), file) in
+            found.into_iter().zip(explained).zip(manifest.files())
+        {
+            self.report.damaged.extend(damage.filter(|_| !explained));
+            if stat.zip(committed).is_some_and(|(data, metadata)| data.modified > metadata.modified)
+            {
+                self.report.newer_than_metadata.push(file.name.clone());
+            }
+        }
+        Ok(rows)
+    }
+
+    fn check_records(&mut self, rows: Vec<usize>, progress: &dyn Fn(u64)) -> Result<()> {
+        let manifest = &self.checkpoint.clone().manifest;
+        let (mut reader, mut batch, mut bytes) = (self.reader(), Vec::new(), 0);
+        let mut rows = rows.into_iter().peekable();
+        while let Some(row) = rows.next() {
+            batch.push(row);
+            // The views of one storage in a torch.save file are checked together, and once.
+            if rows.peek().is_some_and(|&next| manifest.record(next) == manifest.record(row)) {
+                continue;
+            }
+            bytes += manifest.record(row).length;
+            if bytes >= BATCH_BYTES || batch.len() >= BATCH_RECORDS || rows.peek().is_none() {
+                self.context.check_interrupt()?;
+                if self.attempt(&mut reader, &batch)?.is_some() {
+                    self.find_damage(&mut reader, &batch)?;
+                }
+                self.report.bytes += std::mem::take(&mut bytes);
+                batch.clear();
+                progress(self.report.bytes);
+            }
+        }
+        self.note_unverifiable(&reader);
+        Ok(())
+    }
+
+    fn find_damage(&mut self, reader: &mut Reader, rows: &[usize]) -> Result<()> {
+        for &row in rows {
+            self.context.check_interrupt()?;
+            if let Some(damage) = self.attempt(reader, &[row])? {
+                self.blame(row, damage.problem);
+            }
+        }
+        Ok(())
+    }
+
+    /// A reader that has failed is replaced.
+    fn attempt(&mut self, reader: &mut Reader, rows: &[usize]) -> Result<Option<Damage>> {
+        let Self { context, source, checkpoint, .. } = *self;
+        let (values, stored): (Vec<_>, Vec<_>) =
+            rows.iter().partition(|&&row| source.has_checked_value(row).is_some());
+        let unchecked = values.iter().filter(|&&row| source.has_checked_value(row) == Some(false));
+        let key = |&row| checkpoint.manifest.entry_of(row).key.clone();
+        self.report.unverifiable.extend(unchecked.map(key));
+        source.introduce(reader, &stored);
+        let read_value = |&row: &usize| source.records(context, reader, &[row]).map(drop);
+        let Err(error) =
+            values.iter().try_for_each(read_value).and_then(|()| reader.audit(&stored))
+        else {
+            return Ok(None);
+        };
+        self.note_unverifiable(&std::mem::replace(reader, self.reader()));
+        damage(&error, &checkpoint.directory).map(Some).ok_or(error)
+    }
+
+    fn reader(&self) -> Reader {
+        Reader::new(self.context, self.checkpoint.clone(), true)
+    }
+
+    fn note_unverifiable(&mut self, reader: &Reader) {
+        let key = |row| self.checkpoint.manifest.entry_of(row).key.clone();
+        self.report.unverifiable.extend(reader.unverifiable().map(key));
+    }
+}
