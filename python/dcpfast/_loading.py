@@ -14,7 +14,9 @@ from torch.distributed.checkpoint.planner import LoadItemType, LoadPlanner, Read
 from . import _native, _ring, _tensors
 from ._casts import is_lossy
 from ._devices import Copies
-from .errors import CheckpointError, CorruptCheckpoint, NotSupported
+from ._layouts import check_layouts
+from ._lending import inherits, lent_tensors
+from .errors import CheckpointError, NotSupported
 
 _BATCH_BYTES = 32 << 20
 
@@ -52,21 +54,22 @@ class Loading:
     def __init__(self, core: _native.Reader, planner: LoadPlanner) -> None:
         self._core = core
         self._planner = planner
-        self._commits = not _tensors.inherits(planner, DefaultLoadPlanner, "commit_tensor")
+        self._commits = not inherits(planner, DefaultLoadPlanner, "commit_tensor")
         self._ring = _ring.Ring()
         self._copies = Copies()
         self.bytes = 0
         self.lossy_casts: dict[str, tuple[torch.dtype, torch.dtype]] = {}
 
     def read(self, items: Iterable[tuple[ReadItem, Source]]) -> None:
-        lent = _tensors.lent_keys(self._planner)
+        check_layouts(self._planner)
+        lent = lent_tensors(self._planner)
         values, direct, staged = [], [], []
         for item, source in items:
             if item.type is LoadItemType.BYTE_IO:
                 values.append((item, source))
             elif item.dest_index.fqn not in lent:
                 staged.append(_Staged(item, source))
-            elif _can_fill(target := self._resolve(item), source):
+            elif _can_fill(target := self._resolve(item, lent[item.dest_index.fqn]), source):
                 direct.append((item, source, target))
             else:
                 staged.append(_Staged(item, source, target))
@@ -78,8 +81,10 @@ class Loading:
             self._copies.fence()()
             self._ring.drain()
 
-    def _resolve(self, item: ReadItem) -> torch.Tensor:
-        key, target = item.dest_index.fqn, _tensors.unwrapped(self._planner.resolve_tensor(item))
+    def _resolve(self, item: ReadItem, shard: torch.Tensor | None = None) -> torch.Tensor:
+        if shard is None or shard.shape != item.lengths:
+            shard = self._planner.resolve_tensor(item)
+        key, target = item.dest_index.fqn, _tensors.unwrapped(shard)
         if target.shape != tuple(item.lengths) and (target.numel() or 0 not in item.lengths):
             raise CheckpointError(
                 f"key {key!r}: the plan reads {list(item.lengths)}, but the tensor is "
@@ -93,9 +98,16 @@ class Loading:
     def _read_values(self, values: list[tuple[ReadItem, Source]]) -> None:
         for batch in _batches(values):
             records = self._core.read_records([source.row for _, source in batch])
-            for (item, _), record in zip(batch, records, strict=True):
+            for (item, source), record in zip(batch, records, strict=True):
                 self.bytes += len(record)
-                self._planner.load_bytes(item, io.BytesIO(record))
+                try:
+                    self._planner.load_bytes(item, io.BytesIO(record))
+                except Exception as error:
+                    # A stock record that is no zip has no checksum, so only the planner can tell.
+                    if record.startswith(b"PK") or not self._core.is_stock():
+                        raise
+                    problem = f"its record cannot be decoded ({error!r})"
+                    raise self._core.damage(source.row, problem) from None
 
     def _read_direct(self, direct: list[tuple[ReadItem, Source, torch.Tensor]]) -> None:
         requests = [_request(s.row, item.storage_offsets, target) for item, s, target in direct]
@@ -195,11 +207,7 @@ class Loading:
         ends = _added(item.storage_offsets, item.lengths)
         fits = isinstance(chunk, torch.Tensor) and chunk.dim() == len(ends)
         if not fits or any(end > size for end, size in zip(ends, chunk.shape, strict=True)):
-            raise CorruptCheckpoint(
-                f"key {key!r}: its record is not the chunk that the metadata lists. "
-                "Restore the checkpoint from a copy, or use an earlier one",
-                key=key,
-            )
+            raise self._core.damage(source.row, "its record is not the chunk that is listed")
         return _tensors.narrow(chunk, item.storage_offsets, item.lengths)
 
 

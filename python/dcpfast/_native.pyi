@@ -118,6 +118,10 @@ class Reader:
         """Fill the destinations. Return the rows left out because only torch can decode them."""
 
     def read_records(self, rows: list[int]) -> list[bytes]: ...
+    def is_stock(self) -> bool: ...
+    def damage(self, row: int, problem: str) -> Exception:
+        """The error that blames a row's file and key."""
+
     def finish(self) -> tuple[_Mode, int, int]:
         """Return the mode, the bytes read, and how many records had no checksum."""
 

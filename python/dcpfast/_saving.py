@@ -10,6 +10,8 @@ from torch.distributed.checkpoint.planner import SavePlanner, WriteItem
 
 from . import _native, _ring, _tensors
 from ._devices import Copies, Fence
+from ._layouts import check_layouts
+from ._lending import lent_tensors
 from .errors import CheckpointError
 
 # Small enough that the core starts early, and writes while Python prepares more.
@@ -50,9 +52,12 @@ class Saving:
         self.bytes = 0
 
     def write(self, items: list[WriteItem], planner: SavePlanner) -> None:
-        lent = _tensors.lent_keys(planner)
+        check_layouts(planner)
+        lent = lent_tensors(planner)
         for item in items:
-            key, data = item.index.fqn, planner.resolve_data(item)
+            key = item.index.fqn
+            shard = None if item.tensor_data is None else lent.get(key)
+            data = planner.resolve_data(item) if shard is None else shard
             if item.tensor_data is None and isinstance(data, io.BytesIO):
                 self._add_serialized(key, None, data)
             elif item.tensor_data is not None and isinstance(data, torch.Tensor):

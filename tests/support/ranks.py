@@ -15,6 +15,7 @@ import dcpfast.writer  # noqa: F401
 import torch.distributed as dist
 
 # Imported here, once, and not in every forked rank.
+import torch._dynamo
 import torch.distributed.checkpoint
 import torch.distributed.tensor  # noqa: F401
 

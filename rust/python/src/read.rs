@@ -8,7 +8,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyList;
 
 use crate::checkpoint::Checkpoint;
-use crate::errors::detached;
+use crate::errors::{detached, to_python};
 use crate::memory::{Destination, with_targets};
 use crate::settings::{dims, mode_name};
 
@@ -68,6 +68,16 @@ impl Reader {
 
     fn read_records(&mut self, py: Python<'_>, rows: Vec<usize>) -> PyResult<Vec<Vec<u8>>> {
         detached(py, || self.reader.read_records(&rows))
+    }
+
+    fn is_stock(&self) -> bool {
+        self.checkpoint.manifest.origin.is_none()
+    }
+
+    fn damage(&self, py: Python<'_>, row: usize, problem: &str) -> PyErr {
+        let manifest = &self.checkpoint.manifest;
+        let path = self.checkpoint.file_path(manifest.record(row).file);
+        to_python(py, &Error::corrupt(&path, problem).for_key(&manifest.entry_of(row).key))
     }
 
     fn finish(&mut self, py: Python<'_>) -> PyResult<(&'static str, u64, usize)> {

@@ -1,0 +1,101 @@
+"""Ways to save and load the same bytes. Each save is synced before it returns."""
+
+import mmap
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import safetensors.torch
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.tensor import DTensor
+
+from dcpfast import FastReader, FastWriter
+
+PAGE = 4096
+
+
+def local(tensor):
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def rank():
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def sync(path):
+    descriptor = os.open(path, os.O_RDONLY)
+    os.fsync(descriptor)
+    os.close(descriptor)
+
+
+class Dcp:
+    def __init__(self, writer, reader, planners=(lambda: None, lambda: None), **options):
+        self._writer, self._reader, self._options = writer, reader, options
+        self._save_planner, self._load_planner = planners
+
+    def save(self, state, folder):
+        writer = self._writer(folder, **self._options)
+        dcp.save(state, storage_writer=writer, planner=self._save_planner())
+
+    def load(self, state, folder):
+        dcp.load(state, storage_reader=self._reader(folder), planner=self._load_planner())
+
+
+def stock(threads):
+    return Dcp(dcp.FileSystemWriter, dcp.FileSystemReader, thread_count=threads)
+
+
+def fast(**options):
+    return Dcp(FastWriter, FastReader, **options)
+
+
+class Safetensors:
+    """One file for each rank's shards, with no checksums and no resharding."""
+
+    def save(self, state, folder):
+        file = folder / f"{rank()}.safetensors"
+        safetensors.torch.save_file({k: local(t).contiguous() for k, t in state.items()}, file)
+        sync(file)
+        sync(folder)
+
+    def load(self, state, folder):
+        for key, tensor in safetensors.torch.load_file(folder / f"{rank()}.safetensors").items():
+            local(state[key]).copy_(tensor)
+
+
+class Raw:
+    """The limit: as many bytes, from and to one page-aligned host buffer, a file for each thread."""
+
+    def __init__(self, buffer, threads, request, direct):
+        self._buffer, self._threads, self._request = memoryview(buffer), threads, request
+        self._flags = os.O_DIRECT if direct else 0
+
+    @staticmethod
+    def buffer_for(state):
+        size = sum(local(tensor).nbytes for tensor in state.values())
+        buffer = mmap.mmap(-1, size - size % (16 * PAGE), flags=mmap.MAP_PRIVATE)
+        torch.frombuffer(buffer, dtype=torch.int64).random_()
+        return buffer
+
+    def save(self, state, folder):
+        self._each_file(folder, os.O_WRONLY | os.O_CREAT, os.pwritev, os.fsync)
+        sync(folder)
+
+    def load(self, state, folder):
+        self._each_file(folder, os.O_RDONLY, os.preadv, lambda descriptor: None)
+
+    def _each_file(self, folder, flags, transfer, finish):
+        share = len(self._buffer) // PAGE // self._threads * PAGE
+
+        def run(n):
+            part = self._buffer[n * share : (n + 1) * share]
+            descriptor = os.open(folder / f"{rank()}-{n}.raw", flags | self._flags)
+            done = 0
+            while done < share:
+                done += transfer(descriptor, [part[done : done + self._request]], done)
+            finish(descriptor)
+            os.close(descriptor)
+
+        with ThreadPoolExecutor(self._threads) as pool:
+            list(pool.map(run, range(self._threads)))
