@@ -8,9 +8,8 @@ import safetensors.torch
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from dcpfast import FastLoadPlanner, FastReader, FastSavePlanner, FastWriter
 from torch.distributed.tensor import DTensor
-
-from dcpfast import FastReader, FastWriter
 
 PAGE = 4096
 
@@ -36,18 +35,24 @@ class Dcp:
 
     def save(self, state, folder):
         writer = self._writer(folder, **self._options)
-        dcp.save(state, storage_writer=writer, planner=self._save_planner())
+        dcp.save({"model": state}, storage_writer=writer, planner=self._save_planner())
 
     def load(self, state, folder):
-        dcp.load(state, storage_reader=self._reader(folder), planner=self._load_planner())
+        dcp.load(
+            {"model": state}, storage_reader=self._reader(folder), planner=self._load_planner()
+        )
 
 
 def stock(threads):
     return Dcp(dcp.FileSystemWriter, dcp.FileSystemReader, thread_count=threads)
 
 
-def fast(**options):
-    return Dcp(FastWriter, FastReader, **options)
+def fast():
+    return Dcp(FastWriter, FastReader)
+
+
+def fast_with_planners():
+    return Dcp(FastWriter, FastReader, (FastSavePlanner, FastLoadPlanner))
 
 
 class Safetensors:
@@ -65,7 +70,7 @@ class Safetensors:
 
 
 class Raw:
-    """The limit: as many bytes, from and to one page-aligned host buffer, a file for each thread."""
+    """The limit: as many bytes, from and to one page-aligned buffer, a file for each thread."""
 
     def __init__(self, buffer, threads, request, direct):
         self._buffer, self._threads, self._request = memoryview(buffer), threads, request

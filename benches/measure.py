@@ -1,6 +1,7 @@
 """Time, CPU time and peak memory of one call, over all the ranks of a job."""
 
 import gc
+import mmap
 import multiprocessing
 import os
 import re
@@ -56,6 +57,12 @@ def barrier():
         dist.barrier()
 
 
+def warm_free_memory(size):
+    """A virtual machine hands idle pages back to its host, and whoever touches them next pays."""
+    with mmap.mmap(-1, size + size // 4, flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE):
+        barrier()
+
+
 def evict(folder):
     """Drop a folder's synced files from the page cache."""
     for file in folder.iterdir():
@@ -64,7 +71,7 @@ def evict(folder):
 
 
 def on_ranks(world_size, function, *args):
-    """What `function(*args)` returns on rank 0, in fresh processes. One rank has no process group."""
+    """What `function(*args)` returns on rank 0, in fresh processes. One rank gets no group."""
     fork = multiprocessing.get_context("fork")
     results = fork.SimpleQueue()
     with tempfile.TemporaryDirectory() as folder:

@@ -11,11 +11,10 @@ import contenders
 import torch
 import torch.distributed as dist
 from contenders import Raw, Safetensors, local
-from measure import barrier, evict, measure, on_ranks, print_table, typical
+from dcpfast import _native
+from measure import barrier, evict, measure, on_ranks, print_table, typical, warm_free_memory
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
-
-from dcpfast import _native
 
 CORES = len(os.sched_getaffinity(0))
 # The matrices of one layer of a transformer of width 2,048, in float32: 201 MB.
@@ -39,7 +38,9 @@ def make_state(workload, scale, device):
         turned = workload == "transposed"
         tensor = torch.empty(shape[::-1] if turned else shape, device=device).uniform_()
         tensor = tensor.t() if turned else tensor
-        state[f"layers.{n}.weight"] = DTensor.from_local(tensor, mesh, [Shard(0)]) if mesh else tensor
+        state[f"layers.{n}.weight"] = (
+            DTensor.from_local(tensor, mesh, [Shard(0)]) if mesh else tensor
+        )
     return state
 
 
@@ -49,6 +50,7 @@ def lineup(state, direct, world_size):
     return {
         **{f"raw {n}": Raw(buffer, *how, direct) for n, how in enumerate(raw_settings)},
         "dcpfast": contenders.fast(),
+        "dcpfast, its planners": contenders.fast_with_planners(),
         "stock": contenders.stock(1),
         f"stock, {max(share, 2)} threads": contenders.stock(max(share, 2)),
         "safetensors": Safetensors(),
@@ -58,6 +60,7 @@ def lineup(state, direct, world_size):
 def compete(root, medium, workload, world_size, options):
     """For each contender, the typical cost of its save and of its load. Also the bytes."""
     state = make_state(workload, options.scale, options.device)
+    size = sum(tensor.numel() * tensor.itemsize for tensor in state.values())
     corners = [local(tensor)[-1] for tensor in state.values()]
     expected = [corner.clone() for corner in corners]
     entrants = lineup(state, medium == "disk", world_size)
@@ -67,6 +70,7 @@ def compete(root, medium, workload, world_size, options):
     for _ in range(options.rounds + 1):
         for name, entrant in order.sample(list(entrants.items()), len(entrants)):
             folder.mkdir(exist_ok=True)
+            warm_free_memory(size // world_size)
             costs[name][0].append(measure(lambda e=entrant: e.save(state, folder)))
             evict(folder)
             for corner in corners if not name.startswith("raw") else ():
@@ -81,12 +85,15 @@ def compete(root, medium, workload, world_size, options):
     results = {name: [typical(runs[1:]) for runs in both] for name, both in costs.items()}
     raws = [results.pop(name) for name in list(results) if name.startswith("raw")]
     results = {"raw": [min(each) for each in zip(*raws, strict=True)], **results}
-    return results, sum(tensor.numel() * tensor.itemsize for tensor in state.values())
+    return results, size
 
 
 def report(title, results, size):
     print(f"{title}: {size / 1e6:,.0f} MB\n")
-    header = ["", *(f"{op} {unit}" for op in ("save", "load") for unit in ("s", "x raw", "CPU s", "+MiB"))]
+    header = [
+        "",
+        *(f"{op} {unit}" for op in ("save", "load") for unit in ("s", "x raw", "CPU s", "+MiB")),
+    ]
     rows = [[name] for name in results]
     for row, both in zip(rows, results.values(), strict=True):
         for cost, raw in zip(both, results["raw"], strict=True):

@@ -7,13 +7,12 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from dcpfast import FastWriter
 from support.checkpoints import assert_same, loaded_like, random_bits
 from support.ranks import run_ranks
 from support.sharding import locals_of, sharded, striped
 from torch.distributed.checkpoint import state_dict_saver
 from torch.distributed.device_mesh import init_device_mesh
-
-from dcpfast import FastWriter
 
 WHOLE = random_bits((30, 20))
 

@@ -7,6 +7,7 @@ import shutil
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from dcpfast import CheckpointError, CorruptCheckpoint, FastReader, IncompleteCheckpoint
 from support.checkpoints import (
     WRITERS,
     assert_same,
@@ -23,9 +24,11 @@ from support.checkpoints import (
 )
 from torch.distributed.checkpoint import ChunkStorageMetadata
 
-from dcpfast import CheckpointError, CorruptCheckpoint, FastReader, IncompleteCheckpoint
-
-STATE = {"small": random_bits((2000,)), "large": random_bits((700, 1000), seed=1), "notes": "n" * 9000}
+STATE = {
+    "small": random_bits((2000,)),
+    "large": random_bits((700, 1000), seed=1),
+    "notes": "n" * 9000,
+}
 
 
 @WRITERS
@@ -47,7 +50,9 @@ def test_no_flipped_byte_of_any_file_loads_wrongly(path, writer):
     state = {"t": torch.arange(6.0).view(2, 3), "step": 7}
     save(state, path, writer)
     # A stock .metadata has no checksum, and so is left out.
-    files = [f for f in path.iterdir() if f.suffix == ".distcp" or writer is not dcp.FileSystemWriter]
+    files = [
+        f for f in path.iterdir() if f.suffix == ".distcp" or writer is not dcp.FileSystemWriter
+    ]
     refused = 0
     for file in files:
         for offset in range(0, file.stat().st_size, 3):

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from dcpfast import CorruptCheckpoint, FastWriter, _devices, _ring
 from support.checkpoints import (
     WRITERS,
     assert_same,
@@ -13,8 +14,6 @@ from support.checkpoints import (
     random_bits,
     save,
 )
-
-from dcpfast import CorruptCheckpoint, FastWriter, _devices, _ring
 
 
 class SlowDevice:

@@ -14,6 +14,14 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from dcpfast import (
+    CheckpointError,
+    CheckpointExists,
+    FastReader,
+    FastWriter,
+    IncompleteCheckpoint,
+    NotSupported,
+)
 from support.checkpoints import (
     READERS,
     WRITERS,
@@ -28,15 +36,6 @@ from support.checkpoints import (
     stock_metadata,
 )
 from support.ranks import run_ranks
-
-from dcpfast import (
-    CheckpointError,
-    CheckpointExists,
-    FastReader,
-    FastWriter,
-    IncompleteCheckpoint,
-    NotSupported,
-)
 
 STATE = {"a": random_bits((50, 60), seed=1), "b": random_bits((50, 60), seed=2), "step": 4}
 
@@ -256,7 +255,12 @@ def test_plan_caching_across_saves_and_writers(tmp_path):
     def job(rank):
         for step, writer in enumerate([FastWriter, FastWriter, dcp.FileSystemWriter, FastWriter]):
             state = {f"r{rank}": torch.full((5,), float(step))}
-            save(state, tmp_path / str(step), writer, dcp.DefaultSavePlanner(enable_plan_caching=True))
+            save(
+                state,
+                tmp_path / str(step),
+                writer,
+                dcp.DefaultSavePlanner(enable_plan_caching=True),
+            )
 
     run_ranks(2, job)
     for step in range(4):

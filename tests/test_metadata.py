@@ -16,6 +16,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from dcpfast import CheckpointError, CorruptCheckpoint, FastReader, NotSupported
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.checkpoints import (
@@ -28,8 +29,6 @@ from support.checkpoints import (
     save,
     stock_metadata,
 )
-
-from dcpfast import CheckpointError, CorruptCheckpoint, FastReader, NotSupported
 
 STATE = {"model": {"w": torch.randn(3, 4), "b": torch.ones(2, dtype=torch.int8)}, "step": 3}
 
@@ -164,12 +163,16 @@ def test_unknown_objects_are_inert_and_can_be_written_back(tmp_path, writer):
     assert inert[0].parts[0].name == "inner"
     save(STATE, tmp_path / "second", planner=Annotating(copy.deepcopy(inert)))
     assert stock_metadata(tmp_path / "second").extra == OBJECTS
-    assert b"dcpfast._inert" not in pickletools.optimize((tmp_path / "second/.metadata").read_bytes())
+    assert b"dcpfast._inert" not in pickletools.optimize(
+        (tmp_path / "second/.metadata").read_bytes()
+    )
 
 
 def test_trusted_classes_are_rebuilt(path):
     save(STATE, path, planner=Annotating(OBJECTS))
-    assert FastReader(path, trusted_classes=[Recipe, Color]).read_metadata().extra[:2] == OBJECTS[:2]
+    assert (
+        FastReader(path, trusted_classes=[Recipe, Color]).read_metadata().extra[:2] == OBJECTS[:2]
+    )
 
 
 def test_nothing_is_executed(path):
@@ -194,7 +197,9 @@ class OwnStorageInfo:
 
 def move_files(metadata, to):
     for index, info in metadata.storage_data.items():
-        metadata.storage_data[index] = OwnStorageInfo(to(info.relative_path), info.offset, info.length)
+        metadata.storage_data[index] = OwnStorageInfo(
+            to(info.relative_path), info.offset, info.length
+        )
 
 
 def test_storage_records_are_known_by_their_fields(path):

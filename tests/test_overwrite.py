@@ -11,10 +11,9 @@ import time
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from dcpfast import FastWriter
 from support.checkpoints import WRITERS, assert_same, fails_with, listing, loaded_like, save
 from support.ranks import run_ranks, start_ranks
-
-from dcpfast import FastWriter
 
 
 def generation(number, keys=("r0", "r1")):
@@ -57,7 +56,8 @@ def test_a_kill_at_any_moment_leaves_one_whole_checkpoint(path):
             moments.choice(job.processes).kill()
             time.sleep(0.01)
         assert listing(path) != before
-        assert (found := whole_generation(path)) >= last
+        found = whole_generation(path)
+        assert found >= last
         last = found
 
 

@@ -17,6 +17,7 @@ from .errors import (
 from .tools import clean, convert, diff, inspect, reshard, verify
 
 if TYPE_CHECKING:
+    from .planners import FastLoadPlanner, FastSavePlanner
     from .reader import FastReader
     from .training.loading import load
     from .training.report import LoadReport
@@ -28,7 +29,9 @@ __all__ = [
     "CheckpointError",
     "CheckpointExists",
     "CorruptCheckpoint",
+    "FastLoadPlanner",
     "FastReader",
+    "FastSavePlanner",
     "FastWriter",
     "IncompleteCheckpoint",
     "LoadReport",
@@ -47,7 +50,9 @@ __all__ = [
 
 # These import torch, which takes seconds, so they are imported when first used.
 _LAZY = {
+    "FastLoadPlanner": "planners",
     "FastReader": "reader",
+    "FastSavePlanner": "planners",
     "FastWriter": "writer",
     "LoadReport": "training.report",
     "load": "training.loading",

@@ -9,7 +9,7 @@ from . import _compat
 from ._compat.dtensor import local_tensor
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
-_HOLDERS = (*_PLAIN, _compat.DTensor, _compat.ShardedTensor)
+_HOLDERS = (*_PLAIN, _compat.DTensor, _compat.ShardedTensor, _compat.Boxed)
 _SHARD_ATTRIBUTES = frozenset(
     {"global_offsets", "__get_tensor_shard__", "__create_write_items__", "__create_chunk_list__"}
 )

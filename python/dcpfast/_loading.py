@@ -103,8 +103,9 @@ class Loading:
                 try:
                     self._planner.load_bytes(item, io.BytesIO(record))
                 except Exception as error:
-                    # A stock record that is no zip has no checksum, so only the planner can tell.
-                    if record.startswith(b"PK") or not self._core.is_stock():
+                    # No checksum covers a stock record's zip headers, or one that is no zip.
+                    is_zip = record.startswith(b"PK") and "PytorchStreamReader" not in str(error)
+                    if is_zip or not self._core.is_stock():
                         raise
                     problem = f"its record cannot be decoded ({error!r})"
                     raise self._core.damage(source.row, problem) from None

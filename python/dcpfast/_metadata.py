@@ -1,6 +1,5 @@
 """torch's `Metadata` to and from the core's form of it."""
 
-import collections
 import functools
 import pickle
 from collections.abc import Iterable
@@ -10,50 +9,20 @@ from typing import Any, NoReturn
 import torch
 from torch.distributed.checkpoint.metadata import (
     BytesStorageMetadata,
-    ChunkStorageMetadata,
     Metadata,
-    MetadataIndex,
     StorageMeta,
     TensorProperties,
     TensorStorageMetadata,
 )
 
-from . import _compat, _inert, _native
+from . import _inert, _native
+from ._lazy import Columns, LazyTensor, StorageTable, stored_items, unbuilt_rows
 from ._tensors import short_name
 from .errors import CheckpointError, CorruptCheckpoint
 
 _MEMORY_FORMATS = (torch.contiguous_format, torch.channels_last, torch.preserve_format)
 _TABLES = frozenset({"state_dict_metadata", "storage_data"})
-_ENTRY_FIELDS = frozenset({"properties", "size", "chunks"})
-
-
-class StorageTable(collections.UserDict[MetadataIndex, Any]):
-    """`Metadata.storage_data`, which is built only if something other than the reader wants it."""
-
-    def __init__(self, checkpoint: _native.Checkpoint) -> None:
-        self.checkpoint = checkpoint
-
-    @property
-    def is_untouched(self) -> bool:
-        return "data" not in vars(self)
-
-    @functools.cached_property
-    def data(self) -> dict[MetadataIndex, Any]:  # type: ignore[override]
-        indexes = (
-            MetadataIndex(key, offsets, n) if properties else MetadataIndex(key)
-            for entry, (key, properties, _) in enumerate(self.checkpoint.entries())
-            for n, (offsets, _) in enumerate(self.checkpoint.chunks(entry))
-        )
-        rows = zip(indexes, self.checkpoint.locations(), strict=True)
-        return {index: _compat.storage_info(*place) for index, place in rows if place}
-
-    def copy(self) -> dict[MetadataIndex, Any]:  # type: ignore[override]
-        return dict(self.data)
-
-    __copy__ = copy  # type: ignore[assignment]
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return dict, (), None, None, iter(self.data.items())
+_ENTRY_FIELDS = frozenset({"properties", "size", "chunks", "_rows"})
 
 
 class Unreadable(Metadata):
@@ -78,25 +47,36 @@ def _constant(name: str, kind: type) -> Any:
     return found if isinstance(found, kind) else _inert.inert_class("torch", name)
 
 
+def properties_of(fields: tuple[str, str, bool, int, bool]) -> TensorProperties:
+    dtype, layout, requires_grad, memory_format, pin_memory = fields
+    return TensorProperties(
+        _constant(dtype, torch.dtype),
+        _constant(layout, torch.layout),
+        requires_grad,
+        _MEMORY_FORMATS[memory_format],
+        pin_memory,
+    )
+
+
+def fields_of(p: TensorProperties) -> tuple[str, str, bool, int, bool]:
+    dtype, layout = short_name(p.dtype), short_name(p.layout)
+    memory_format = _MEMORY_FORMATS.index(p.memory_format)
+    return dtype, layout, bool(p.requires_grad), memory_format, bool(p.pin_memory)
+
+
+def entries_of(columns: Columns) -> dict[str, Any]:
+    return {
+        key: BytesStorageMetadata()
+        if fields is None
+        else LazyTensor.of(columns, n, properties_of(fields), torch.Size(shape))
+        for n, (key, fields, shape) in enumerate(columns.table.entries())
+    }
+
+
 def to_torch(checkpoint: _native.Checkpoint, path: Path, trusted: Iterable[Any]) -> Metadata:
-    entries: dict[str, Any] = {}
-    for n, (key, properties, shape) in enumerate(checkpoint.entries()):
-        if properties is None:
-            entries[key] = BytesStorageMetadata()
-            continue
-        dtype, layout, requires_grad, memory_format, pin_memory = properties
-        entries[key] = TensorStorageMetadata(
-            TensorProperties(
-                _constant(dtype, torch.dtype),
-                _constant(layout, torch.layout),
-                requires_grad,
-                _MEMORY_FORMATS[memory_format],
-                pin_memory,
-            ),
-            torch.Size(shape),
-            [ChunkStorageMetadata(torch.Size(at), torch.Size(n)) for at, n in checkpoint.chunks(n)],
-        )
-    metadata = Metadata(entries, storage_data=StorageTable(checkpoint))
+    columns = Columns(checkpoint.table)
+    entries = entries_of(columns)
+    metadata = Metadata(entries, storage_data=StorageTable(columns, checkpoint))
     attributes = checkpoint.attributes()
     try:
         top, per_entry = _inert.loads(attributes, trusted)
@@ -122,16 +102,28 @@ def _without(attributes: dict[str, Any], known: frozenset[str]) -> dict[str, Any
 
 def planned_entries(metadata: Metadata) -> list[Any]:
     def describe(entry: TensorStorageMetadata) -> tuple[Any, ...]:
-        p = entry.properties
-        memory_format = _MEMORY_FORMATS.index(p.memory_format)
-        dtype, layout = short_name(p.dtype), short_name(p.layout)
-        properties = dtype, layout, bool(p.requires_grad), memory_format, bool(p.pin_memory)
-        return properties, entry.size, entry.chunks
+        rows = unbuilt_rows(entry)
+        chunks = list(entry.chunks) if rows is None else (rows[0].table, rows[1])
+        return fields_of(entry.properties), entry.size, chunks
 
     return [
         (key, describe(entry) if isinstance(entry, TensorStorageMetadata) else None)
         for key, entry in metadata.state_dict_metadata.items()
     ]
+
+
+def record_storage(metadata: Metadata, committed: _native.Table, ranks: int) -> None:
+    """Say in the planner's metadata, which every rank gets back, where everything is stored."""
+    entries = metadata.state_dict_metadata.values()
+    lazy = [(n, entry) for n, entry in enumerate(entries) if unbuilt_rows(entry)]
+    if not lazy:
+        # A default planner may cache it for the stock writer, so it gets only torch's classes.
+        metadata.storage_data = dict(stored_items(committed))
+        return
+    columns = Columns(committed, travels=ranks > 1)
+    metadata.storage_data = StorageTable(columns)
+    for n, entry in lazy:
+        vars(entry)["_rows"] = columns, n
 
 
 def pickled_attributes(metadata: Metadata) -> bytes:

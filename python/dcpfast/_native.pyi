@@ -4,7 +4,7 @@ A *row* is one stored thing: a chunk of a tensor, or a non-tensor value.
 """
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias, final
 
 VERSION: str
@@ -28,6 +28,31 @@ are a chunk's elements; without, the owner is the `bytes` of a whole record.
 """
 _Request: TypeAlias = tuple[int, _Dims, int, _Dims, _Dims, int]
 """Row, offsets in its chunk; the destination's address, sizes, strides and element size."""
+
+_Entry: TypeAlias = tuple[str, tuple[_Properties, _Dims, list[Any] | tuple[Table, int]] | None]
+"""A key and, of a tensor, its properties, shape and chunks: as a list, or as a table's entry."""
+_Overlap: TypeAlias = tuple[int, _Dims, int, _Dims, _Dims, _Dims]
+"""A wanted chunk's number and the offsets in it; a stored chunk's number, its offsets and the
+offsets in it; the lengths."""
+
+@final
+class Table:
+    """Keys and their rows, in columns. It pickles packed."""
+
+    def __new__(cls, packed: bytes) -> Table: ...
+    @staticmethod
+    def pack(entries: list[_Entry]) -> bytes: ...
+    def entries(self) -> list[tuple[str, _Properties | None, tuple[int, ...]]]:
+        """Key, properties and shape."""
+
+    def chunks(self, entry: int) -> list[list[tuple[int, ...]]]:
+        """The offsets and sizes of each row of an entry."""
+
+    def locations(self) -> list[_Location | None]: ...
+    def overlaps(self, entry: int, chunks: list[Any]) -> list[_Overlap]: ...
+
+def plan_save(tables: list[bytes], to_lowest_rank: bool) -> tuple[Table, list[bytes]]:
+    """Join the ranks' packed plans. Each rank gets a bit for each of its items, set to write it."""
 
 @final
 class Settings:
@@ -53,13 +78,11 @@ class Destination:
     def check(self) -> None:
         """Raise if it holds a checkpoint that this save may not replace."""
 
-    def commit(
-        self,
-        entries: list[tuple[str, tuple[_Properties, _Dims, Iterable[Any]] | None]],
-        attributes: bytes,
-        reports: list[bytes],
-    ) -> None:
+    def commit(self, entries: list[_Entry], attributes: bytes, reports: list[bytes]) -> Table:
         """Check the ranks' reports against the planned entries, and publish the metadata."""
+
+    def discard(self, reports: list[bytes]) -> None:
+        """Remove the files of a save that will not be committed."""
 
 @final
 class Writer:
@@ -72,8 +95,8 @@ class Writer:
     def wait(self, batch: int) -> None:
         """Wait until the memory of this batch, and of all before it, may be used again."""
 
-    def finish(self) -> tuple[bytes, list[_Location], _Mode, bool]:
-        """Sync. Return the report, each record's place, the mode, and whether syncing works."""
+    def finish(self) -> tuple[bytes, int, _Mode, bool]:
+        """Sync. Return the packed report, the file count, the mode, and whether syncing works."""
 
     def close(self) -> None: ...
 
@@ -91,13 +114,8 @@ class Checkpoint:
     def attributes(self) -> bytes:
         """A pickle of Metadata's other attributes, and those of its entries by key."""
 
-    def entries(self) -> list[tuple[str, _Properties | None, tuple[int, ...]]]:
-        """Key, properties and shape."""
-
-    def chunks(self, entry: int) -> list[list[tuple[int, ...]]]:
-        """The offsets and sizes of each row of an entry."""
-
-    def locations(self) -> list[_Location | None]: ...
+    @property
+    def table(self) -> Table: ...
     def find(self, key: str, offsets: _Dims | None, hint: int | None) -> _Row: ...
     def describe(self, row: int) -> _Row | None: ...
     def broken_keys(self) -> list[str]:

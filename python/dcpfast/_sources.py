@@ -7,7 +7,8 @@ from typing import Any
 
 from torch.distributed.checkpoint.planner import ReadItem
 
-from . import _metadata, _native
+from . import _native
+from ._lazy import StorageTable
 from ._loading import Source
 from .errors import CheckpointError
 
@@ -31,19 +32,23 @@ class Load:
                 self.checkpoint.check_key(key)
 
     def sources_of(self, items: list[ReadItem]) -> list[Source]:
+        items = list(items)
         if items != self._checked[0]:
             self.check_keys(item.storage_index.fqn for item in items)
             sources = self._find(items)
             self.checkpoint.check_files([source.row for source in sources])
-            self._checked = list(items), sources
+            self._checked = items, sources
         return self._checked[1]
 
     def _find(self, items: list[ReadItem]) -> list[Source]:
         table, indexes = self._table, (item.storage_index for item in items)
-        if table is None or (isinstance(table, _metadata.StorageTable) and table.is_untouched):
+        if table is None or (
+            isinstance(table, StorageTable) and table.checkpoint and table.is_untouched
+        ):
             return [Source(*self.checkpoint.find(i.fqn, i.offset, i.index)) for i in indexes]
         # Someone may have edited the table, to rename keys for example, so go by what it says.
-        rows = {place[:3]: row for row, place in enumerate(self.checkpoint.locations()) if place}
+        places = self.checkpoint.table.locations()
+        rows = {place[:3]: row for row, place in enumerate(places) if place}
         sources = []
         for index in indexes:
             info = table.get(index)

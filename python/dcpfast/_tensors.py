@@ -4,10 +4,8 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import torch
-from torch.distributed.checkpoint import DefaultLoadPlanner, DefaultSavePlanner
 
 from . import _compat, _native
 from .errors import CheckpointError
@@ -19,38 +17,10 @@ DTYPES: dict[str, torch.dtype] = {
 }
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
-_HOLDERS_OF_THEIR_SHARDS = (
-    torch.Tensor,
-    torch.nn.Parameter,
-    _compat.DTensor,
-    _compat.ShardedTensor,
-    _compat.Boxed,
-)
-_SAVE_HOOKS = ("resolve_data", "lookup_object", "transform_object")
-_LOAD_HOOKS = ("resolve_tensor", "lookup_tensor", "transform_tensor", "commit_tensor")
-
 
 @functools.cache
 def short_name(constant: torch.dtype | torch.layout) -> str:
     return str(constant).removeprefix("torch.")
-
-
-def inherits(planner: object, base: type, method: str) -> bool:
-    return getattr(getattr(planner, method, None), "__func__", None) is getattr(base, method)
-
-
-def lent_keys(planner: Any) -> set[str]:
-    """The keys for which the planner is known to hand out the state's own memory.
-
-    For any other it may hand out a temporary, or one buffer again and again, which must be done
-    with before the next is asked for.
-    """
-    saving = isinstance(planner, DefaultSavePlanner)
-    base, hooks = (DefaultSavePlanner, _SAVE_HOOKS) if saving else (DefaultLoadPlanner, _LOAD_HOOKS)
-    if not all(inherits(planner, base, hook) for hook in hooks):
-        return set()
-    state = planner.state_dict
-    return {key for key, value in state.items() if type(value) in _HOLDERS_OF_THEIR_SHARDS}
 
 
 def unwrapped(tensor: torch.Tensor) -> torch.Tensor:

@@ -16,6 +16,7 @@ from torch.distributed.checkpoint.storage import StorageReader
 from torch.futures import Future
 
 from . import _compat, _metadata, _native, _options, _repairs
+from ._lazy import StorageTable
 from ._loading import Loading
 from ._options import PathLike
 from ._repairs import Repair
@@ -114,7 +115,7 @@ class FastReader(StorageReader):
         self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any
     ) -> None:
         table = metadata.storage_data
-        if isinstance(table, _metadata.StorageTable):
+        if isinstance(table, StorageTable) and table.checkpoint is not None:
             checkpoint = table.checkpoint
         else:
             checkpoint = self._open() if self._load is None else self._load.checkpoint

@@ -18,22 +18,14 @@ from torch.futures import Future
 
 from . import _compat, _metadata, _native, _options, _rank_local
 from ._options import PathLike
+from ._results import Report, Results, check_whole, count_results
 from ._saving import Saving, write_order
 from ._staging import Stager
-from .errors import CheckpointError, IncompleteCheckpoint, NotSupported
+from .errors import CheckpointError, NotSupported
+from .planners import FastSavePlanner
 from .stats import WriteStats, logger, timed
 
 __all__ = ["FastWriter"]
-
-
-class _Stored(NamedTuple):
-    """A `WriteResult.storage_data`. The results of one rank share one report."""
-
-    relative_path: str
-    offset: int
-    length: int
-    report: tuple[bytes, int]
-    """What the rank wrote, and how many records that is."""
 
 
 class _Save(NamedTuple):
@@ -172,8 +164,8 @@ class FastWriter(StorageWriter, AsyncStager):
         with timed(stats, "write"), contextlib.closing(core):
             saving = Saving(core)
             saving.write(items, planner)
-            written, places, stats.io_mode, synced = core.finish()
-        stats.bytes, stats.files = saving.bytes, len({place[0] for place in places})
+            table, stats.files, stats.io_mode, synced = core.finish()
+        stats.bytes = saving.bytes
         if not synced:
             warnings.warn(
                 "this file system cannot fsync, so a checkpoint may not survive a power cut",
@@ -183,37 +175,27 @@ class FastWriter(StorageWriter, AsyncStager):
         if not save.commits:
             self._end(save)
 
-        report = written, len(items)
-        results: Future[list[WriteResult]] = Future()
-        results.set_result(
-            [
-                WriteResult(item.index, length, _Stored(file, offset, length, report))
-                for item, (file, offset, length, _) in zip(items, places, strict=True)
-            ]
-        )
-        return results
+        results: Any = Results.of(Report(table, len(items)))
+        done: Future[list[WriteResult]] = Future()
+        done.set_result(results if isinstance(planner, FastSavePlanner) else list(results))
+        return done
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
         save = self._current_save()
         with timed(self.stats, "commit"):
-            stored = [result for of_rank in results for result in of_rank]
-            reports = {result.storage_data.report for result in stored}
-            if sum(count for _, count in reports) != len(stored):
-                raise IncompleteCheckpoint(
-                    f"{save.path}: some written items have no result. Nothing was committed",
-                    str(save.path),
-                )
+            counts = count_results(results)
+            reports = [report.table for report in counts]
             vars(metadata)["version"] = "1.0.0"
             metadata.storage_meta = self.storage_meta()
-            save.destination.commit(
-                _metadata.planned_entries(metadata),
-                _metadata.pickled_attributes(metadata),
-                list(dict.fromkeys(result.storage_data.report[0] for result in stored)),
-            )
-            metadata.storage_data = {
-                result.index: _compat.storage_info(*result.storage_data[:3], compressed=False)
-                for result in stored
-            }
+            try:
+                check_whole(counts, save.path)
+                entries = _metadata.planned_entries(metadata)
+                attributes = _metadata.pickled_attributes(metadata)
+            except BaseException:
+                save.destination.discard(reports)
+                raise
+            committed = save.destination.commit(entries, attributes, reports)
+            _metadata.record_storage(metadata, committed, len(results))
         self._end(save)
 
     def _current_save(self) -> _Save:

@@ -12,10 +12,10 @@ from pathlib import Path
 
 import dcpfast.reader
 import dcpfast.writer  # noqa: F401
-import torch.distributed as dist
 
 # Imported here, once, and not in every forked rank.
 import torch._dynamo
+import torch.distributed as dist
 import torch.distributed.checkpoint
 import torch.distributed.tensor  # noqa: F401
 

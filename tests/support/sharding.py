@@ -27,7 +27,9 @@ def striped(whole, rows):
     for start in range(rank * rows, len(whole), world_size * rows):
         stripe = whole[start : start + rows].clone()
         offsets = [start] + [0] * (whole.dim() - 1)
-        shards.append(LocalShard(stripe, ShardMetadata(offsets, [*stripe.shape], f"rank:{rank}/cpu")))
+        shards.append(
+            LocalShard(stripe, ShardMetadata(offsets, [*stripe.shape], f"rank:{rank}/cpu"))
+        )
     return init_from_local_shards(shards, *whole.shape)
 
 

@@ -1,36 +1,32 @@
 """The planners of every training save and load. They are given flat state."""
 
-import dataclasses
 import io
 from typing import Any
 
-from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner, DefaultSavePlanner
-from torch.distributed.checkpoint.metadata import Metadata
-from torch.distributed.checkpoint.planner import ReadItem, SavePlan
+from torch.distributed.checkpoint.metadata import Metadata, StorageMeta
+from torch.distributed.checkpoint.planner import ReadItem
 
+from ..planners import FastLoadPlanner, FastSavePlanner
 from ._trees import Path
 
 
-class SavePlanner(DefaultSavePlanner):
+class SavePlanner(FastSavePlanner):
     """Records each key's path, as flattening would have, for tools that nest the keys again."""
 
     def __init__(self, paths: dict[str, Path]) -> None:
-        super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
-        self._paths = paths
+        super().__init__(enable_plan_caching=False)
+        self.mappings = paths
 
-    def create_local_plan(self) -> SavePlan:
-        return dataclasses.replace(super().create_local_plan(), planner_data=self._paths)
-
-    def create_global_plan(self, all_plans: list[SavePlan]) -> tuple[list[SavePlan], Metadata]:
-        paths = {key: path for plan in all_plans for key, path in plan.planner_data.items()}
-        plans, metadata = super().create_global_plan(
-            [dataclasses.replace(plan, planner_data=None) for plan in all_plans]
-        )
-        metadata.planner_data = paths
-        return plans, metadata
+    def set_up_planner(
+        self,
+        state_dict: dict[str, Any],
+        storage_meta: StorageMeta | None = None,
+        is_coordinator: bool = False,
+    ) -> None:
+        self.state_dict, self.is_coordinator = state_dict, is_coordinator
 
 
-class LoadPlanner(DefaultLoadPlanner):
+class LoadPlanner(FastLoadPlanner):
     """Leaves non-tensor values as their bytes, since the default would run any pickle."""
 
     def __init__(self, targets: dict[str, Any], metadata: Metadata) -> None:

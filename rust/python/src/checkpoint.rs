@@ -4,16 +4,15 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use dcpfast_core::engine::{self, Context, names};
+use dcpfast_core::format::Entry;
 use dcpfast_core::format::metadata::attributes;
-use dcpfast_core::format::{Body, Entry, Manifest};
 use dcpfast_core::geometry::Coverage;
 use dcpfast_core::{Error, ErrorKind};
 use pyo3::prelude::*;
-use pyo3::types::{PyList, PyString, PyTuple};
 
-use crate::commit::PropertyFields;
 use crate::errors::{detached, to_python};
 use crate::settings::{Settings, dims};
+use crate::table::Table;
 
 #[pyclass(frozen, module = "dcpfast._native")]
 pub struct Checkpoint {
@@ -53,34 +52,9 @@ impl Checkpoint {
         })
     }
 
-    fn entries<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyList>> {
-        let describe = |entry: &Entry| {
-            let properties = entry.tensor.as_ref().map(|tensor| -> PropertyFields<&str> {
-                let p = &tensor.properties;
-                (&p.dtype, &p.layout, p.requires_grad, p.memory_format as u64, p.pin_memory)
-            });
-            (&entry.key, properties, PyTuple::new(py, entry.shape())?).into_pyobject(py)
-        };
-        PyList::new(
-            py,
-            self.inner.manifest.entries().iter().map(describe).collect::<PyResult<Vec<_>>>()?,
-        )
-    }
-
-    fn chunks<'py>(
-        &self,
-        py: Python<'py>,
-        entry: usize,
-    ) -> PyResult<Vec<[Bound<'py, PyTuple>; 2]>> {
-        let manifest = &self.inner.manifest;
-        let regions = manifest.entries().get(entry).into_iter().flat_map(|e| manifest.regions(e));
-        regions
-            .map(|(_, r)| Ok([PyTuple::new(py, r.offsets)?, PyTuple::new(py, r.sizes)?]))
-            .collect()
-    }
-
-    fn locations<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyList>> {
-        locations(py, &self.inner.manifest)
+    #[getter]
+    fn table(&self) -> Table {
+        Table::of(self.inner.clone())
     }
 
     fn find(
@@ -122,14 +96,4 @@ impl Checkpoint {
     fn check_files(&self, py: Python<'_>, rows: Vec<usize>) -> PyResult<()> {
         detached(py, || self.inner.check_files(&self.context, &rows))
     }
-}
-
-/// For each row: its file, offset, length and whether it is compressed; `None` if it is absent.
-pub fn locations<'py>(py: Python<'py>, manifest: &Manifest) -> PyResult<Bound<'py, PyList>> {
-    let names: Vec<_> = manifest.files().iter().map(|file| PyString::new(py, &file.name)).collect();
-    let locations = manifest.records().iter().map(|record| {
-        let name = names.get(record.file as usize).filter(|_| record.body != Body::Absent)?;
-        Some((name, record.offset, record.length, record.body == Body::StockZstd))
-    });
-    PyList::new(py, locations)
 }

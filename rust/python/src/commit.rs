@@ -4,20 +4,14 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use dcpfast_core::engine::{self, CommitOptions, Context};
-use dcpfast_core::format::{
-    Manifest, MemoryFormat, Origin, Parsed, Properties, TensorInfo, metadata,
-};
-use dcpfast_core::geometry::Region;
+use dcpfast_core::format::{Manifest, Origin, metadata};
 use dcpfast_core::{Error, VERSION};
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 
-use crate::errors::{detached, to_python};
-use crate::settings::{Settings, dims};
-
-/// dtype, layout, `requires_grad`, memory format and `pin_memory`.
-pub type PropertyFields<Text> = (Text, Text, bool, u64, bool);
-type PlannedTensor<'py> = (PropertyFields<String>, Bound<'py, PyAny>, Bound<'py, PyAny>);
+use crate::errors::detached;
+use crate::settings::Settings;
+use crate::table::{Table, manifest_of};
 
 #[pyclass(frozen, module = "dcpfast._native")]
 pub struct Destination {
@@ -60,49 +54,37 @@ impl Destination {
     fn commit(
         &self,
         py: Python<'_>,
-        entries: Vec<(String, Option<PlannedTensor<'_>>)>,
+        entries: &Bound<'_, PyAny>,
         attributes: Vec<u8>,
         reports: Vec<PyBackedBytes>,
-    ) -> PyResult<()> {
-        let mut plan = Manifest::default();
+    ) -> PyResult<Table> {
+        let mut plan = manifest_of(entries)?;
         plan.attributes = attributes;
-        for (key, tensor) in entries {
-            self.add_entry(py, &mut plan, key, tensor)?;
-        }
         detached(py, || {
-            let reports = reports.iter().map(|report| metadata::decode_index(report));
-            let reports = reports.collect::<Parsed<Vec<_>>>();
-            let reports = reports.map_err(|cause| Error::invalid(&self.directory, cause))?;
-            engine::commit(&self.context, &self.directory, plan, &reports, &self.options).map(drop)
+            let reports = self.unpack(&reports)?;
+            let mut committed =
+                engine::commit(&self.context, &self.directory, plan, &reports, &self.options)?;
+            committed.attributes = Vec::new();
+            Ok(Table::new(committed))
+        })
+    }
+
+    fn discard(&self, py: Python<'_>, reports: Vec<PyBackedBytes>) -> PyResult<()> {
+        detached(py, || {
+            let reports = self.unpack(&reports)?;
+            for file in reports.iter().flat_map(Manifest::files) {
+                let _ = self.context.storage.remove(&self.directory.join(&file.name));
+            }
+            Ok(())
         })
     }
 }
 
 impl Destination {
-    fn add_entry(
-        &self,
-        py: Python<'_>,
-        plan: &mut Manifest,
-        key: String,
-        tensor: Option<PlannedTensor<'_>>,
-    ) -> PyResult<()> {
-        let refuse = |cause| to_python(py, &Error::invalid(&self.directory, cause));
-        let Some(((dtype, layout, requires_grad, memory_format, pin_memory), shape, chunks)) =
-            tensor
-        else {
-            plan.add_entry(key, None).map_err(refuse)?;
-            return plan.add_row(Region::POINT).map(drop).map_err(refuse);
+    fn unpack(&self, reports: &[PyBackedBytes]) -> dcpfast_core::Result<Vec<Manifest>> {
+        let unpack = |report: &PyBackedBytes| {
+            metadata::unpack(report).map_err(|cause| Error::invalid(&self.directory, cause))
         };
-        let memory_format = MemoryFormat::from_code(memory_format).unwrap_or_default();
-        let properties = Properties { dtype, layout, requires_grad, memory_format, pin_memory };
-        plan.add_entry(key, Some(TensorInfo { properties, shape: dims(&shape)? }))
-            .map_err(refuse)?;
-        for chunk in chunks.try_iter()? {
-            let chunk = chunk?;
-            let offsets = dims(&chunk.getattr(pyo3::intern!(py, "offsets"))?)?;
-            let sizes = dims(&chunk.getattr(pyo3::intern!(py, "sizes"))?)?;
-            plan.add_row(Region { offsets: &offsets, sizes: &sizes }).map_err(refuse)?;
-        }
-        Ok(())
+        reports.iter().map(unpack).collect()
     }
 }

@@ -4,8 +4,10 @@ mod checkpoint;
 mod commit;
 mod errors;
 mod memory;
+mod plan;
 mod read;
 mod settings;
+mod table;
 mod tools;
 mod write;
 
@@ -21,9 +23,13 @@ mod _native {
     #[pymodule_export]
     use crate::commit::Destination;
     #[pymodule_export]
+    use crate::plan::plan_save;
+    #[pymodule_export]
     use crate::read::Reader;
     #[pymodule_export]
     use crate::settings::Settings;
+    #[pymodule_export]
+    use crate::table::Table;
     #[pymodule_export]
     use crate::tools::{clean, convert, diff, inspect, run_command, verify};
     #[pymodule_export]

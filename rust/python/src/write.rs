@@ -8,9 +8,8 @@ use dcpfast_core::format::{DType, metadata};
 use dcpfast_core::geometry::{Dims, Region};
 use dcpfast_core::{Error, Result};
 use pyo3::prelude::*;
-use pyo3::types::{PyBytes, PyList, PyTuple};
+use pyo3::types::{PyBytes, PyList};
 
-use crate::checkpoint::locations;
 use crate::commit::Destination;
 use crate::errors::detached;
 use crate::memory::Loan;
@@ -98,13 +97,14 @@ impl Writer {
         Ok(())
     }
 
-    fn finish<'py>(&mut self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
+    fn finish(&mut self, py: Python<'_>) -> PyResult<(Vec<u8>, usize, &'static str, bool)> {
         let writer = self.writer.take();
-        let (report, stats) = detached(py, || writer.ok_or_else(closed)?.finish())?;
-        let mut bytes = Vec::new();
-        metadata::encode_index(&report, &mut bytes);
-        let (bytes, locations) = (PyBytes::new(py, &bytes), locations(py, &report)?);
-        (bytes, locations, mode_name(stats.mode), stats.sync_supported).into_pyobject(py)
+        detached(py, || {
+            let (report, stats) = writer.ok_or_else(closed)?.finish()?;
+            let packed =
+                metadata::pack(&report).map_err(|cause| Error::invalid(Path::new(""), cause))?;
+            Ok((packed, report.files().len(), mode_name(stats.mode), stats.sync_supported))
+        })
     }
 
     fn close(&mut self, py: Python<'_>) {

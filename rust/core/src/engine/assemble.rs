@@ -12,18 +12,22 @@ const FIX_THE_PLAN: &str = "Nothing was committed. Check that every rank saves i
 /// Fills in where each planned row is stored, and refuses a save that leaves any out.
 pub(super) fn assemble(plan: &mut Manifest, reports: &[Manifest], directory: &Path) -> Result<()> {
     let mut retyped = vec![false; plan.entries().len()];
+    // Planners list chunks in the order of the ranks, so each is likely to follow the last.
+    let mut placed_so_far = vec![0; plan.entries().len()];
     for report in reports {
         let first_file = plan.add_files_of(report);
+        let mut expected = 0;
         for written in report.entries() {
             let refuse = |problem: &str| {
                 Error::invalid(directory, problem).for_key(&written.key).advise(FIX_THE_PLAN)
             };
-            let position = plan.position(&written.key);
+            let position = plan.position_near(written.key.as_bytes(), &mut expected);
             let position = position.ok_or_else(|| refuse("it was written but not planned"))?;
             settle_dtype(plan, position, written, &mut retyped[position]).map_err(refuse)?;
             for (written_row, region) in report.regions(written) {
                 let planned = &plan.entries()[position];
-                let row = plan.find_row(planned, region.offsets, None);
+                let row = plan.find_row(planned, region.offsets, Some(placed_so_far[position]));
+                placed_so_far[position] += 1;
                 let row = row.filter(|&row| plan.region(planned, row) == region);
                 let row = match row {
                     None if region.is_empty() => continue,

@@ -1,14 +1,20 @@
 //! An opened checkpoint, and the checks that come before any tensor is touched.
 
-use std::io;
+use std::io::{self, IoSliceMut};
 use std::path::{Path, PathBuf};
+use std::sync::Mutex;
 
+use super::context::lock;
 use super::{Context, names, rank_local};
 use crate::error::IoContext;
-use crate::format::{Body, Entry, Manifest, checksum, metadata};
+use crate::format::{Body, Entry, Manifest, TensorInfo, checksum, metadata};
 use crate::geometry::{Coverage, volume};
+use crate::memory::Scratch;
 use crate::storage::{Access, DataFile};
 use crate::{Error, Result};
+
+/// A large metadata file is read in pieces of this size, in parallel.
+const PIECE: usize = 8 << 20;
 
 const REPLACED: &str = "If another job has just saved to this path, load again. \
     Otherwise finish copying the checkpoint, or gather it from every node";
@@ -97,21 +103,29 @@ pub(super) fn missing(path: &Path) -> Error {
 }
 
 pub(super) fn check_coverage(manifest: &Manifest, entry: &Entry, directory: &Path) -> Result<()> {
-    let error = match manifest.coverage(entry) {
-        Coverage::Exact => return Ok(()),
-        Coverage::Short { .. } if entry.tensor.is_none() => {
+    let checked = check_tiling(manifest.coverage(entry), entry.tensor.as_ref(), directory);
+    checked.map_err(|error| error.for_key(&entry.key))
+}
+
+pub(super) fn check_tiling(
+    coverage: Coverage,
+    tensor: Option<&TensorInfo>,
+    directory: &Path,
+) -> Result<()> {
+    Err(match (coverage, tensor) {
+        (Coverage::Exact, _) => return Ok(()),
+        (Coverage::Short { .. }, None) => {
             Error::incomplete(directory, "its value is stored nowhere")
         }
-        Coverage::Short { missing } => {
-            let (shape, all) = (entry.shape(), volume(entry.shape()).unwrap_or(0));
+        (Coverage::Short { missing }, Some(TensorInfo { shape, .. })) => {
+            let all = volume(shape).unwrap_or(0);
             let problem = format!("no chunk holds {missing} of the {all} elements of {shape:?}");
             Error::incomplete(directory, problem)
         }
-        Coverage::Tangled => {
+        (Coverage::Tangled, _) => {
             Error::corrupt(directory, "its chunks overlap, or lie outside the tensor")
         }
-    };
-    Err(error.for_key(&entry.key))
+    })
 }
 
 /// One metadata file and a CRC that identifies it; `None` if there is no such file.
@@ -127,8 +141,17 @@ pub(crate) fn read_part(
     };
     let len = file.size()?;
     metadata::check_len(len).map_err(|cause| Error::format(&path, cause))?;
-    let bytes = file.read_vec(0, len)?;
-    let manifest = metadata::decode(&bytes).map_err(|cause| Error::format(&path, cause))?;
+    // Huge pages spare a large file tens of thousands of page faults.
+    let mut buffer = Scratch::default();
+    let bytes = buffer.get(len as usize).during("hold it in memory", &path)?;
+    let pieces: Vec<_> =
+        bytes.chunks_mut(PIECE).map(Mutex::new).zip((0..).step_by(PIECE)).collect();
+    context.for_each(&pieces, |&(ref piece, at)| {
+        let piece = &mut **lock(piece);
+        let end = at + piece.len() as u64;
+        file.read_to(&mut [IoSliceMut::new(piece)], at, end)
+    })?;
+    let manifest = metadata::decode(bytes).map_err(|cause| Error::format(&path, cause))?;
     let fingerprint = match (&manifest.origin, bytes.last_chunk()) {
         (Some(origin), _) if origin.rank != rank => {
             let problem = format!("it was saved as {}, and renamed", names::metadata(origin.rank));
@@ -136,7 +159,7 @@ pub(crate) fn read_part(
         }
         // Ours ends in its own CRC, which makes the CRC of the whole file a constant.
         (Some(_), Some(&crc)) => u32::from_le_bytes(crc),
-        _ => checksum::crc(&bytes),
+        _ => checksum::crc(bytes),
     };
     Ok(Some((manifest, fingerprint)))
 }

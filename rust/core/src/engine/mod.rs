@@ -6,6 +6,7 @@ mod checkpoint;
 mod commit;
 mod context;
 pub mod names;
+mod planning;
 mod rank_local;
 mod read;
 #[cfg(test)]
@@ -17,5 +18,6 @@ pub(crate) use checkpoint::read_part;
 pub use commit::{CommitOptions, check_destination, commit};
 pub(crate) use commit::{sync_ancestors, sync_directory};
 pub use context::Context;
+pub use planning::{GlobalPlan, Planner};
 pub use read::{ReadStats, Reader, Request};
 pub use write::{Content, FileId, FilePlan, Item, Piece, RankWriter, WriteStats, Writer};

@@ -183,15 +183,17 @@ impl Manifest {
                 entry.key
             ));
         }
-        check_dims(&entry.key, region.sizes)?;
+        // A chunk that is no larger than its tensor is within the limits.
+        if region.sizes.iter().zip(entry.shape()).any(|(size, dim)| size > dim) {
+            check_dims(&entry.key, region.sizes)?;
+        }
         if region.offsets.iter().any(|&offset| offset > i64::MAX as u64) {
             return Err(malformed!("a chunk of {:?} has an impossible offset", entry.key));
         }
         reserve(&mut self.coordinates, 2 * dims)?;
         reserve(&mut self.records, 1)?;
         reserve(&mut self.block_spans, 1)?;
-        self.coordinates.extend_from_slice(region.offsets);
-        self.coordinates.extend_from_slice(region.sizes);
+        self.coordinates.extend(region.offsets.iter().chain(region.sizes));
         self.records.push(Record::default());
         self.block_spans.push((0, 0));
         self.by_offsets.take();
@@ -207,12 +209,15 @@ impl Manifest {
         if size.zip(end).is_none_or(|(size, end)| end > size) {
             return Err(malformed!("{:?} lies outside its file", self.entry_of(row).key));
         }
+        self.records[row] = record;
+        if matches!(record.body, Body::Stock | Body::StockZstd) {
+            return Ok(());
+        }
         let start = self.blocks.len();
         let end = u32::try_from(start + blocks.len());
         let end = end.map_err(|_| unsupported!("it holds more than the limit of 1 PiB"))?;
         self.blocks.extend_from_slice(blocks);
         self.block_spans[row] = (start as u32, end);
-        self.records[row] = record;
         Ok(())
     }
 
@@ -285,6 +290,15 @@ impl Manifest {
         self.by_key().get(key).copied()
     }
 
+    /// [`Self::position`] for keys that mostly come in order. `next` follows the last one found.
+    pub fn position_near(&self, key: &[u8], next: &mut usize) -> Option<usize> {
+        let guess =
+            self.entries.get(*next).filter(|entry| entry.key.as_bytes() == key).map(|_| *next);
+        guess
+            .or_else(|| self.position(str::from_utf8(key).ok()?))
+            .inspect(|position| *next = position + 1)
+    }
+
     pub fn find(&self, key: &str) -> Option<&Entry> {
         Some(&self.entries[self.position(key)?])
     }
@@ -308,10 +322,15 @@ impl Manifest {
 
     /// The row that starts at `offsets`, as torch's `MetadataIndex` names it: `hint` is its likely
     /// place among the entry's rows. An empty chunk may share its offsets with a real one.
+    #[inline]
     pub fn find_row(&self, entry: &Entry, offsets: &[u64], hint: Option<usize>) -> Option<usize> {
         let sort_key = |row: usize| self.sort_key(entry, row);
+        let is_real_match = |&row: &usize| {
+            let region = self.region(entry, row);
+            region.offsets.iter().eq(offsets) && region.sizes.iter().all(|&size| size > 0)
+        };
         let hinted = hint.and_then(|hint| entry.rows.clone().nth(hint));
-        hinted.filter(|&row| sort_key(row) == (offsets, false)).or_else(|| {
+        hinted.filter(is_real_match).or_else(|| {
             let sorted = &self.by_offsets.get_or_init(|| self.sort_rows())[entry.rows.clone()];
             let first = sorted.partition_point(|&row| sort_key(row).0 < offsets);
             sorted.get(first).copied().filter(|&row| sort_key(row).0 == offsets)

@@ -1,9 +1,11 @@
 //! Boxes of n-dimensional arrays: how they overlap, tile and lie in memory. No I/O.
 
 mod coverage;
+mod overlap;
 mod strided;
 
 pub use coverage::{Coverage, coverage};
+pub use overlap::overlaps;
 pub use strided::{Run, StridedCopy};
 
 /// torch's own limit.

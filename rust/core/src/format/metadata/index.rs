@@ -10,6 +10,8 @@ use crate::geometry::{Dims, Region};
 const NO_RANK: u32 = u32::MAX;
 /// In the column of payload offsets. A real payload comes after a zip header.
 const OPAQUE: u32 = 0;
+/// In the column of files.
+const ABSENT: u32 = u32::MAX;
 const REQUIRES_GRAD: u8 = 1;
 const PIN_MEMORY: u8 = 2;
 const MEMORY_FORMAT_SHIFT: u8 = 2;
@@ -23,7 +25,7 @@ pub(super) fn check_complete(manifest: &Manifest) -> Parsed<()> {
     }
 }
 
-/// Appends the index of a manifest, all of whose rows dcpfast wrote.
+/// Appends the index of a manifest whose rows are ours, or in a plan, absent.
 pub fn encode(manifest: &Manifest, out: &mut Vec<u8>) {
     let (files, entries, records) = (manifest.files(), manifest.entries(), manifest.records());
     let origin = manifest.origin.clone().unwrap_or_default();
@@ -46,13 +48,17 @@ pub fn encode(manifest: &Manifest, out: &mut Vec<u8>) {
     column(out, entries.iter().flat_map(|entry| entry.shape()).map(|dim| dim.to_le_bytes()));
     column(out, entries.iter().map(|entry| (entry.rows.len() as u32).to_le_bytes()));
     column(out, manifest.coordinates().iter().map(|coordinate| coordinate.to_le_bytes()));
-    column(out, records.iter().map(|record| record.file.to_le_bytes()));
+    column(out, records.iter().map(|record| file_of(record).to_le_bytes()));
     column(out, records.iter().map(|record| record.offset.to_le_bytes()));
     column(out, records.iter().map(|record| record.length.to_le_bytes()));
     column(out, frames.clone().map(|(payload_at, _)| payload_at.to_le_bytes()));
     column(out, frames.map(|(_, frame_crc)| frame_crc.to_le_bytes()));
     column(out, (0..records.len()).flat_map(|row| manifest.blocks(row)).map(|b| b.to_le_bytes()));
     column(out, [&manifest.attributes]);
+}
+
+fn file_of(record: &Record) -> u32 {
+    if record.body == Body::Absent { ABSENT } else { record.file }
 }
 
 fn flags(properties: &Properties) -> u8 {
@@ -183,6 +189,9 @@ fn decode_entry(columns: &mut Columns, manifest: &mut Manifest) -> Parsed<()> {
                 payload_at => Body::Dense { payload_at, frame_crc },
             },
         };
+        if record.file == ABSENT {
+            continue;
+        }
         let entry = &manifest.entries()[manifest.entries().len() - 1];
         let count = manifest.block_count(entry, row, record);
         let count = count.ok_or_else(|| malformed!("{:?} does not fit its record", entry.key))?;

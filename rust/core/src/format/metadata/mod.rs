@@ -2,6 +2,7 @@
 
 pub mod attributes;
 mod index;
+mod packed;
 mod stock_read;
 mod stock_write;
 #[cfg(test)]
@@ -10,7 +11,7 @@ mod tests;
 use super::cursor::Cursor;
 use super::{Manifest, Parsed, checksum, malformed, pickle, unsupported};
 
-pub use index::{decode as decode_index, encode as encode_index};
+pub use packed::{pack, unpack};
 
 pub const FORMAT_VERSION: u32 = 1;
 pub const MAX_LEN: u64 = u32::MAX as u64;
@@ -46,7 +47,7 @@ pub fn decode(bytes: &[u8]) -> Parsed<Manifest> {
     let manifest = match find_index(bytes)? {
         Some(index) => index::decode(index)?,
         None => {
-            let pickle = pickle::parse(bytes)?;
+            let pickle = pickle::parse_with_flat(bytes, stock_read::PER_CHUNK_CLASSES)?;
             if pickle.len != bytes.len() {
                 return Err(malformed!("what follows its pickle is cut short or damaged"));
             }

@@ -6,6 +6,7 @@
 
 use std::collections::HashMap;
 
+use super::flat::Field;
 use super::graph::{Construction, Graph, Object, Value, View};
 use super::opcode::*;
 use super::pickler::{Memo, Pickler};
@@ -63,6 +64,7 @@ impl<'g> Copier<'g> {
                 extent
             }
             None if depth > MAX_DEPTH => return Err(too_deep()),
+            None if matches!(value, Value::Flat(_)) => self.flat(value, out, depth)?,
             None => self.fresh(value, out, depth)?,
         };
         if depth + extent.height > MAX_DEPTH {
@@ -152,6 +154,30 @@ impl<'g> Copier<'g> {
         self.parts(&[device, len], out.text(&new_key), depth, extent)?;
         out.ops(&[TUPLE]);
         Ok(())
+    }
+
+    /// Nothing refers to a flat object or to a part of one, so none of it is remembered.
+    fn flat(&mut self, value: Value, out: &mut Pickler, depth: usize) -> Parsed<Extent> {
+        let (mut fields, mut extent) = (Vec::new(), LEAF);
+        let class = self.graph.flat(value, |name, field| fields.push((name, field)));
+        self.parts(class.as_slice(), out, depth, &mut extent)?;
+        out.ops(&[EMPTY_TUPLE, NEWOBJ, EMPTY_DICT, MARK]);
+        for (name, field) in fields {
+            self.parts(&[name], out, depth, &mut extent)?;
+            if let Field::Value(part) | Field::Call(part, _) = field {
+                self.parts(&[part], out, depth, &mut extent)?;
+            }
+            match field {
+                Field::Value(_) => &mut *out,
+                Field::Unsigned(number) => out.int(number as i64),
+                Field::Text(text) => out.counted(BINUNICODE, text),
+                Field::Call(_, numbers) => {
+                    out.dims(&numbers.collect::<Vec<_>>()).ops(&[TUPLE1, REDUCE])
+                }
+            };
+        }
+        out.ops(&[SETITEMS, BUILD]);
+        Ok(extent)
     }
 
     fn stand_in(&self, value: Value) -> Option<View<'g>> {

@@ -1,5 +1,7 @@
 //! The values of one pickle, in two flat arenas. Strings stay in the input.
 
+use super::flat::{self, Field};
+use super::slots::Slots;
 use crate::format::{Parsed, malformed, reserve, unsupported};
 use crate::geometry::{Dims, MAX_DIMS};
 
@@ -13,6 +15,8 @@ pub enum Value {
     Bool(bool),
     Int(i32),
     Node(u32),
+    /// An object that starts here in the input. Only [`Graph::flat`] and `Copier` know it.
+    Flat(u32),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -115,11 +119,19 @@ pub struct Graph<'a> {
     input: &'a [u8],
     nodes: Vec<Node>,
     items: Vec<Value>,
+    pub(super) memo: Slots,
 }
 
 impl<'a> Graph<'a> {
-    pub(super) fn new(input: &'a [u8]) -> Self {
-        Self { input, nodes: Vec::new(), items: Vec::new() }
+    pub(super) fn new(input: &'a [u8]) -> Parsed<Self> {
+        Ok(Self { input, nodes: Vec::new(), items: Vec::new(), memo: Slots::for_input(input)? })
+    }
+
+    /// Visits the names and the values of a flat object's fields, and returns its class.
+    #[inline(always)]
+    pub fn flat(&self, value: Value, visit: impl FnMut(Value, Field<'a>)) -> Option<Value> {
+        let Value::Flat(start) = value else { return None };
+        Some(flat::read(self.input.get(start as usize..)?, &self.memo, visit)?.class)
     }
 
     #[inline]
@@ -182,7 +194,10 @@ impl<'a> Graph<'a> {
             return Err(malformed!("the pickle adds the wrong kind of items to a container"));
         }
         let (old, len) = (items.start as usize, items.len as usize);
-        if len + new.len() > capacity as usize {
+        if len > 0 && old + len == self.items.len() {
+            // Nothing lies behind it, so it grows where it is.
+            capacity = len as u32 + self.add_items(new)?.len;
+        } else if len + new.len() > capacity as usize {
             let room = (len + new.len()).max(2 * len);
             items.start = grow(&mut self.items, room)?;
             capacity = room as u32;
@@ -209,7 +224,7 @@ impl<'a> Graph<'a> {
         let node = match value {
             Value::Bool(flag) => return View::Bool(flag),
             Value::Int(int) => return View::Int(int.into()),
-            Value::None | Value::Node(_) => self.node(value),
+            Value::None | Value::Node(_) | Value::Flat(_) => self.node(value),
         };
         let Some(node) = node else { return View::None };
         match node {

@@ -2,14 +2,17 @@
 //! an object is kept as the recipe that would build it, and can be written back as it came.
 
 mod copy;
+mod flat;
 mod graph;
 pub(super) mod opcode;
 mod parse;
 mod pickler;
+mod slots;
 #[cfg(test)]
 mod tests;
 
 pub use copy::{Copier, MAX_DEPTH};
+pub use flat::Field;
 pub use graph::{Construction, Graph, Object, Value, View};
-pub use parse::{Pickle, parse};
+pub use parse::{Pickle, parse, parse_with_flat};
 pub use pickler::{Memo, Pickler};

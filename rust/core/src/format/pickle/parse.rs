@@ -1,9 +1,10 @@
 //! The pickle machine: one loop over the opcodes, with no recursion.
 
+use super::flat;
 use super::graph::{Construction, Container, Graph, Node, Span, Value};
 use super::opcode::*;
 use crate::format::cursor::Cursor;
-use crate::format::{FormatError, Parsed, malformed, reserve, unsupported};
+use crate::format::{FormatError, Parsed, malformed, unsupported};
 
 /// Python flushes lists and dicts every 1,000 items, so only a huge tuple comes near this.
 const MAX_STACK: usize = 1 << 22;
@@ -19,6 +20,11 @@ pub struct Pickle<'a> {
 
 /// Parses the pickle at the start of `input`.
 pub fn parse(input: &[u8]) -> Parsed<Pickle<'_>> {
+    parse_with_flat(input, &[])
+}
+
+/// The same, but objects of the classes with these names may be left as [`Value::Flat`].
+pub fn parse_with_flat<'a>(input: &'a [u8], flat_classes: &'a [&'a str]) -> Parsed<Pickle<'a>> {
     if u32::try_from(input.len()).is_err() {
         return Err(unsupported!("the pickle is larger than the limit of 4 GiB"));
     }
@@ -26,22 +32,27 @@ pub fn parse(input: &[u8]) -> Parsed<Pickle<'_>> {
         return Err(malformed!("it is not a pickle of protocol 2 to 5"));
     }
     let mut machine = Machine {
+        whole: input,
         input: Cursor::new(input),
-        graph: Graph::new(input),
+        graph: Graph::new(input)?,
         stack: Vec::new(),
         marks: Vec::new(),
-        memo: Vec::new(),
+        flat_classes,
+        recent_flat_classes: [None; 2],
     };
     let root = machine.run()?;
     Ok(Pickle { graph: machine.graph, root, len: machine.input.position() })
 }
 
 struct Machine<'a> {
+    whole: &'a [u8],
     input: Cursor<'a>,
     graph: Graph<'a>,
     stack: Vec<Value>,
     marks: Vec<usize>,
-    memo: Vec<Value>,
+    flat_classes: &'a [&'a str],
+    /// The keys and the values of a dict take turns.
+    recent_flat_classes: [Option<Value>; 2],
 }
 
 impl Machine<'_> {
@@ -56,7 +67,7 @@ impl Machine<'_> {
                 MARK => return Err(super::copy::too_deep()),
                 POP => drop(self.pop()?),
                 POP_MARK => self.pop_mark().map(|start| self.stack.truncate(start))?,
-                MEMOIZE => self.put(self.memo.len())?,
+                MEMOIZE => self.put(self.graph.memo.len())?,
                 BINPUT => self.input.u8().and_then(|slot| self.put(slot.into()))?,
                 LONG_BINPUT => self.input.u32().and_then(|slot| self.put(slot as usize))?,
                 APPEND => self.extend(Container::List, self.last(1)?)?,
@@ -91,8 +102,8 @@ impl Machine<'_> {
             BININT1 => return Ok(Value::Int(self.input.u8()?.into())),
             BININT2 => return Ok(Value::Int(self.input.u16()?.into())),
             BININT => return Ok(Value::Int(i32::from_le_bytes(self.input.array()?))),
-            BINGET => return self.input.u8().and_then(|slot| self.get(slot.into())),
-            LONG_BINGET => return self.input.u32().and_then(|slot| self.get(slot as usize)),
+            BINGET => return self.input.u8().and_then(|slot| self.get(slot.into(), 2)),
+            LONG_BINGET => return self.input.u32().and_then(|slot| self.get(slot as usize, 5)),
             EMPTY_LIST => return self.graph.add_container(Container::List),
             EMPTY_DICT => return self.graph.add_container(Container::Dict),
             EMPTY_SET => return self.graph.add_container(Container::Set),
@@ -187,20 +198,33 @@ impl Machine<'_> {
     /// Python numbers the slots of its memo in order.
     #[inline]
     fn put(&mut self, slot: usize) -> Parsed<()> {
-        if slot != self.memo.len() {
+        if slot != self.graph.memo.len() {
             return Err(malformed!("the pickle fills its memo out of order"));
         }
-        reserve(&mut self.memo, 1)?;
-        self.memo.push(self.top()?);
-        Ok(())
+        self.graph.memo.push(self.top()?)
     }
 
     #[inline]
-    fn get(&self, slot: usize) -> Parsed<Value> {
-        self.memo
-            .get(slot)
-            .copied()
-            .ok_or_else(|| malformed!("the pickle reads an empty memo slot"))
+    fn get(&mut self, slot: usize, width: usize) -> Parsed<Value> {
+        let value = self.graph.memo.get(slot);
+        let value = value.ok_or_else(|| malformed!("the pickle reads an empty memo slot"))?;
+        Ok(self.flat_object(value, width).unwrap_or(value))
+    }
+
+    /// Passes over a flat object, if one starts with the reference of `width` bytes just read.
+    #[inline]
+    fn flat_object(&mut self, class: Value, width: usize) -> Option<Value> {
+        self.input.rest().strip_prefix(&flat::OPENING)?;
+        if !self.recent_flat_classes.contains(&Some(class)) {
+            let (_, name) = self.graph.global(class)?;
+            self.flat_classes.contains(&name).then_some(())?;
+            self.recent_flat_classes = [Some(class), self.recent_flat_classes[0]];
+        }
+        let start = self.input.position() - width;
+        let extent = flat::read(&self.whole[start..], &self.graph.memo, |_, _| ())?;
+        self.graph.memo.skip(extent.slots).then_some(())?;
+        self.input.take((extent.len - width) as u64).ok()?;
+        Some(Value::Flat(start as u32))
     }
 
     /// Bytes that follow a length of `width` bytes.

@@ -6,6 +6,9 @@ use super::*;
 use crate::format::cursor::Cursor;
 use crate::format::{Parsed, checksum, malformed};
 
+const ENCRYPTED_OR_PATCHED: u16 = 0x2061;
+const FOLDER: u32 = 0x10;
+
 /// The first and the last bytes of something `len` bytes long.
 #[derive(Clone, Copy)]
 pub struct Excerpt<'a> {
@@ -212,14 +215,20 @@ fn find_directory(source: Excerpt<'_>) -> Parsed<Option<(u64, Cursor<'_>)>> {
 
 fn listed<'a>(directory: &mut Cursor<'a>) -> Parsed<Listed<'a>> {
     expect(directory, CENTRAL_HEADER, "directory entry")?;
-    directory.take(6)?;
+    directory.take(4)?;
+    let flags = directory.u16()?;
     let compressed = directory.u16()? != 0;
     directory.take(4)?;
     let (crc, stored_len, full_len) = (directory.u32()?, directory.u32()?, directory.u32()?);
     let (name_len, extra_len, comment_len) = (directory.u16()?, directory.u16()?, directory.u16()?);
-    directory.take(8)?;
+    let (disk, _, attributes) = (directory.u16()?, directory.u16()?, directory.u32()?);
     let header_at = directory.u32()?;
     let path = directory.take(name_len.into())?;
+    // No checksum covers these, and torch reads nothing from what it takes for a folder.
+    let claims_folder = attributes & FOLDER != 0 && !path.ends_with(b"/");
+    if claims_folder || flags & ENCRYPTED_OR_PATCHED != 0 || disk != 0 {
+        return Err(malformed!("its zip directory has impossible flags"));
+    }
     let extra = directory.take(extra_len.into())?;
     directory.take(comment_len.into())?;
     let [full_len, len, header_at] = widen([full_len, stored_len, header_at], extra)?;

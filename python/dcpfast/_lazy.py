@@ -1,0 +1,137 @@
+"""The per-chunk parts of `Metadata`, which stay in the core's columns until they are asked for."""
+
+import collections
+import copyreg
+import functools
+from typing import Any, NamedTuple
+
+import torch
+from torch.distributed.checkpoint.metadata import (
+    ChunkStorageMetadata,
+    MetadataIndex,
+    TensorProperties,
+    TensorStorageMetadata,
+)
+
+from . import _compat, _native
+
+
+class Columns(NamedTuple):
+    table: _native.Table
+    travels: bool = False
+    """Whether to pickle as columns, for other ranks. If not, a pickle has only torch's classes."""
+
+
+class LazyTensor(TensorStorageMetadata):
+    """Turns into its base class when `chunks` is first read."""
+
+    _rows: tuple[Columns, int]
+
+    @classmethod
+    def of(cls, columns: Columns, n: int, properties: TensorProperties, size: torch.Size) -> Any:
+        entry = object.__new__(cls)
+        entry.properties, entry.size, entry._rows = properties, size, (columns, n)
+        return entry
+
+    def __getattr__(self, name: str) -> Any:
+        if name != "chunks":
+            raise AttributeError(f"'TensorStorageMetadata' object has no attribute {name!r}")
+        return self._built().chunks
+
+    def _built(self) -> TensorStorageMetadata:
+        if rows := unbuilt_rows(self):
+            columns, n = rows
+            self.chunks = [
+                ChunkStorageMetadata(torch.Size(offsets), torch.Size(sizes))
+                for offsets, sizes in columns.table.chunks(n)
+            ]
+        vars(self).pop("_rows", None)
+        self.__class__ = TensorStorageMetadata  # type: ignore[assignment]
+        return self
+
+    def __eq__(self, other: object) -> bool:
+        return self._built() == other
+
+    def __repr__(self) -> str:
+        return repr(self._built())
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        rows = unbuilt_rows(self)
+        if rows and rows[0].travels:
+            return copyreg.__newobj__, (LazyTensor,), vars(self)  # type: ignore[attr-defined]
+        return self._built().__reduce_ex__(protocol)
+
+
+def unbuilt_rows(entry: object) -> tuple[Columns, int] | None:
+    """Where an entry's chunks are, if nothing has read or replaced them."""
+    return entry._rows if type(entry) is LazyTensor and "chunks" not in vars(entry) else None
+
+
+class StorageTable(collections.UserDict[MetadataIndex, Any]):
+    """`Metadata.storage_data`, which is built only if something other than the reader wants it."""
+
+    def __init__(self, columns: Columns, checkpoint: _native.Checkpoint | None = None) -> None:
+        self._columns = columns
+        self.checkpoint = checkpoint
+
+    @property
+    def is_untouched(self) -> bool:
+        return "data" not in vars(self)
+
+    @functools.cached_property
+    def data(self) -> dict[MetadataIndex, Any]:  # type: ignore[override]
+        return dict(stored_items(self._columns.table))
+
+    def copy(self) -> dict[MetadataIndex, Any]:  # type: ignore[override]
+        return dict(self.data)
+
+    __copy__ = copy  # type: ignore[assignment]
+
+    def __or__(self, other: Any) -> Any:
+        return self.data | dict(other)
+
+    def __ror__(self, other: Any) -> Any:
+        return dict(other) | self.data
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self.is_untouched and self._columns.travels:
+            return StorageTable, (self._columns,)
+        return dict, (), None, None, iter(self.data.items())
+
+
+def stored_items(table: _native.Table) -> list[tuple[MetadataIndex, Any]]:
+    """The index and the `_StorageInfo` of each row that is stored."""
+    indexes = (
+        MetadataIndex(key, offsets, n) if properties else MetadataIndex(key)
+        for entry, (key, properties, _) in enumerate(table.entries())
+        for n, (offsets, _) in enumerate(table.chunks(entry))
+    )
+    rows = zip(indexes, table.locations(), strict=True)
+    return [(index, _compat.storage_info(*place)) for index, place in rows if place]
+
+
+class LazyList(collections.UserList[Any]):
+    """A list that is unpacked when it is first looked at. Untouched, it can travel packed."""
+
+    def __init__(self, items: Any = None) -> None:
+        if items is not None:
+            self.data = list(items)
+
+    @property
+    def is_untouched(self) -> bool:
+        return "data" not in vars(self)
+
+    @functools.cached_property
+    def data(self) -> list[Any]:  # type: ignore[override]
+        return self.unpack()
+
+    def unpack(self) -> list[Any]:
+        raise NotImplementedError
+
+    def __copy__(self) -> Any:
+        return list(self.data)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if self.is_untouched:
+            return object.__reduce_ex__(self, protocol)
+        return list, (), None, iter(self.data)

@@ -1,0 +1,123 @@
+"""The load planner."""
+
+import dataclasses
+import marshal
+from typing import Any
+
+import torch
+from torch.distributed.checkpoint.default_planner import (
+    DefaultLoadPlanner,
+    create_default_local_load_plan,
+)
+from torch.distributed.checkpoint.metadata import (
+    BytesStorageMetadata,
+    ChunkStorageMetadata,
+    Metadata,
+    MetadataIndex,
+)
+from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, ReadItem
+
+from .. import _compat
+from .._layouts import check_layout
+from .._lazy import LazyList, unbuilt_rows
+from .._lending import sole_shard
+from ._shards import Shards
+
+
+class FastLoadPlanner(DefaultLoadPlanner):
+    """`DefaultLoadPlanner` for large checkpoints. It has the same arguments, hooks and results.
+
+    With `FastReader` it finds the chunks that it needs without making an object of each.
+    """
+
+    def create_local_plan(self) -> LoadPlan:
+        metadata = self.metadata
+        assert metadata is not None
+        saved = metadata.state_dict_metadata
+        is_old = getattr(getattr(metadata, "storage_meta", None), "save_id", None) is None
+        if is_old or not self.state_dict.keys() <= saved.keys():
+            self._settle_keys(metadata)
+        items, shards = [], Shards()
+        for key, value in self.state_dict.items():
+            if key not in saved:
+                continue
+            rows = unbuilt_rows(entry := saved[key])
+            chunks = None if rows is None else _local_chunks(key, value, shards)
+            if rows is None or chunks is None or value.size() != entry.size:  # type: ignore[union-attr]
+                if isinstance(value, _compat.DTensor):
+                    check_layout(key, value)
+                items += create_default_local_load_plan({key: value}, metadata).items
+                continue
+            for n, to, m, stored, start, lengths in rows[0].table.overlaps(rows[1], chunks):
+                items.append(_item(key, chunks[n].offsets, n, to, key, stored, m, start, lengths))
+        return LoadPlan(_Items(items))  # type: ignore[arg-type]
+
+    def finish_plan(self, new_plan: LoadPlan) -> LoadPlan:
+        return dataclasses.replace(new_plan, items=list(new_plan.items))
+
+    def _settle_keys(self, metadata: Metadata) -> None:
+        """Let the default planner refuse missing keys, or flatten the state as torch 2.3 did.
+
+        It is shown no tensors, so that it looks at no chunks.
+        """
+        self.metadata = Metadata(
+            dict.fromkeys(metadata.state_dict_metadata, BytesStorageMetadata())
+        )
+        try:
+            super().create_local_plan()
+        finally:
+            self.metadata = metadata
+
+
+def _local_chunks(key: str, value: Any, shards: Shards) -> list[ChunkStorageMetadata] | None:
+    """None for a kind of value that is left to torch."""
+    if sole_shard(value) is not None:
+        return shards.of(key, value)
+    if type(value) is _compat.Boxed:
+        return value.__create_chunk_list__()
+    if type(value) is _compat.ShardedTensor:
+        places = (shard.metadata for shard in value.local_shards())
+        return [
+            ChunkStorageMetadata(torch.Size(at.shard_offsets), torch.Size(at.shard_sizes))
+            for at in places
+        ]
+    return None
+
+
+def _item(*fields: Any) -> ReadItem:
+    key, chunk, n, to, stored_key, stored_chunk, m, start, lengths = fields
+    return ReadItem(
+        LoadItemType.BYTE_IO if chunk is None else LoadItemType.TENSOR,
+        MetadataIndex(key, chunk, n),
+        torch.Size(to),
+        MetadataIndex(stored_key, stored_chunk, m),
+        torch.Size(start),
+        torch.Size(lengths),
+    )
+
+
+def _fields(item: ReadItem) -> tuple[Any, ...]:
+    def of(index: MetadataIndex) -> tuple[Any, ...]:
+        return index.fqn, None if index.offset is None else tuple(index.offset), index.index
+
+    to, start, lengths = map(tuple, (item.dest_offsets, item.storage_offsets, item.lengths))
+    return *of(item.dest_index), to, *of(item.storage_index), start, lengths
+
+
+class _Items(LazyList):
+    """`LoadPlan.items`. They travel as one string of bytes, which the coordinator passes back."""
+
+    _packed: bytes
+
+    def unpack(self) -> list[Any]:
+        return [_item(*fields) for fields in marshal.loads(self._packed)]
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if not self.is_untouched and all(map(_is_ordinary, self.data)):
+            return _Items, (), {"_packed": marshal.dumps([*map(_fields, self.data)])}
+        return super().__reduce_ex__(protocol)
+
+
+def _is_ordinary(item: ReadItem) -> bool:
+    is_value = item.type is LoadItemType.BYTE_IO
+    return type(item) is ReadItem and is_value == (item.dest_index.offset is None)

@@ -1,0 +1,123 @@
+"""The save planner."""
+
+import dataclasses
+from typing import Any
+
+import torch.distributed as dist
+from torch.distributed.checkpoint.default_planner import (
+    DefaultSavePlanner,
+    create_default_local_save_plan,
+)
+from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex, TensorProperties
+from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, WriteItem, WriteItemType
+
+from .. import _compat, _metadata
+from .._layouts import check_layout
+from .._lazy import Columns
+from .._lending import sole_shard
+from . import _memory
+from ._packed import Body, Items, Mappings, Parcel
+from ._shards import Shards
+
+
+class FastSavePlanner(DefaultSavePlanner):
+    """`DefaultSavePlanner` for large jobs. It has the same arguments, hooks and results.
+
+    Plans travel as packed tables, and only when changed. Replicas are shared out by bytes.
+    A key that differs between ranks in type, dtype or shape is refused.
+
+    A subclass may edit the plans. It then gets the default planner's global step, at its speed.
+    """
+
+    def __init__(
+        self,
+        flatten_state_dict: bool = True,
+        flatten_sharded_tensors: bool = True,
+        dedup_replicated_tensors: bool | None = None,
+        dedup_save_to_lowest_rank: bool = False,
+        enable_plan_caching: bool = True,
+    ) -> None:
+        super().__init__(
+            flatten_state_dict,
+            flatten_sharded_tensors,
+            dedup_replicated_tensors,
+            dedup_save_to_lowest_rank,
+        )
+        self.enable_plan_caching = enable_plan_caching
+        self._memory: _memory.Memory | None = None
+        self._own: Items | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_memory": None, "_own": None}
+
+    def create_local_plan(self) -> SavePlan:
+        items = self._local_items()
+        body = Body.of(items, self.mappings)
+        self._memory = _memory.of_group(self._process_group()) if self.enable_plan_caching else None
+        parcel = Parcel(body, self._memory is not None and self._memory.take_delivery(body.digest))
+        self._own = Items.of(parcel, originals=items)
+        self.plan = self._plan_of(self._own)
+        return self.plan
+
+    def create_global_plan(self, all_plans: list[SavePlan]) -> tuple[list[SavePlan], Metadata]:
+        if not all(map(self._is_as_packed, all_plans)):
+            return super().create_global_plan(all_plans)
+        bodies = [plan.items.parcel.body for plan in all_plans]  # type: ignore[attr-defined]
+        to_lowest_rank, receipt = bool(self.dedup_save_to_lowest_rank), None
+        if self.enable_plan_caching and len(bodies) > 1:
+            memory = self._memory or _memory.of_group(self._process_group())
+            shared, receipt = memory.global_plan(bodies, to_lowest_rank)
+        else:
+            # A rank that plans alone has promised the other ranks nothing.
+            shared = _memory.GlobalPlan.of(bodies, to_lowest_rank)
+        self.global_plan = [
+            self._plan_of(Items.of(Parcel(body, True), assigned=assigned, receipt=receipt), plan)
+            for plan, body, assigned in zip(all_plans, bodies, shared.assigned, strict=True)
+        ]
+        mappings = dict(shared.mappings) if self.flatten_state_dict else None
+        self.metadata = Metadata(_metadata.entries_of(Columns(shared.table)), mappings)
+        return self.global_plan, self.metadata
+
+    def finish_plan(self, new_plan: SavePlan) -> SavePlan:
+        reply, own = new_plan.items, self._own
+        if own is not None and isinstance(reply, Items) and reply.is_untouched:
+            if reply.parcel.digest == own.parcel.digest:
+                reply.originals = own.originals
+            if self._memory is not None and reply.receipt is not None:
+                self._memory.note_delivery(reply.parcel.digest, reply.receipt)
+        self.plan = dataclasses.replace(new_plan, items=list(reply))
+        return self.plan
+
+    def _process_group(self) -> dist.ProcessGroup | None:
+        """The ranks of this save."""
+        caller = _compat.dcp_caller()
+        return caller.group if caller else None
+
+    def _local_items(self) -> list[WriteItem]:
+        items, shards = [], Shards()
+        for key, value in self.state_dict.items():
+            if (shard := sole_shard(value)) is None:
+                if isinstance(value, _compat.DTensor):
+                    check_layout(key, value)
+                items += create_default_local_save_plan({key: value}, self.is_coordinator).items
+                continue
+            kind = WriteItemType.TENSOR if shard is value else WriteItemType.SHARD
+            for chunk in shards.of(key, value):
+                properties = TensorProperties(
+                    shard.dtype, shard.layout, value.requires_grad, pin_memory=shard.is_pinned()
+                )
+                data = TensorWriteData(chunk, properties, value.shape)
+                items.append(WriteItem(MetadataIndex(key, chunk.offsets), kind, tensor_data=data))
+        return items
+
+    def _plan_of(self, items: Any, like: SavePlan | None = None) -> SavePlan:
+        mappings = Mappings(items.parcel) if self.flatten_state_dict else None
+        return SavePlan(items, like and like.storage_data, mappings)
+
+    def _is_as_packed(self, plan: SavePlan) -> bool:
+        items, mappings = plan.items, plan.planner_data
+        if not (isinstance(items, Items) and items.is_untouched):
+            return False
+        if isinstance(mappings, Mappings):
+            return mappings.is_untouched and mappings.parcel.digest == items.parcel.digest
+        return mappings is None and not self.flatten_state_dict

@@ -1,0 +1,137 @@
+//! Objects that are left where they lie in the input.
+//!
+//! A large `.metadata` is millions of tiny objects, each a few numbers and names, which Python
+//! always pickles the same way. Recognising one whole is several times faster than running its
+//! opcodes, and it takes no memory: it is read again when it is wanted. Anything unusual, and any
+//! object that is referred to a second time, goes through the machine instead.
+
+use super::graph::Value;
+use super::opcode::*;
+use super::slots::Slots;
+
+/// What follows the class.
+pub(super) const OPENING: [u8; 6] = [EMPTY_TUPLE, NEWOBJ, MEMOIZE, EMPTY_DICT, MEMOIZE, MARK];
+const MAX_FIELDS: usize = 8;
+const MAX_NUMBERS: usize = 8;
+
+#[derive(Clone, Copy, Debug)]
+pub enum Field<'a> {
+    Value(Value),
+    Unsigned(u64),
+    Text(&'a [u8]),
+    /// `callable((a, b, ...))`, which is how a `torch.Size` is pickled.
+    Call(Value, Numbers<'a>),
+}
+
+/// The opcodes of a few unsigned numbers.
+#[derive(Clone, Copy, Debug)]
+pub struct Numbers<'a>(&'a [u8]);
+
+impl Iterator for Numbers<'_> {
+    type Item = u64;
+
+    #[inline]
+    fn next(&mut self) -> Option<u64> {
+        let (number, rest) = unsigned(self.0)?;
+        self.0 = rest;
+        Some(number)
+    }
+}
+
+pub(super) struct Extent {
+    pub class: Value,
+    /// Bytes of input.
+    pub len: usize,
+    /// Slots of the memo that it fills.
+    pub slots: usize,
+}
+
+/// Reads the object whose reference to its class starts `input`, if it is a flat one.
+#[inline(always)]
+pub(super) fn read<'a>(
+    input: &'a [u8],
+    memo: &Slots,
+    mut visit: impl FnMut(Value, Field<'a>),
+) -> Option<Extent> {
+    let (class, rest) = reference(input, memo)?;
+    let (mut rest, mut slots) = (rest.strip_prefix(&OPENING)?, 2);
+    for _ in 0..=MAX_FIELDS {
+        if let Some(rest) = rest.strip_prefix(&[SETITEMS, BUILD]) {
+            return Some(Extent { class, len: input.len() - rest.len(), slots });
+        }
+        let (name, after_name) = reference(rest, memo)?;
+        let (value, after_value) = field(after_name, memo, &mut slots)?;
+        visit(name, value);
+        rest = after_value;
+    }
+    None
+}
+
+#[inline(always)]
+fn reference<'a>(input: &'a [u8], memo: &Slots) -> Option<(Value, &'a [u8])> {
+    match *input {
+        [BINGET, slot, ref rest @ ..] => Some((memo.get(slot.into())?, rest)),
+        [LONG_BINGET, a, b, c, d, ref rest @ ..] => {
+            Some((memo.get(u32::from_le_bytes([a, b, c, d]) as usize)?, rest))
+        }
+        _ => None,
+    }
+}
+
+#[inline(always)]
+fn unsigned(input: &[u8]) -> Option<(u64, &[u8])> {
+    match *input {
+        [BININT1, a, ref rest @ ..] => Some((a.into(), rest)),
+        [BININT2, a, b, ref rest @ ..] => Some((u16::from_le_bytes([a, b]).into(), rest)),
+        [BININT, a, b, c, d @ ..0x80, ref rest @ ..] => {
+            Some((u32::from_le_bytes([a, b, c, d]).into(), rest))
+        }
+        [LONG1, len @ 1..=8, ref rest @ ..] => {
+            let (digits, rest) = rest.split_at_checked(len.into())?;
+            let number = digits.iter().rev().fold(0, |high, &digit| high << 8 | u64::from(digit));
+            (*digits.last()? < 0x80).then_some((number, rest))
+        }
+        _ => None,
+    }
+}
+
+#[inline(always)]
+fn field<'a>(input: &'a [u8], memo: &Slots, slots: &mut usize) -> Option<(Field<'a>, &'a [u8])> {
+    match *input {
+        [NONE, ref rest @ ..] => Some((Field::Value(Value::None), rest)),
+        [SHORT_BINUNICODE, len, ref rest @ ..] => {
+            let (text, rest) = rest.split_at_checked(len.into())?;
+            *slots += 1;
+            Some((Field::Text(text), rest.strip_prefix(&[MEMOIZE])?))
+        }
+        [BINGET | LONG_BINGET, ..] => match reference(input, memo)? {
+            (value, rest @ [BINGET | LONG_BINGET | SETITEMS, ..]) => {
+                Some((Field::Value(value), rest))
+            }
+            (callable, rest) => {
+                let (numbers, rest) = tuple(rest, slots)?;
+                *slots += 2;
+                let rest = rest.strip_prefix(&[TUPLE1, MEMOIZE, REDUCE, MEMOIZE])?;
+                Some((Field::Call(callable, numbers), rest))
+            }
+        },
+        _ => unsigned(input).map(|(number, rest)| (Field::Unsigned(number), rest)),
+    }
+}
+
+#[inline(always)]
+fn tuple<'a>(input: &'a [u8], slots: &mut usize) -> Option<(Numbers<'a>, &'a [u8])> {
+    let (marked, first) = match input {
+        [EMPTY_TUPLE, rest @ ..] => return Some((Numbers(&[]), rest)),
+        [MARK, rest @ ..] => (true, rest),
+        _ => (false, input),
+    };
+    let (mut rest, mut count) = (first, 0);
+    while let Some((_, after)) = unsigned(rest).filter(|_| count < MAX_NUMBERS) {
+        (rest, count) = (after, count + 1);
+    }
+    let closer =
+        if marked { TUPLE } else { *[TUPLE1, TUPLE2, TUPLE3].get(count.checked_sub(1)?)? };
+    *slots += 1;
+    Some((Numbers(&first[..first.len() - rest.len()]), rest.strip_prefix(&[closer, MEMOIZE])?))
+}
