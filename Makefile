@@ -2,13 +2,14 @@
 
 PYTHON ?= python3
 VENV ?= .venv
+OLDEST_TORCH := torch==2.6.0
 UV := .tools/bin/uv
 RUN := $(VENV)/bin
 SOURCES := Cargo.toml Cargo.lock $(shell find rust -name '*.rs' -o -name Cargo.toml)
 NATIVE := python/dcpfast/_native.abi3.so
 COMMANDS := $(or $(CARGO_TARGET_DIR),target)/release/dcpfast
 
-.PHONY: build test test-rust test-python test-model lint format bench demo demo-gpt2
+.PHONY: build test test-rust test-python test-model test-compat test-package lint format bench demo demo-gpt2
 
 build: $(NATIVE) $(COMMANDS)
 
@@ -23,6 +24,17 @@ test-python: build
 test-model: build
 	$(UV) pip install --quiet --python $(VENV) --group demo
 	DCPFAST_MODEL=distilbert/distilgpt2 $(RUN)/pytest tests/tools/test_real_model.py
+
+test-compat: build .venv-oldest/.installed
+	PYTHONPATH=python .venv-oldest/bin/pytest -n 2 $(ARGS)
+	set -e; folder=$$(mktemp -d); trap 'rm -rf "$$folder"' EXIT; export PYTHONPATH=python:tests; \
+	$(RUN)/python tests/compat/exchange.py write $$folder/newest; \
+	.venv-oldest/bin/python tests/compat/exchange.py write $$folder/oldest; \
+	$(RUN)/python tests/compat/exchange.py check $$folder/oldest; \
+	.venv-oldest/bin/python tests/compat/exchange.py check $$folder/newest
+
+test-package: build
+	tests/package.sh $(OLDEST_TORCH)
 
 lint: build
 	$(RUN)/ruff check
@@ -53,6 +65,11 @@ $(UV):
 $(VENV)/.installed: pyproject.toml | $(UV)
 	$(UV) venv --quiet --allow-existing --python $(PYTHON) $(VENV)
 	$(UV) pip install --quiet --python $(VENV) -r pyproject.toml --group dev
+	touch $@
+
+.venv-oldest/.installed: pyproject.toml | $(UV)
+	$(UV) venv --quiet --allow-existing --python $(PYTHON) .venv-oldest
+	$(UV) pip install --quiet --python .venv-oldest $(OLDEST_TORCH) --group test
 	touch $@
 
 $(COMMANDS): $(SOURCES)

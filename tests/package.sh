@@ -1,0 +1,37 @@
+#!/usr/bin/env bash
+# Installs a wheel, an sdist and a git URL of the last commit, each outside the checkout and beside
+# a torch that is already there, and uses each. Run it as `make test-package`.
+set -euo pipefail
+root=$(cd "$(dirname "$0")/.." && pwd)
+uv="$root/.tools/bin/uv"
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+# The three builds share their compiled dependencies.
+export CARGO_TARGET_DIR="$root/target/package"
+
+"$uv" build --quiet --sdist --out-dir "$work" "$root"
+"$uv" build --quiet --wheel --out-dir "$work" "$root"
+cd "$work"
+"$uv" venv --quiet --python "$root/.venv/bin/python" env
+"$uv" pip install --quiet --python env "$1" numpy
+before=$("$uv" pip freeze --quiet --python env | grep '^torch==')
+
+for source in dcpfast-*-abi3-*.whl dcpfast-*.tar.gz "git+file://$root"; do
+    "$uv" pip install --quiet --python env "$source"
+    [ "$("$uv" pip freeze --quiet --python env | grep '^torch==')" = "$before" ]
+    rm -rf saved resharded
+    env/bin/python -W ignore - <<'PYTHON'
+import pathlib, subprocess, torch, torch.distributed.checkpoint as dcp, dcpfast
+
+package = pathlib.Path(dcpfast.__file__).parent
+assert "site-packages" in package.parts
+assert (package / "py.typed").exists() and (package / "_native.pyi").exists()
+saved, found = {"w": torch.randn(7, 3)}, {"w": torch.zeros(7, 3)}
+dcp.save(saved, storage_writer=dcpfast.FastWriter("saved"))
+subprocess.run(["env/bin/reshard", "saved", "resharded", "--world-size", "3"], check=True)
+dcp.load(found, storage_reader=dcpfast.FastReader("resharded"))
+assert torch.equal(found["w"], saved["w"])
+PYTHON
+    echo "works: $source"
+    "$uv" pip uninstall --quiet --python env dcpfast
+done
