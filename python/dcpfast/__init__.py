@@ -19,6 +19,7 @@ from .tools import clean, convert, diff, inspect, reshard, verify
 if TYPE_CHECKING:
     from .planners import FastLoadPlanner, FastSavePlanner
     from .reader import FastReader
+    from .training.checkpointer import Checkpointer
     from .training.loading import load
     from .training.report import LoadReport
     from .training.saving import save
@@ -28,6 +29,7 @@ __version__ = _native.VERSION
 __all__ = [
     "CheckpointError",
     "CheckpointExists",
+    "Checkpointer",
     "CorruptCheckpoint",
     "FastLoadPlanner",
     "FastReader",
@@ -50,6 +52,7 @@ __all__ = [
 
 # These import torch, which takes seconds, so they are imported when first used.
 _LAZY = {
+    "Checkpointer": "training.checkpointer",
     "FastLoadPlanner": "planners",
     "FastReader": "reader",
     "FastSavePlanner": "planners",

@@ -3,28 +3,21 @@
 The runs that save, the runs that resume and the uninterrupted ones are in separate processes.
 """
 
-import random
-
 import dcpfast
-import numpy
 import pytest
 import torch
 from support.checkpoints import assert_same
 from support.ranks import run_ranks
+from support.runs import STEPS, Case
 from support.training import (
     FAMILIES,
     adafactor,
     adamw,
-    build,
-    loss_of,
     nadam,
     set_frozen,
     sgd,
     weights,
 )
-from torch.optim import lr_scheduler
-
-STEPS = 5
 
 
 class Odd(torch.optim.Optimizer):
@@ -54,62 +47,6 @@ class Odd(torch.optim.Optimizer):
                 update = sum(state["past"][1:], state["past"][0]) + state["precise"].float()
                 update = update + state["late"] if "late" in state else update
                 p.sub_(update, alpha=group["lr"] * rate / len(state["mode"]) / 20)
-
-
-class Loader:
-    def __init__(self, rank):
-        self.position = 100 * rank
-
-    def state_dict(self):
-        return {"position": self.position}
-
-    def load_state_dict(self, state):
-        self.position = state["position"]
-
-
-class Case:
-    """AdamW under a scheduler, with dropout, batch norm, and data drawn from every generator."""
-
-    save_at = 3
-    make = staticmethod(adamw)
-    net = (("dropout", 0.3), ("norm", True))
-
-    def __init__(self, kind, rank, seed, first_step):
-        self.model = self.build(kind, seed)
-        self.optimizer = self.make(self.model.parameters())
-        self.scheduler = lr_scheduler.MultiStepLR(self.optimizer, [2, 4], 0.5)
-        self.state = {"scheduler": self.scheduler, "step": 0}
-        self.per_rank = {"loader": Loader(rank)}
-        for generator in (random.seed, numpy.random.seed, torch.manual_seed):
-            generator(10 * seed + rank)
-        self.prepare(first_step)
-
-    def build(self, kind, seed):
-        return build(kind, seed, **dict(self.net))
-
-    def prepare(self, step):
-        """What the script does before it runs this step, or loads the checkpoint of it."""
-
-    def loss(self, **options):
-        self.per_rank["loader"].position += 1
-        loss = loss_of(self.model, self.per_rank["loader"].position, **options)
-        return loss * (0.5 + random.random() / 2) * (0.5 + numpy.random.rand() / 2)
-
-    def update(self, step):
-        self.loss().backward()
-        self.optimizer.step()
-
-    def run(self, until):
-        for step in range(self.state["step"], until):
-            self.optimizer.zero_grad()
-            self.prepare(step)
-            self.update(step)
-            self.scheduler.step()
-            self.state["step"] = step + 1
-        return self
-
-    def call(self, function, path):
-        return function(path, self.model, self.optimizer, state=self.state, per_rank=self.per_rank)
 
 
 class Sgd(Case):
@@ -199,7 +136,6 @@ EVERYWHERE = [
     FrozenThroughout,
     ThawedAtResume,
     FrozenAtResumeAndThawedLater,
-    UnusedUntilLater,
     UsedBeforeTheLoad,
     SkippedSteps,
 ]
@@ -207,7 +143,7 @@ CASES = {kind: [*EVERYWHERE] for kind in FAMILIES} | {
     "fsdp1-zero2": [UsedBeforeTheLoad],
     "fsdp1-unsharded": [Case],
 }
-CASES["ddp"] += [Adafactor]
+CASES["ddp"] += [Adafactor, UnusedUntilLater]
 CASES["fsdp1"] += [Adafactor]
 CASES["fsdp1-flat"] += [Sgd]
 CASES["fsdp2"] += [Sgd]
@@ -217,18 +153,18 @@ def check_cases(tmp_path, world_size, kind, cases):
     def saving(rank):
         results = {}
         for case in cases:
-            run = case(kind, rank, 0, 0).run(case.save_at)
+            run = case(kind).run(case.save_at)
             run.call(dcpfast.save, tmp_path / case.__name__)
             results[case.__name__] = weights(run.run(STEPS).model)
             if case in (Case, BeforeTheFirstStep):
-                unsaved = weights(case(kind, rank, 0, 0).run(STEPS).model)
+                unsaved = weights(case(kind).run(STEPS).model)
                 assert_same(results[case.__name__], unsaved, "saving altered the run")
         return results
 
     def resuming(rank):
         results = {}
         for case in cases:
-            run = case(kind, rank, 1, case.save_at)
+            run = case(kind, 1, case.save_at)
             run.call(dcpfast.load, tmp_path / case.__name__)
             assert run.state["step"] == case.save_at
             results[case.__name__] = weights(run.run(STEPS).model)

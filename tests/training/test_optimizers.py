@@ -102,6 +102,17 @@ def test_state_that_no_optimizer_can_take_gives_a_warning(path):
         dcpfast.load(path, model, adamw(model.head.parameters()))
 
 
+def test_state_whose_group_was_lost_is_still_loaded(path):
+    model, optimizer = started("plain", steps=1)
+    state = recipe_state(model, optimizer)
+    state["optim"]["param_groups"][0]["params"].remove("head.bias")
+    checkpoints.save(state, path)
+    resumed = adamw(model.parameters())
+    with pytest.warns(ResumeWarning, match=r"'head\.bias' has optimizer state but is in no"):
+        dcpfast.load(path, model, resumed)
+    assert_same(resumed.state_dict(), optimizer.state_dict())
+
+
 def test_several_optimizers_of_different_kinds(path):
     def pair(seed):
         model = build("plain", seed)

@@ -1,5 +1,6 @@
 """The private parts of torch that resuming needs, other than FSDP's."""
 
+import operator
 from collections.abc import Iterable, Set
 from typing import Any, TypeGuard
 
@@ -8,8 +9,9 @@ from torch import nn
 from torch.distributed.checkpoint import _traverse
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 
-from . import Boxed, DTensor, ShardedTensor, accelerator_in_use, with_local_tensors
+from . import Boxed, DTensor, ShardedTensor, accelerator_in_use, default_store, with_local_tensors
 
+_KIND = operator.attrgetter("shape", "dtype")
 _OPTIMIZER_HOOKS = ("state_dict_pre_hooks", "state_dict_post_hooks")
 
 
@@ -65,6 +67,21 @@ def empty_like(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return torch.empty_like(tensor, dtype=dtype)
 
 
+def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> bool:
+    """In one call, if all are plain tensors and each pair is alike."""
+    if {*map(type, sources)} != {torch.Tensor} or [*map(_KIND, targets)] != [*map(_KIND, sources)]:
+        return False
+    with torch.inference_mode():
+        torch._foreach_copy_(targets, sources)
+    return True
+
+
+def versions(tensors: Iterable[torch.Tensor]) -> int:
+    """Grows when one of them is changed in place, other than through `.data` or by a kernel that
+    does not count, as a fused optimizer's."""
+    return sum(map(operator.attrgetter("_version"), tensors))
+
+
 def own_buffers(module: nn.Module) -> dict[str, torch.Tensor | None]:
     """The live table: `named_buffers` is too slow to call at every step."""
     return module._buffers
@@ -72,6 +89,10 @@ def own_buffers(module: nn.Module) -> dict[str, torch.Tensor | None]:
 
 def own_parameters(module: nn.Module) -> dict[str, nn.Parameter | None]:
     return module._parameters
+
+
+def member_tables(module: nn.Module) -> tuple[dict[str, Any], ...]:
+    return module._parameters, module._modules
 
 
 def has_state_dict_hooks(optimizer: torch.optim.Optimizer) -> bool:
@@ -84,3 +105,15 @@ def accelerator() -> torch.device | None:
         return None
     kind = torch._C._get_accelerator().type
     return torch.device(kind, getattr(torch, kind).current_device())
+
+
+def use_new_stream(device: torch.device) -> None:
+    """For the calling thread, which starts on the default stream of the first device."""
+    backend = getattr(torch, device.type)
+    backend.set_device(device)
+    backend.set_stream(backend.Stream(device))
+
+
+def store_under(prefix: str, is_shared: bool) -> Any:
+    c10d = torch._C._distributed_c10d
+    return c10d.PrefixStore(prefix, default_store() if is_shared else c10d.HashStore())

@@ -30,6 +30,7 @@ class Claims(NamedTuple):
     samples: dict[_Place, list[float]]
     varying: dict[Path, bytes]
     groups: bytes
+    step: int | None
 
 
 class Agreement(NamedTuple):
@@ -57,12 +58,9 @@ def claims_of(snapshot: Snapshot) -> Claims:
         members = _digests.of(group["params"])
         for setting, value in group.items():
             digests[f"{_keys.OPTIM}.param_groups.{n}.{setting}", members] = _digests.of(value)
+    groups = _digests.of([group["params"] for group in snapshot.groups])
     varying = {path: _digest_of(tree) for path, tree in snapshot.varying.items()}
-    return Claims(digests, _samples(snapshot.weights), varying, groups_digest(snapshot.groups))
-
-
-def groups_digest(groups: list[dict[str, Any]]) -> bytes:
-    return _digests.of([group["params"] for group in groups])
+    return Claims(digests, _samples(snapshot.weights), varying, groups, snapshot.step)
 
 
 def _digest_of(tree: Tree) -> bytes:
@@ -89,6 +87,11 @@ def _samples(weights: dict[str, torch.Tensor]) -> dict[_Place, list[float]]:
 
 
 def judge(all_claims: list[Claims]) -> Agreement:
+    if len(steps := {claims.step for claims in all_claims}) > 1:
+        raise CheckpointError(
+            f"nothing was saved: the step count differs between ranks ({_names.listed(steps)}). "
+            "Call Checkpointer.step() on every rank"
+        )
     differing: dict[str, tuple[int, int]] = {}
     first: dict[_Place, tuple[int, Any]] = {}
     for rank, claims in enumerate(all_claims):

@@ -17,7 +17,7 @@ class Contents:
     """
 
     def __init__(
-        self, snapshot: Snapshot, agreement: Agreement, rank: int, world_size: int, step: int | None
+        self, snapshot: Snapshot, agreement: Agreement, rank: int, world_size: int
     ) -> None:
         self.values: dict[str, Any] = {}
         self.paths: dict[str, Path] = {}
@@ -39,8 +39,8 @@ class Contents:
         for key, value in snapshot.own.items():
             self._add(_own_path(_keys.of_rank(rank, key)), value)
         self._add(_own_path(_keys.WORLD_SIZE), world_size)
-        if step is not None:
-            self._add(_own_path(_keys.STEP), step)
+        if snapshot.step is not None:
+            self._add(_own_path(_keys.STEP), snapshot.step)
 
     def _add_groups(self, groups: list[dict[str, Any]], has_stages: bool) -> None:
         for n, group in enumerate(groups):

@@ -21,6 +21,8 @@ def of(value: Any) -> bytes:
     """Equal for equal values, whatever the order of a dict or a set, or the device."""
     if type(value) in _SCALARS:
         data = repr(value).encode()
+    elif type(value) is torch.Tensor and not value.dim():
+        data = f"{value.dtype}{value.item()!r}".encode()
     elif isinstance(value, torch.Tensor):
         data = f"{value.dtype}{list(value.shape)}{_checksum(value)}".encode()
     elif isinstance(value, Mapping):

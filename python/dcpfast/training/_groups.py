@@ -61,6 +61,19 @@ class SavedGroups:
                 self.members.setdefault(parameter, member)
         if not self.groups:
             reading.saved.prefetch(f"{self._key}.{member}" for member in self.members.values())
+        elif not self.is_by_index:
+            self._add_ungrouped(prefix, aliases)
+
+    def _add_ungrouped(self, prefix: str, aliases: dict[str, Parameter]) -> None:
+        """Of the groups of pipeline stages, torch's nested form keeps only one rank's."""
+        others = (name for name, parameter in aliases.items() if parameter not in self.members)
+        names = [name for name in others if self._reading.saved.under(f"{prefix}.state.{name}")]
+        self.members |= {aliases[name]: name for name in names}
+        if names:
+            self._reading.warn(
+                f"{_names.listed(names, 3)} has optimizer state but is in no saved group, so its "
+                "settings, such as the learning rate, were not restored"
+            )
 
     def _read_nested(self) -> list[dict[str, Any]]:
         saved = self._reading.saved
@@ -117,7 +130,7 @@ class SavedGroups:
                     parameter.names[0],
                     self._reading.tree_now(f"{self._key}.{member}"),
                 )
-            elif (number := self._numbers[member]) not in sources:
+            elif (number := self._numbers.get(member)) is not None and number not in sources:
                 sources[number] = parameter.names[0], _settings(self.groups[number])
         conflicts = []
         for setting in dict.fromkeys(key for _, settings in sources.values() for key in settings):

@@ -6,6 +6,8 @@ Nothing here is a collective or a copy, so it also works when a step has been cu
 import collections
 import copy
 import dataclasses
+import itertools
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -106,6 +108,7 @@ class Model:
         self._units: list[fsdp.Unit] = []
         self._modules = [module for root in roots for module in root.modules()]
         self._parts = [self._add(root) for root in roots]
+        self._note_members()
 
     def held_by(self, holder: torch.Tensor) -> list[Parameter]:
         return self._held.get(id(holder), [])
@@ -114,11 +117,45 @@ class Model:
         table, key = self.buffers[name]
         return table[key]  # type: ignore[no-any-return]
 
-    def tensors(self) -> dict[str, torch.Tensor]:
-        """All that has a fixed shape, and is loaded in place. Tied names share one object."""
+    def weight_views(self) -> dict[str, torch.Tensor]:
+        """Tied names share one object."""
         views = {parameter: parameter.tensor() for parameter in set(self.weights.values())}
-        weights = {name: views[parameter] for name, parameter in self.weights.items()}
-        return weights | {name: self.buffer(name) for name in self.buffers} | self.derived
+        return {name: views[parameter] for name, parameter in self.weights.items()}
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        """All that has a fixed shape, and is loaded in place."""
+        buffers = {name: self.buffer(name) for name in self.buffers}
+        return self.weight_views() | buffers | self.derived
+
+    def is_current(self) -> bool:
+        """Whether a new map would be the same. It is cheap enough to ask at every step.
+
+        A buffer is looked up when it is wanted, so it may have been replaced.
+        """
+        return (
+            not (self.derived or self.extras)
+            and sum(map(len, self._tables)) == self._size
+            and all(map(operator.is_, itertools.chain(*self._live_members), self._members))
+            and all(table.get(key) is None for table, key in self._unset_buffers)
+            and all(table.get(key) is not None for table, key in self.buffers.values())
+        )
+
+    def versions(self) -> int:
+        return compat.versions(self._versioned)
+
+    def _note_members(self) -> None:
+        members = [table for module in self._modules for table in compat.member_tables(module)]
+        buffers = [compat.own_buffers(module) for module in self._modules]
+        # FSDP1 writes to its parameters whenever it gathers them.
+        holders = (parameter.holder for parameter in self.parameters if parameter.unit is None)
+        self._versioned = [holder for holder in holders if not holder.is_inference()]
+        self._tables = [*members, *buffers]
+        self._size = sum(map(len, self._tables))
+        self._live_members = [table.values() for table in members if table]
+        self._members = [*itertools.chain(*self._live_members)]
+        self._unset_buffers = [
+            (table, key) for table in buffers for key in table if table[key] is None
+        ]
 
     def prepare_for_load(self) -> None:
         for unit in self._units:

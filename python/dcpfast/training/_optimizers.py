@@ -58,9 +58,12 @@ class Named:
         return states, groups, extras_of(packed)
 
 
+def given(optimizers: Optimizers) -> list[Optimizer]:
+    return [] if optimizers is None else listed(optimizers, Optimizer, "optimizer")
+
+
 def named(optimizers: Optimizers, model: Model) -> list[Named]:
-    given = [] if optimizers is None else listed(optimizers, Optimizer, "optimizer")
-    all_named = [Named(optimizer, model) for optimizer in given]
+    all_named = [Named(optimizer, model) for optimizer in given(optimizers)]
     owners: dict[str, tuple[Named, Parameter]] = {}
     for optimizer in all_named:
         for parameter in (parameter for group in optimizer.groups for parameter in group):

@@ -27,6 +27,8 @@ class Reading:
         self.warnings: list[str] = []
         if _keys.WORLD_SIZE in saved.entries:
             self.report.saved_world_size = saved.value(_keys.WORLD_SIZE)
+        if _keys.STEP in saved.entries:
+            self.report.step = saved.value(_keys.STEP)
 
     @property
     def is_same_world(self) -> bool:

@@ -69,13 +69,16 @@ class Snapshot:
     groups: list[dict[str, Any]]
     state: dict[str, Tree]
     own: dict[str, Any]
+    step: int | None = None
 
     @classmethod
-    def of_weights(cls, model: Model, optimizers: list[_optimizers.Named]) -> "Snapshot":
-        """The model and its optimizers alone."""
+    def of_weights(
+        cls, model: Model, tensors: dict[str, torch.Tensor], optimizers: list[_optimizers.Named]
+    ) -> "Snapshot":
+        """The model, with these as its tensors, and its optimizers."""
         snapshot = cls({}, {}, {}, {}, [], {}, {})
         first_names: dict[int, str] = {}
-        for name, tensor in model.tensors().items():
+        for name, tensor in tensors.items():
             if name in model.buffers and not compat.is_distributed(tensor):
                 snapshot.varying[_keys.MODEL, name] = Tree({(): tensor}, ("tensor", None))
             elif (first := first_names.setdefault(id(tensor), name)) == name:
@@ -94,12 +97,13 @@ class Snapshot:
         return snapshot
 
     @classmethod
-    def of(cls, run: Run) -> "Snapshot":
+    def of(cls, run: Run, step: int | None = None) -> "Snapshot":
         """Its tensors are the live ones."""
         run.check()
         model = Model(run.model)
-        snapshot = cls.of_weights(model, _optimizers.named(run.optimizer, model))
+        snapshot = cls.of_weights(model, model.tensors(), _optimizers.named(run.optimizer, model))
         snapshot.state, snapshot.own = run.take_state(), run.take_own()
+        snapshot.step = step
         return snapshot
 
     def staged(self, stager: Stager) -> "Snapshot":

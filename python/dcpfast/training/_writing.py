@@ -4,10 +4,13 @@
 cannot be made to take no collective at all.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch.distributed.checkpoint.planner import SavePlan
 from torch.distributed.checkpoint.storage import WriteResult
 
+from .. import _rank_local
 from .._options import PathLike
 from ..writer import FastWriter
 from . import _agreement, _planners
@@ -17,29 +20,48 @@ from ._ranks import Ranks
 from ._snapshot import Snapshot
 
 
-def together(path: PathLike, snapshot: Snapshot, ranks: Ranks, step: int | None = None) -> None:
+def together(path: PathLike, snapshot: Snapshot, ranks: Ranks) -> None:
     agreement = Agreement({}, has_stages=False)
     if ranks.size > 1:
         agreement = ranks.decide(lambda: _agreement.claims_of(snapshot), _agreement.judge)
     save = _Save(ranks)
-    plan = ranks.share_out(lambda: save.plan(path, snapshot, agreement, step), save.plan_all)
+    plan = ranks.share_out(lambda: save.plan(path, snapshot, agreement), save.plan_all)
     ranks.decide(lambda: save.write(plan), save.commit)
 
 
+def alone(
+    path: PathLike,
+    snapshot: Snapshot,
+    ranks: Ranks,
+    has_stages: bool,
+    save_id: str,
+    check: Callable[[], None],
+) -> None:
+    """This rank's part of a rank-local save, which is committed only if `check` then passes.
+
+    It cannot know what the others have, so it writes all that it has.
+    """
+    agreement = Agreement(dict.fromkeys(snapshot.varying, ranks.rank), has_stages)
+    save = _Save(ranks, alone_as=save_id)
+    (plan,) = save.plan_all([save.plan(path, snapshot, agreement)])
+    results = save.write(plan)
+    check()
+    save.commit([results])
+
+
 class _Save:
-    def __init__(self, ranks: Ranks) -> None:
-        self._ranks = ranks
+    def __init__(self, ranks: Ranks, alone_as: str | None = None) -> None:
+        self._ranks, self._alone_as = ranks, alone_as
 
     @torch.no_grad()
-    def plan(
-        self, path: PathLike, snapshot: Snapshot, agreement: Agreement, step: int | None
-    ) -> SavePlan:
-        rank = self._ranks.rank
-        contents = Contents(snapshot, agreement, rank, self._ranks.size, step)
+    def plan(self, path: PathLike, snapshot: Snapshot, agreement: Agreement) -> SavePlan:
+        rank, size, is_alone = self._ranks.rank, self._ranks.size, self._alone_as is not None
+        contents = Contents(snapshot, agreement, rank, size)
         self._writer = FastWriter(path)
-        self._writer.set_up_storage_writer(rank == 0, rank=rank)
+        with _rank_local.named(self._alone_as):
+            self._writer.set_up_storage_writer(rank == 0, rank=rank, use_collectives=not is_alone)
         self._planner = _planners.SavePlanner(contents.paths)
-        self._planner.set_up_planner(contents.values, is_coordinator=rank == 0)
+        self._planner.set_up_planner(contents.values, is_coordinator=is_alone or rank == 0)
         return self._writer.prepare_local_plan(self._planner.create_local_plan())
 
     def plan_all(self, plans: list[SavePlan]) -> list[SavePlan]:

@@ -16,6 +16,8 @@ class LoadReport:
     path: Path
     saved_world_size: int | None = None
     """None if dcpfast did not save it."""
+    step: int | None = None
+    """The completed steps, if a Checkpointer saved it."""
     weights: int = 0
     """How many of the model's entries were loaded."""
     optimizer_states: int = 0

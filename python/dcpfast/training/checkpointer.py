@@ -1,0 +1,276 @@
+"""`dcpfast.Checkpointer`."""
+
+import contextlib
+import functools
+import secrets
+import time
+import warnings
+from collections.abc import Iterator, MutableMapping, Sequence
+from types import TracebackType
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from .. import _options
+from .._options import PathLike
+from ..errors import CheckpointError, CorruptCheckpoint, IncompleteCheckpoint, ResumeWarning
+from ..stats import logger
+from . import _background, _catalog, _digests, _model, _optimizers, _rescue, _signals, loading
+from ._load_entries import OnWorldChange
+from ._snapshot import Run
+from ._watchdog import Watchdog
+from .report import LoadReport
+
+__all__ = ["Checkpointer"]
+
+
+class _Guard(NamedTuple):
+    """What watches over training inside the `with` block."""
+
+    updates: _rescue.Updates
+    rescue: _rescue.Rescue
+    watchdog: Watchdog
+
+
+class Checkpointer:
+    """Saves a run in the background, resumes it, and rescues its last step if it crashes.
+
+    Every rank makes one, and makes the same calls on it:
+
+        checkpointer = Checkpointer(root, model, optimizer, every=500, keep=3)
+        start = checkpointer.resume()
+        with checkpointer:
+            for step in range(start, total):
+                train_one_step()
+                checkpointer.step()
+
+    Inside the block, SIGTERM ends in a checkpoint and `SystemExit(143)`.
+
+    Args:
+        root: The directory of this run's checkpoints.
+        model, optimizer, state, per_rank: As for `dcpfast.save`.
+        every: Save after every so many steps. By default, only when `save` is called.
+        keep: Delete all but this many of the newest checkpoints. By default, none is deleted.
+        keep_every: Also keep those whose step is a multiple of this.
+        rescue: When an exception leaves the block, write the last completed step. This needs an
+            optimizer, and is experimental on accelerators.
+        deadline: The most seconds that a rescue may take, or a SIGTERM wait for a step to end.
+
+    Attributes:
+        report: What `resume` loaded; None if it loaded nothing.
+    """
+
+    def __init__(
+        self,
+        root: PathLike,
+        model: nn.Module | Sequence[nn.Module],
+        optimizer: _optimizers.Optimizers = None,
+        *,
+        state: MutableMapping[str, Any] | None = None,
+        per_rank: MutableMapping[str, Any] | None = None,
+        every: int | None = None,
+        keep: int | None = None,
+        keep_every: int | None = None,
+        rescue: bool = True,
+        deadline: float = 60.0,
+    ) -> None:
+        for name, count in {"every": every, "keep": keep, "keep_every": keep_every}.items():
+            if count is not None and (type(count) is not int or count < 1):
+                raise CheckpointError(f"{name} must be a positive integer or None, not {count!r}")
+        if not isinstance(deadline, int | float) or not 0 < deadline < 1e6:
+            raise CheckpointError(
+                f"deadline must be a positive number of seconds, not {deadline!r}"
+            )
+        self._root = _options.local_path(root).absolute()
+        self._run = Run.of(model, optimizer, state, per_rank, rng=True)
+        self._run.check()
+        self._every, self._deadline = every, deadline
+        self._rescues = rescue and bool(_optimizers.given(optimizer))
+        self._ranks = _background.own_ranks()
+        self._retention = _catalog.Retention(self._root, keep, keep_every)
+        self._saves = _background.Background(self._root, self._ranks, self._retention)
+        self._must_resume = self._ranks.first(lambda: _catalog.has_checkpoints(self._root))
+        self._step = self._updates_at_step = 0
+        self._guard: _Guard | None = None
+        self._has_stopped = False
+        self.report: LoadReport | None = None
+
+    def resume(
+        self,
+        *,
+        strict: bool = True,
+        weights_only: bool = True,
+        on_world_change: OnWorldChange = None,
+    ) -> int:
+        """Load the newest whole checkpoint, and return its number of completed steps.
+
+        With no checkpoint it returns 0. One that is incomplete or damaged is skipped, with a
+        `ResumeWarning`. The arguments are those of `dcpfast.load`.
+
+        Raises:
+            CheckpointError: There are checkpoints and none loads, or the newest whole one does
+                not fit.
+        """
+        _model.check_between_steps(self._run.model, "Checkpointer.resume")
+        self.wait()
+        if self._guard is not None:
+            self._guard.rescue.mark = None
+        self._step, self.report = self._load_newest(
+            loading.Options(strict, weights_only, on_world_change)
+        )
+        self._must_resume, self._saves.committed = False, self._step
+        self._mark()
+        return self._step
+
+    def _load_newest(self, options: loading.Options) -> tuple[int, LoadReport | None]:
+        found = self._ranks.first(lambda: _catalog.entries(self._root))
+        skipped: list[str] = []
+        damage: CheckpointError | None = None
+        for entry in found:
+            reason = self._ranks.first(functools.partial(_catalog.why_unfinished, entry, found))
+            if reason is None:
+                try:
+                    report = loading.read(entry.path, self._run, options, self._ranks)
+                except (CorruptCheckpoint, IncompleteCheckpoint) as error:
+                    reason, damage = str(error), damage or error
+                    self._retention.damaged.add(entry.path)
+                else:
+                    report.notes += skipped
+                    return entry.step if report.step is None else report.step, report
+            skipped.append(f"skipped {entry.path}: {reason}")
+            warnings.warn(skipped[-1], ResumeWarning, stacklevel=3)
+        if damage is not None:
+            message = f"{self._root}: none of its checkpoints loads. To start again, move them away"
+            raise type(damage)("\n  ".join([message, *skipped]), str(self._root))
+        return 0, None
+
+    def step(self) -> None:
+        """Mark a step as completed, and start a save if one is due.
+
+        Call it last in the step: after the optimizer, the scheduler, and any change to `state`.
+        Under gradient accumulation, call it once for each update, not for each micro-batch.
+        """
+        self._check_resumed()
+        self._step += 1
+        self._mark()
+        self._saves.poll()
+        if self._guard is not None and self._guard.watchdog.should_stop():
+            self._stop(self._guard)
+        if self._every is not None and self._step % self._every == 0:
+            self.save()
+
+    def _mark(self) -> None:
+        if (guard := self._guard) is None:
+            return
+        self._updates_at_step = guard.updates.begun
+        if guard.rescue.is_on and self._step != self._saves.committed:
+            guard.rescue.take_mark(self._step)
+        guard.watchdog.note(self._step)
+
+    def save(self) -> None:
+        """Start saving the last completed step, once the save before it has ended."""
+        self._check_resumed()
+        _model.check_between_steps(self._run.model, "Checkpointer.save")
+        if self._guard is not None and self._guard.updates.begun != self._updates_at_step:
+            raise CheckpointError(
+                "Checkpointer.save was called in the middle of a training step: the optimizer has "
+                "stepped since the last Checkpointer.step(). Call that first"
+            )
+        self._saves.start(self._run, self._step)
+
+    def wait(self) -> None:
+        """Wait until the save in the background is committed, or raise its error."""
+        self._saves.wait()
+
+    def __enter__(self) -> "Checkpointer":
+        if self._guard is not None:
+            raise CheckpointError("this Checkpointer's `with` block has been entered already")
+        model = self._ranks.each(lambda: _model.Model(self._run.model))
+        token, has_stages = self._ranks.decide(
+            lambda: _groups_digest(self._run, model),
+            lambda digests: (secrets.token_hex(4), len(set(digests)) > 1),
+        )
+        saves = self._saves
+        block = _rescue.Block(self._root, token, has_stages, self._rescues, lambda: saves.committed)
+        updates = _rescue.Updates(model, self._deadline)
+        rescue = _rescue.Rescue(block, self._run, self._ranks, updates)
+        watchdog = Watchdog(self._ranks, token, rescue, self._step, self._deadline)
+        self._guard = _Guard(updates, rescue, watchdog)
+        self._updates_at_step, self._has_stopped = 0, False
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if (guard := self._guard) is None:
+            return
+        try:
+            if error is None:
+                self._finish(guard)
+        except BaseException as failure:
+            error = failure
+            raise
+        finally:
+            try:
+                if error is not None and not self._has_stopped:
+                    self._after_failure(guard, error)
+            finally:
+                self._guard = None
+                self._saves.release()
+                guard.rescue.is_abandoned = True
+                guard.updates.close()
+                guard.watchdog.close(pass_on_signal=error is None)
+
+    def _finish(self, guard: _Guard) -> None:
+        self.wait()
+        if _background.any_rank(self._ranks, guard.watchdog.was_told_to_stop):
+            self._stop(guard)
+
+    def _stop(self, guard: _Guard) -> None:
+        guard.watchdog.leave()
+        self.wait()
+        if self._saves.committed != self._step:
+            self.save()
+            self.wait()
+        logger.warning("exiting on SIGTERM: step %d is saved under %s", self._step, self._root)
+        self._has_stopped = True
+        raise SystemExit(_signals.EXIT_STATUS)
+
+    def _after_failure(self, guard: _Guard, error: BaseException) -> None:
+        """Whatever goes wrong here becomes a note, so that it cannot hide `error`."""
+        give_up = time.monotonic() + self._deadline
+        notes: list[str] = []
+        with _noted(notes):
+            # With no rescue too, so that the other ranks do not wait for this one on a SIGTERM.
+            outcome = guard.watchdog.rescue_after_failure()
+            notes += [outcome] if guard.rescue.is_on else []
+        with _noted(notes):
+            self._saves.wait(max(0.0, give_up - time.monotonic()))
+        for note in notes:
+            logger.warning("after %s: %s", type(error).__name__, note)
+            # As add_note, which Python 3.10 lacks.
+            vars(error).setdefault("__notes__", []).append(f"dcpfast: {note}")
+
+    def _check_resumed(self) -> None:
+        if self._must_resume:
+            raise CheckpointError(
+                f"{self._root} has checkpoints, which a run from step 0 would replace. Call "
+                "resume() first, or use another root",
+                str(self._root),
+            )
+
+
+def _groups_digest(run: Run, model: _model.Model) -> bytes:
+    groups = (group for named in _optimizers.named(run.optimizer, model) for group in named.groups)
+    return _digests.of([[parameter.names[0] for parameter in group] for group in groups])
+
+
+@contextlib.contextmanager
+def _noted(notes: list[str]) -> Iterator[None]:
+    try:
+        yield
+    except Exception as failure:
+        notes.append(str(failure))
