@@ -20,7 +20,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 
-SHAPES = {"8 layers, 384 MiB": (8, 2048), "100 layers, 5 MiB": (100, 64)}
+SHAPES = {"large": (8, 2048), "small": (100, 64)}
+"""Layers and their width: 384 MiB and 5 MiB, with AdamW's state."""
 
 
 def build(wrapper, layers, width):
@@ -79,15 +80,16 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--dir", default=".", help="on the disk to be measured")
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
     arguments = parser.parse_args()
     warnings.simplefilter("ignore", FutureWarning)
     dist.init_process_group("gloo")
     with TemporaryDirectory(dir=arguments.dir) as own_folder:
         folder = [Path(own_folder)]
         dist.broadcast_object_list(folder)
-        for name, shape in SHAPES.items():
+        for name in arguments.shapes:
             for wrapper in ("DDP", "FSDP1", "FSDP2"):
-                medians = compare(folder[0], *build(wrapper, *shape), arguments.repeats)
+                medians = compare(folder[0], *build(wrapper, *SHAPES[name]), arguments.repeats)
                 cells = (
                     f"{op} {a:.3f} s / {b:.3f} s = {a / b:.2f}x" for op, (a, b) in medians.items()
                 )

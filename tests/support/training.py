@@ -17,7 +17,7 @@ from torch.distributed.checkpoint.state_dict import (
 )
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
-from torch.distributed.fsdp import ShardingStrategy, fully_shard
+from torch.distributed.fsdp import MixedPrecision, ShardingStrategy, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -30,8 +30,9 @@ FAMILIES = ["ddp", "fsdp1", "fsdp1-flat", "fsdp2"]
 # Older versions of torch's recipe cannot give FSDP1 a parameter with fewer rows than ranks.
 RECIPE_OUTPUTS = 1 if torch.__version__ >= "2.13" else 2
 
-# Older versions of FSDP2 expect these of every device.
-if not hasattr(torch.cpu.Stream, "record_event"):
+# On the CPU, older versions of FSDP2 need these methods, and cannot gather again for backward.
+OLD_FSDP2 = not hasattr(torch.cpu.Stream, "record_event")
+if OLD_FSDP2:
     torch.cpu.Stream.record_event = torch.cpu.Stream.wait_event = lambda *_: None
 
 
@@ -112,6 +113,8 @@ def _wrap(model, kind):
             options["device_mesh"] = mesh(2, size // 2, names=("replicate", "shard"))
         elif "zero2" in kind:
             options["sharding_strategy"] = ShardingStrategy.SHARD_GRAD_OP
+        elif "mixed" in kind:
+            options["mixed_precision"] = MixedPrecision(torch.bfloat16, buffer_dtype=torch.bfloat16)
         elif "unsharded" in kind:
             options["sharding_strategy"] = ShardingStrategy.NO_SHARD
         return FSDP(
@@ -135,7 +138,7 @@ def _wrap(model, kind):
             assert kind == "fsdp2", kind
             over = mesh(size)
         for module in [*blocks, model]:
-            fully_shard(module, mesh=over)
+            fully_shard(module, mesh=over, **{"reshard_after_forward": False} if OLD_FSDP2 else {})
     return model
 
 

@@ -141,6 +141,7 @@ EVERYWHERE = [
 ]
 CASES = {kind: [*EVERYWHERE] for kind in FAMILIES} | {
     "fsdp1-zero2": [UsedBeforeTheLoad],
+    "fsdp1-mixed": [Tied],
     "fsdp1-unsharded": [Case],
 }
 CASES["ddp"] += [Adafactor, UnusedUntilLater]

@@ -6,14 +6,17 @@ import re
 import sys
 from pathlib import Path
 
-import support.training  # noqa: F401  The workers are forked, and so need not import torch again.
+import pytest
 from support.ranks import DEADLINE
+from support.training import OLD_FSDP2
 from torch.distributed import run
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "survive_crashes.py"
 
 
 def torchrun(folder, crashes):
+    """Its workers are forked, so that they need not import torch again."""
+
     def launch():
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
         sys.stdout = sys.stderr = log.open("a", buffering=1)
@@ -30,6 +33,7 @@ def torchrun(folder, crashes):
     return log.read_text()
 
 
+@pytest.mark.skipif(OLD_FSDP2, reason="this torch cannot train under FSDP2 on the CPU")
 def test_a_run_that_keeps_dying_ends_on_the_same_weights(tmp_path):
     calm, rough = torchrun(tmp_path / "calm", 0), torchrun(tmp_path / "rough", 3)
     (digest,) = re.findall(r"final weights: \w+", calm)
