@@ -30,7 +30,8 @@ FAMILIES = ["ddp", "fsdp1", "fsdp1-flat", "fsdp2"]
 # Older versions of torch's recipe cannot give FSDP1 a parameter with fewer rows than ranks.
 RECIPE_OUTPUTS = 1 if torch.__version__ >= "2.13" else 2
 
-# On the CPU, older versions of FSDP2 need these methods, and cannot gather again for backward.
+# On the CPU, older versions of FSDP2 need these methods, cannot gather again for backward, and
+# cannot train under HSDP.
 OLD_FSDP2 = not hasattr(torch.cpu.Stream, "record_event")
 if OLD_FSDP2:
     torch.cpu.Stream.record_event = torch.cpu.Stream.wait_event = lambda *_: None

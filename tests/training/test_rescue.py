@@ -17,7 +17,7 @@ from dcpfast import Checkpointer, ResumeWarning
 from support.checkpoints import assert_same, listing, loaded_like
 from support.ranks import DEADLINE, run_ranks, start_ranks
 from support.runs import STEPS, Case
-from support.training import FAMILIES, optimizer_state, weights
+from support.training import FAMILIES, OLD_FSDP2, optimizer_state, weights
 
 CRASH_IN = 3
 """The step that fails. The last checkpoint is of two steps."""
@@ -141,6 +141,8 @@ def until_one_returns(tmp_path, world_size, job):
 @pytest.mark.parametrize("kind", [*FAMILIES, "hsdp", "tp"])
 def test_the_last_step_is_rescued(tmp_path, kind):
     """First every rank fails in forward. Then one fails in backward, while the others wait."""
+    if kind == "hsdp" and OLD_FSDP2:
+        pytest.skip("this torch cannot train under HSDP on the CPU")
     world_size = 4 if kind in ("hsdp", "tp") else 2
 
     def crashing(rank):

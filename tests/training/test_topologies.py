@@ -15,6 +15,7 @@ from support import checkpoints
 from support.checkpoints import assert_same
 from support.ranks import run_ranks
 from support.training import (
+    OLD_FSDP2,
     RECIPE_OUTPUTS,
     Net,
     adamw,
@@ -66,7 +67,8 @@ def test_state_survives_every_wrapper_and_world_size(tmp_path):
         for source, kind in itertools.pairwise(["plain", *KINDS]):
             run = loaded(tmp_path / source, kind)
             assert_same(whole(*run), expected[source], f"{source} to {kind}")
-            train(*run, [len(expected)])
+            if kind != "hsdp" or not OLD_FSDP2:
+                train(*run, [len(expected)])
             dcpfast.save(tmp_path / kind, *run)
             expected[kind] = whole(*run)
         return expected
