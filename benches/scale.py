@@ -2,6 +2,7 @@
 
 One process drives the real planner, writer and reader objects for each rank in turn, and pickles
 what DCP would send. Only the coordinator's work and one rank's load preparation are timed.
+Stock has its plan caching on, and writes no data files.
 """
 
 import argparse
@@ -15,7 +16,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from dcpfast import FastLoadPlanner, FastReader, FastSavePlanner, FastWriter
 from dcpfast._compat import Boxed
-from measure import Cost, measure, on_ranks, print_table
+from measure import Cost, measure, on_ranks, print_table, typical
 from torch.distributed.checkpoint.filesystem import _StorageInfo
 from torch.distributed.checkpoint.storage import WriteResult
 
@@ -30,21 +31,25 @@ def state_of(rank, ranks, tensors):
     return {"model": {f"layers.{n // 5}.{PARTS[n % 5]}.weight": shard for n in range(tensors)}}
 
 
+def on_other_ranks(work):
+    """What they keep, such as cached plans, is hidden from the coordinator's garbage collector."""
+    gc.disable()
+    result = work()
+    gc.freeze()
+    gc.enable()
+    return result
+
+
 class Job:
     def __init__(self, side, folder, ranks, tensors):
-        self.is_stock, self.folder, self.ranks, self.tensors = (
-            side != "dcpfast",
-            folder,
-            ranks,
-            tensors,
-        )
-        self.caching = side != "stock"
+        self.is_stock = side == "stock"
+        self.folder, self.ranks, self.tensors = folder, ranks, tensors
         self.results = None
 
     def set_up(self, rank):
         if self.is_stock:
             # The stock cache is kept by class name, and each rank needs its own.
-            planner = dcp.DefaultSavePlanner(enable_plan_caching=self.caching)
+            planner = dcp.DefaultSavePlanner(enable_plan_caching=True)
             planner._cached_plans_key = f"rank {rank}"
             writer = dcp.FileSystemWriter(self.folder)
         else:
@@ -62,8 +67,7 @@ class Job:
 
     def write(self, rank, reply):
         planner, writer = self.set_up(rank)
-        if self.caching:
-            planner.create_local_plan()
+        planner.create_local_plan()
         plan = planner.finish_plan(pickle.loads(reply))
         if not self.is_stock:
             return pickle.dumps(writer.write_data(plan, planner).value())
@@ -76,7 +80,7 @@ class Job:
 
     def save(self):
         """The coordinator's cost, and the bytes that it receives and broadcasts."""
-        plans = [self.local_plan(rank) for rank in range(self.ranks)]
+        plans = on_other_ranks(lambda: [self.local_plan(rank) for rank in range(self.ranks)])
         planner, writer = self.set_up(0)
         replies, metadata, broadcast = [], [], []
 
@@ -91,7 +95,9 @@ class Job:
 
         planning = measure(plan)
         # A repeated save commits the same files again, which is all the same to the coordinator.
-        self.results = self.results or [self.write(*reply) for reply in enumerate(replies)]
+        self.results = self.results or on_other_ranks(
+            lambda: [self.write(*reply) for reply in enumerate(replies)]
+        )
         finishing = measure(finish)
         seconds, cpu_seconds, _ = map(sum, zip(planning, finishing, strict=True))
         cost = Cost(seconds, cpu_seconds, max(planning.extra_mib, finishing.extra_mib))
@@ -128,56 +134,41 @@ def read_metadata(folder, with_pickle):
         return measure(lambda: kept.append(pickle.load(stream)))
 
 
+def measurements(side, folder, size, saves):
+    """The work, who did it, its cost, and a note."""
+    costs = on_ranks(1, save, side, folder, *size, saves) if saves else []
+    for work, (cost, sent) in zip(["first save", "repeated save"], costs, strict=False):
+        yield work, side, cost, "plans {:.1f}, results {:.1f}, broadcast {:.1f} MB".format(*sent)
+    note = f".metadata {(folder / '.metadata').stat().st_size / 1e6:.0f} MB"
+    loaders = FastReader, FastLoadPlanner
+    if side == "stock":
+        loaders = dcp.FileSystemReader, dcp.DefaultLoadPlanner
+        for who, with_pickle in [("pickle.load, no gc", True), ("dcpfast", False)]:
+            costs = [on_ranks(1, read_metadata, folder, with_pickle) for _ in range(3)]
+            yield "read stock metadata", who, typical(costs), note
+    rounds = range(1 if side == "stock" else 3)
+    costs = [on_ranks(1, prepare_load, *loaders, folder, *size) for _ in rounds]
+    yield "prepare a load", side, typical(costs), note
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=int, default=1024)
     parser.add_argument("--tensors", type=int, default=1000)
-    sides = ["stock", "stock, caching", "dcpfast"]
+    sides = ["stock", "dcpfast"]
     parser.add_argument("--sides", nargs="+", choices=sides, default=sides)
-    parser.add_argument("--saves", type=int, choices=[1, 2], default=2)
-    parser.add_argument("--folder", type=Path, help="keep the checkpoints here")
+    parser.add_argument("--saves", type=int, choices=[0, 1, 2], default=2)
+    parser.add_argument("--folder", type=Path, help="keep the checkpoints here, for --saves 0")
     options = parser.parse_args()
-    size = options.ranks, options.tensors
-
-    def row(work, who, cost, note=""):
-        rows.append([work, who, f"{cost.seconds:.2f}", f"{cost.extra_mib:,.0f}", note])
-
-    rows = []
+    size, rows = (options.ranks, options.tensors), []
     with tempfile.TemporaryDirectory(dir="/dev/shm") as temporary:
         for side in options.sides:
             folder = (options.folder or Path(temporary)) / side
-            # Without its cache, stock does the same again.
-            saves = on_ranks(1, save, side, folder, *size, 1 if side == "stock" else options.saves)
-            for work, (cost, sent) in zip(["first save", "repeated save"], saves, strict=False):
-                row(
-                    work,
-                    side,
-                    cost,
-                    "plans {:.1f}, results {:.1f}, broadcast {:.1f} MB".format(*sent),
-                )
-            note = f".metadata {(folder / '.metadata').stat().st_size / 1e6:.0f} MB"
-            if side == "stock":
-                row(
-                    "read stock metadata",
-                    "pickle.load, no gc",
-                    on_ranks(1, read_metadata, folder, True),
-                    note,
-                )
-                row(
-                    "read stock metadata",
-                    "dcpfast",
-                    on_ranks(1, read_metadata, folder, False),
-                    note,
-                )
-                loaders = dcp.FileSystemReader, dcp.DefaultLoadPlanner
-            else:
-                loaders = FastReader, FastLoadPlanner
-            if side != "stock, caching":
-                row(
-                    "prepare a load", side, on_ranks(1, prepare_load, *loaders, folder, *size), note
-                )
+            for work, who, cost, note in measurements(side, folder, size, options.saves):
+                figures = f"{cost.seconds:.2f}", f"{cost.cpu_seconds:.2f}", f"{cost.extra_mib:,.0f}"
+                rows.append([work, who, *figures, note])
     print(f"{options.ranks:,} simulated ranks x {options.tensors:,} tensors\n")
-    print_table(["", "", "s", "+MiB", ""], sorted(rows, key=lambda row: row[0]))
+    print_table(["", "", "s", "CPU s", "+MiB", ""], sorted(rows, key=lambda row: row[0]))
 
 
 if __name__ == "__main__":

@@ -261,3 +261,31 @@ def test_a_subclass_may_rename_keys_in_the_metadata(path):
     found = {"renamed": torch.zeros(3, 4)}
     load(found, path, Renaming)
     assert_same(found["renamed"], STATE["model"]["w"])
+
+
+@pytest.mark.parametrize("protocol", [3, 4, 5])
+@pytest.mark.parametrize("share", [False, True], ids=["distinct", "shared sizes"])
+def test_thousands_of_chunks_equal_what_pickle_reads(path, protocol, share):
+    """Enough of them to cross frames, to need long references, and to be decoded in batches."""
+    entries, table = {}, {}
+    for dims in range(1, 11):
+        key, ones = f"t{dims}" * (40 if dims > 8 else 1) * dims, (1,) * (dims - 1)
+        starts = [n * 7**dims for n in range(300)]
+        chunks = [
+            dcp.ChunkStorageMetadata(
+                torch.Size((at, *[0] * len(ones))), torch.Size((7**dims, *ones))
+            )
+            for at in starts
+        ]
+        size = torch.Size((300 * 7**dims, *ones))
+        entries[key] = dcp.TensorStorageMetadata(dcp.metadata.TensorProperties(), size, chunks)
+        for n, chunk in enumerate(chunks):
+            index = dcp.metadata.MetadataIndex(key, chunk.offsets, n if n % 5 else None)
+            if share:
+                vars(index)["offset"] = chunk.offsets
+            table[index] = dcp.filesystem._StorageInfo(f"__{n}_0.distcp", n << 4 * dims, n)
+    path.mkdir()
+    (path / ".metadata").write_bytes(pickle.dumps(dcp.Metadata(entries, None, table), protocol))
+    found = FastReader(path).read_metadata()
+    assert found.state_dict_metadata == entries
+    assert found.storage_data == table

@@ -24,8 +24,8 @@ _PLAIN_DATA: dict[tuple[str, str], Any] = {
 class _InertType(type):
     """The type of stand-in classes."""
 
-    def __call__(cls, *args: Any) -> Any:
-        instance = cls.__new__(cls, *args)  # type: ignore[call-overload]
+    def __call__(cls: Any, *args: Any) -> Any:
+        instance = cls.__new__(cls, *args)
         instance._recipe.called = True
         return instance
 
@@ -96,7 +96,11 @@ def inert_class(module: str, name: str) -> type:
     return _InertType("Inert", (Inert,), {"__module__": module, "__qualname__": name})
 
 
-copyreg.pickle(_InertType, lambda cls: (inert_class, (cls.__module__, cls.__qualname__)))
+def _reduce_class(cls: type) -> Any:
+    return inert_class, (cls.__module__, cls.__qualname__)
+
+
+copyreg.pickle(_InertType, _reduce_class)
 
 
 class _Unpickler(pickle.Unpickler):

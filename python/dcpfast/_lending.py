@@ -3,7 +3,7 @@
 from typing import Any, cast
 
 import torch
-from torch.distributed.checkpoint import DefaultLoadPlanner, DefaultSavePlanner
+from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner, DefaultSavePlanner
 
 from . import _compat
 from ._compat.dtensor import local_tensor

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch.distributed.checkpoint import DefaultLoadPlanner
+from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 from torch.distributed.checkpoint.planner import LoadItemType, LoadPlanner, ReadItem
 
 from . import _native, _ring, _tensors
@@ -133,7 +133,7 @@ class Loading:
                 continue
             done = 0
             for offsets, sizes in _tensors.pieces(lengths, _ring.piece_limit(dtype)):
-                while (room := slot and slot.take(dtype, sizes, done)) is None:
+                while slot is None or (room := slot.take(dtype, sizes, done)) is None:
                     self._deliver(slot, batch)
                     slot = self._ring.next_slot()
                 batch.append(_Piece(staged, offsets, room))

@@ -101,7 +101,9 @@ class Saving:
     def _add_copy(self, key: str, header: object, tensor: torch.Tensor) -> None:
         done = 0
         for offsets, sizes in _tensors.pieces(tensor.shape, _ring.piece_limit(tensor.dtype)):
-            while (room := self._slot and self._slot.take(tensor.dtype, sizes, done)) is None:
+            while (
+                self._slot is None or (room := self._slot.take(tensor.dtype, sizes, done)) is None
+            ):
                 if self._slot is not None:
                     self._send()
                 self._slot = self._ring.next_slot()

@@ -95,7 +95,7 @@ class FastReader(StorageReader):
         self._load = None
 
     # It takes no kwargs, or DCP would retry a failure by rank and leave the collectives.
-    def read_metadata(self) -> Metadata:  # type: ignore[override]
+    def read_metadata(self) -> Metadata:
         """The checkpoint's metadata; of a rank-local save, the union. It executes nothing."""
         self.stats = ReadStats()
         try:
@@ -152,8 +152,9 @@ class FastReader(StorageReader):
             stats.io_mode, stats.bytes_read, stats.unverifiable = core.finish()
         stats.bytes = loading.bytes
         if self.verify:
-            whole = "checkpoint" if load.checkpoint.is_ours else "records"
-            stats.verified = "partly" if stats.unverifiable else whole
+            stats.verified = "checkpoint" if load.checkpoint.is_ours else "records"
+        if stats.unverifiable:
+            stats.verified = "partly"
         logger.info("loaded from %s: %s", load.path, stats)
         warn_of_casts(load.path, loading.lossy_casts)
         if self._repairs is not None:

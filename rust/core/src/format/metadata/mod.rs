@@ -3,6 +3,7 @@
 pub mod attributes;
 mod index;
 mod packed;
+mod stock_chunks;
 mod stock_read;
 mod stock_write;
 #[cfg(test)]
@@ -47,7 +48,7 @@ pub fn decode(bytes: &[u8]) -> Parsed<Manifest> {
     let manifest = match find_index(bytes)? {
         Some(index) => index::decode(index)?,
         None => {
-            let pickle = pickle::parse_with_flat(bytes, stock_read::PER_CHUNK_CLASSES)?;
+            let pickle = pickle::parse_with_flat(bytes, stock_chunks::CLASSES)?;
             if pickle.len != bytes.len() {
                 return Err(malformed!("what follows its pickle is cut short or damaged"));
             }
