@@ -1,12 +1,16 @@
 """`dcp.async_save`, with FastWriter as its stager."""
 
+import collections
 import gc
 import threading
+from types import MappingProxyType
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from torch.fx.immutable_collections import immutable_dict
+
 from dcpfast import FastWriter
 from support.checkpoints import assert_same, loaded_like, random_bits
 from support.ranks import run_ranks
@@ -76,3 +80,34 @@ def test_a_buffer_is_used_again_only_when_nothing_views_it(path):
     del survivor
     gc.collect()
     assert writer.stage({"w": WHOLE})["w"].data_ptr() == address
+
+
+def test_mappings_of_any_kind(path):
+    state = {
+        "frozen": immutable_dict(w=WHOLE),
+        "view": MappingProxyType({"n": 1}),
+        "whole": (collections.UserDict(a=1),),
+    }
+    dcp.async_save(state, storage_writer=FastWriter(path)).result()
+    found = loaded_like({"frozen": {"w": WHOLE}, "view": {"n": 0}, "whole": None}, path)
+    assert_same(found, {"frozen": {"w": WHOLE}, "view": {"n": 1}, "whole": state["whole"]})
+    assert type(found["whole"][0]) is collections.UserDict
+
+
+def test_one_writer_for_two_saves_that_overlap(tmp_path):
+    class Meeting(FastWriter):
+        def write_data(self, plan, planner):
+            arrived.release()
+            both.wait(60)
+            return super().write_data(plan, planner)
+
+    arrived, both, writer = threading.Semaphore(0), threading.Barrier(2), Meeting("unused")
+    saves = []
+    for n in range(2):
+        saves.append(
+            dcp.async_save({"n": n}, storage_writer=writer, checkpoint_id=tmp_path / str(n))
+        )
+        assert arrived.acquire(timeout=60)
+    for n, done in enumerate(saves):
+        done.result()
+        assert loaded_like({"n": None}, tmp_path / str(n)) == {"n": n}

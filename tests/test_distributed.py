@@ -168,6 +168,20 @@ def test_ranks_that_open_different_saves_fail_together(tmp_path, writer):
     run_ranks(2, read)
 
 
+def test_so_they_do_under_a_planner_that_makes_new_plans(tmp_path):
+    class Rebuilding(dcp.DefaultLoadPlanner):
+        def create_global_plan(self, global_plan):
+            return [dcp.LoadPlan(list(plan.items)) for plan in global_plan]
+
+    def read(rank):
+        with fails_with(CheckpointError, "different saves"):
+            load({"w": rows()}, tmp_path / str(rank), planner=Rebuilding())
+
+    for rank in range(2):
+        save({"w": WHOLE}, tmp_path / str(rank))
+    run_ranks(2, read)
+
+
 def test_a_copy_on_each_node_is_the_same_save(tmp_path):
     save({"w": WHOLE}, tmp_path / "0")
     shutil.copytree(tmp_path / "0", tmp_path / "1")
@@ -289,6 +303,15 @@ class TestRankLocal:
             shutil.copy(file, tmp_path / "a")
         with fails_with(CorruptCheckpoint, "another save"):
             load({"w": WHOLE.clone()}, tmp_path / "a")
+
+    def test_a_later_job_cannot_complete_the_remains_of_an_earlier_one(self, path):
+        def again(rank):
+            with pytest.raises(CheckpointExists):
+                save_alone({"w": rows()}, path)
+
+        run_ranks(2, lambda rank: save_alone({"w": rows()}, path))
+        (path / "__1.metadata").unlink()
+        run_ranks(2, again)
 
     def test_it_takes_only_a_directory_with_no_checkpoint(self, path):
         def job(rank):

@@ -281,3 +281,16 @@ def test_without_flattening(path):
     found = blank(STATE)
     load(found, path, planner=dcp.DefaultLoadPlanner(False, False))
     assert_same(found, STATE)
+
+
+def test_a_tensor_that_changes_during_the_save_is_refused(path):
+    class Meddling(dict):
+        def __reduce__(self):
+            state["a"].add_(1)
+            return dict, ()
+
+    save(STATE, path)
+    state = {"a": torch.zeros(50, 60), "later": (Meddling(),)}
+    with fails_with(CheckpointError, "'a' was changed"):
+        save(state, path)
+    assert_same(loaded_like(STATE, path), STATE)

@@ -16,7 +16,13 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from dcpfast import CheckpointError, CorruptCheckpoint, FastReader, NotSupported
+from dcpfast import (
+    CheckpointError,
+    CorruptCheckpoint,
+    FastReader,
+    IncompleteCheckpoint,
+    NotSupported,
+)
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.checkpoints import (
@@ -67,6 +73,18 @@ class Sized:
         return type(other) is Sized and other.size == self.size
 
 
+@dataclasses.dataclass
+class Made:
+    number: int
+
+    @classmethod
+    def make(cls, number):
+        return cls(number)
+
+    def __reduce__(self):
+        return Made.make, (self.number,)
+
+
 OBJECTS = [
     Recipe("r", [Recipe("inner", []), Recipe("inner", [])]),
     Color.RED,
@@ -75,6 +93,7 @@ OBJECTS = [
     collections.deque([1, 2]),
     collections.defaultdict(list, a=[1]),
     Recipe,
+    Made(3),
     [dcp.metadata.MetadataIndex("k", [n, 1 << 40], n) for n in range(4)],
 ]
 
@@ -261,6 +280,12 @@ def test_a_subclass_may_rename_keys_in_the_metadata(path):
     found = {"renamed": torch.zeros(3, 4)}
     load(found, path, Renaming)
     assert_same(found["renamed"], STATE["model"]["w"])
+
+    rewrite_as_stock(
+        path, lambda m: setattr(m.state_dict_metadata["model.w"], "size", torch.Size([6, 4]))
+    )
+    with fails_with(IncompleteCheckpoint, "12 of the 24"):
+        load({"renamed": torch.zeros(6, 4)}, path, Renaming)
 
 
 @pytest.mark.parametrize("protocol", [3, 4, 5])

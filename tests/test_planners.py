@@ -6,6 +6,7 @@ import gc
 import pickle
 import shutil
 
+import numpy
 import pytest
 import torch
 import torch.distributed as dist
@@ -355,3 +356,39 @@ def test_the_planner_goes_to_a_background_save(path):
         dcp.async_save({"step": step}, storage_writer=FastWriter(path), planner=planner).result()
         planner = sent(planner)
     assert loaded_like({"step": 0}, path) == {"step": 1}
+
+
+def test_an_empty_dict_gets_the_value_that_was_saved_whole(path):
+    save({"seen": [1, 2]}, path)
+    found = {"seen": {}}
+    load(found, path, planner=FastLoadPlanner())
+    assert found == {"seen": [1, 2]}
+
+
+@PAIRS
+def test_offsets_that_are_numpy_integers(path, writer, reader):
+    whole = torch.arange(6.0)
+    boxes = [([numpy.int64(0)], [2]), ([numpy.int32(2)], [4])]
+    save({"w": boxed(whole, boxes)}, path, writer)
+    assert_same(loaded_like({"w": whole}, path, reader), {"w": whole})
+    items = read_items(FastLoadPlanner(), {"w": boxed(whole, boxes)}, reader(path).read_metadata())
+    assert len(items) == 2
+
+
+def test_a_plans_mappings_act_as_a_dict():
+    (plan,) = Simulation([{"a": {"b": 1}}]).local_plans
+    assert copy.copy(plan.planner_data) == {"a.b": ("a", "b")}
+    assert plan.planner_data | {"c": ("c",)} == {"a.b": ("a", "b"), "c": ("c",)}
+
+
+def test_a_dtensors_own_hooks_are_honoured(path):
+    def job(rank):
+        mesh = init_device_mesh("cpu", (2,))
+        found = {key: sharded(torch.zeros(4), mesh, [0]) for key in "ab"}
+        other_half = ChunkStorageMetadata(torch.Size([2 - 2 * rank]), torch.Size([2]))
+        found["b"].__create_chunk_list__ = lambda: [other_half]
+        load(found, path, planner=FastLoadPlanner())
+        return found["b"].to_local().tolist()
+
+    save(dict.fromkeys("ab", torch.arange(4.0)), path)
+    assert run_ranks(2, job) == [[2, 3], [0, 1]]

@@ -315,3 +315,15 @@ def test_under_inference_mode_and_another_default_device(path):
             save(state, path)
             load(found, path)
     assert_same(found, state)
+
+
+def test_the_last_key_wins_also_after_one_that_is_cast(path):
+    save({"a": torch.ones(3).bfloat16(), "b": torch.full((3,), 1.001)}, path)
+    tied = torch.zeros(3)
+    load({"a": tied, "b": tied}, path)
+    assert_same(tied, torch.full((3,), 1.001))
+
+
+def test_a_tensor_that_only_stands_for_zeros_is_refused(path):
+    with fails_with(RuntimeError):
+        save({"t": torch._efficientzerotensor(100_000)}, path)

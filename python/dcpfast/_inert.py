@@ -26,7 +26,7 @@ class _InertType(type):
 
     def __call__(cls: Any, *args: Any) -> Any:
         instance = cls.__new__(cls, *args)
-        instance._recipe.called = True
+        instance._recipe.callable = cls
         return instance
 
     def __repr__(cls) -> str:
@@ -37,7 +37,8 @@ class _Recipe:
     """How the pickle builds an object."""
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.called = False
+        self.callable: Any = None
+        """What was called to make it; None if it came from `__new__`."""
         self.args, self.kwargs = args, kwargs
         self.state: Any = None
         self.items: list[Any] = []
@@ -56,6 +57,12 @@ class Inert(metaclass=_InertType):
         instance = object.__new__(cls)
         instance._recipe = _Recipe(args, kwargs)
         return instance
+
+    def __call__(self, *args: Any) -> Any:
+        """It may stand for a method, through which another object is pickled."""
+        result = type(self)(*args)
+        result._recipe.callable = self
+        return result
 
     def __setstate__(self, state: Any) -> None:
         self._recipe.state = state
@@ -78,8 +85,8 @@ class Inert(metaclass=_InertType):
     def __reduce__(self) -> tuple[Any, ...]:
         cls, recipe = type(self), self._recipe
         make: tuple[Any, tuple[Any, ...]]
-        if recipe.called:
-            make = cls, recipe.args
+        if recipe.callable is not None:
+            make = recipe.callable, recipe.args
         elif recipe.kwargs:
             make = copyreg.__newobj_ex__, (cls, recipe.args, recipe.kwargs)  # type: ignore[attr-defined]
         else:

@@ -67,22 +67,21 @@ def unbuilt_rows(entry: object) -> tuple[Columns, int] | None:
     return entry._rows if type(entry) is LazyTensor and "chunks" not in vars(entry) else None
 
 
-class StorageTable(collections.UserDict[MetadataIndex, Any]):
-    """`Metadata.storage_data`, which is built only if something other than the reader wants it."""
-
-    def __init__(self, columns: Columns, checkpoint: _native.Checkpoint | None = None) -> None:
-        self._columns = columns
-        self.checkpoint = checkpoint
+class LazyDict(collections.UserDict[Any, Any]):
+    """A dict that is unpacked when it is first looked at. Its copies are plain dicts."""
 
     @property
     def is_untouched(self) -> bool:
         return "data" not in vars(self)
 
     @functools.cached_property
-    def data(self) -> dict[MetadataIndex, Any]:  # type: ignore[override]
-        return dict(stored_items(self._columns.table))
+    def data(self) -> dict[Any, Any]:  # type: ignore[override]
+        return self.unpack()
 
-    def copy(self) -> dict[MetadataIndex, Any]:  # type: ignore[override]
+    def unpack(self) -> dict[Any, Any]:
+        raise NotImplementedError
+
+    def copy(self) -> dict[Any, Any]:  # type: ignore[override]
         return dict(self.data)
 
     __copy__ = copy  # type: ignore[assignment]
@@ -92,6 +91,17 @@ class StorageTable(collections.UserDict[MetadataIndex, Any]):
 
     def __ror__(self, other: Any) -> Any:
         return dict(other) | self.data
+
+
+class StorageTable(LazyDict):
+    """`Metadata.storage_data`, which is built only if something other than the reader wants it."""
+
+    def __init__(self, columns: Columns, checkpoint: _native.Checkpoint | None = None) -> None:
+        self._columns = columns
+        self.checkpoint = checkpoint
+
+    def unpack(self) -> dict[Any, Any]:
+        return dict(stored_items(self._columns.table))
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self.is_untouched and self._columns.travels:

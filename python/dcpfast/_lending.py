@@ -23,7 +23,7 @@ def inherits(planner: object, base: type, method: str) -> bool:
 
 def sole_shard(value: object) -> torch.Tensor | None:
     """The one plain tensor that this rank has of a value, if that is all there is to the value."""
-    if type(value) is _compat.DTensor:
+    if type(value) is _compat.DTensor and _SHARD_ATTRIBUTES.isdisjoint(vars(value)):
         value = local_tensor(value)
     # Attributes can make a plain tensor stand for shards of a larger one.
     if type(value) in _PLAIN and _SHARD_ATTRIBUTES.isdisjoint(vars(value)):

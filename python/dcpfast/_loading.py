@@ -64,15 +64,20 @@ class Loading:
         check_layouts(self._planner)
         lent = lent_tensors(self._planner)
         values, direct, staged = [], [], []
+        # Staged items are filled last, so a later key that shares memory with one must be too.
+        staged_memory: set[int] = set()
         for item, source in items:
             if item.type is LoadItemType.BYTE_IO:
                 values.append((item, source))
             elif item.dest_index.fqn not in lent:
                 staged.append(_Staged(item, source))
-            elif _can_fill(target := self._resolve(item, lent[item.dest_index.fqn]), source):
-                direct.append((item, source, target))
             else:
-                staged.append(_Staged(item, source, target))
+                target = self._resolve(item, lent[item.dest_index.fqn])
+                if _can_fill(target, source) and target.data_ptr() not in staged_memory:
+                    direct.append((item, source, target))
+                else:
+                    staged.append(_Staged(item, source, target))
+                    staged_memory.add(target.data_ptr() if _tensors.is_array(target) else 0)
         self._read_values(values)
         self._read_direct(direct)
         try:

@@ -1,23 +1,20 @@
 """Names a save with `use_collectives=False`, so that parts of two saves are never taken for one."""
 
-import collections
 import contextlib
 import contextvars
 import uuid
 from collections.abc import Iterator
-from pathlib import Path
 
 import torch.distributed as dist
 
 from . import _compat
 
-_saves: collections.Counter[tuple[str, tuple[int, ...], Path]] = collections.Counter()
 _given: contextvars.ContextVar[str | None] = contextvars.ContextVar("save_id", default=None)
 
 
 @contextlib.contextmanager
 def named(name: str | None) -> Iterator[None]:
-    """For a save whose ranks have agreed on a name already, and may have lost the store."""
+    """For a save whose ranks have agreed on a name already, and may have lost each other."""
     token = _given.set(name)
     try:
         yield
@@ -25,14 +22,16 @@ def named(name: str | None) -> Iterator[None]:
         _given.reset(token)
 
 
-def save_id(path: Path, caller: _compat.Caller) -> str:
-    """The same on every rank, with no collective: the job, and how often it has saved to `path`."""
+def save_id(caller: _compat.Caller) -> str:
+    """The same on every rank.
+
+    It takes one small broadcast, on the group on which DCP ends such a save with a barrier. The
+    job's store would not do: it outlives a restart, after which old parts would pass for new.
+    """
     if (given := _given.get()) is not None:
         return given
-    if caller.world_size == 1:
-        return str(uuid.uuid4())
-    # The first rank to ask names the job. The others get its answer without waiting for anyone.
-    job = _compat.default_store().compare_set("dcpfast/job", "", str(uuid.uuid4())).decode()
-    members = tuple(dist.get_process_group_ranks(caller.group)) if caller.group else ()
-    _saves[job, members, path] += 1
-    return f"{job}/{_saves[job, members, path]}"
+    names = [str(uuid.uuid4())]
+    if caller.world_size > 1:
+        first = dist.get_global_rank(caller.group, 0) if caller.group else 0
+        dist.broadcast_object_list(names, first, caller.group)
+    return names[0]

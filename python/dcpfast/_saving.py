@@ -8,7 +8,7 @@ import torch
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
 from torch.distributed.checkpoint.planner import SavePlanner, WriteItem
 
-from . import _native, _ring, _tensors
+from . import _compat, _native, _ring, _tensors
 from ._devices import Copies, Fence
 from ._layouts import check_layouts
 from ._lending import lent_tensors
@@ -49,6 +49,7 @@ class Saving:
         self._last_batch = 0
         self._bytes_sent = 0
         self._serialized = 0
+        self._borrowed: list[tuple[str, torch.Tensor, int]] = []
         self.bytes = 0
 
     def write(self, items: list[WriteItem], planner: SavePlanner) -> None:
@@ -75,6 +76,17 @@ class Saving:
         self._send()
         self._send_copied()
 
+    def check_unchanged(self) -> None:
+        """A tensor that changed between its checksum and its write would make the save corrupt."""
+        self._core.wait(self._last_batch)
+        for key, tensor, version in self._borrowed:
+            if _compat.version_of(tensor) != version:
+                raise CheckpointError(
+                    f"key {key!r} was changed during the save, so nothing was committed. Pause "
+                    "whatever changes it, or use dcp.async_save, which takes a snapshot",
+                    key=key,
+                )
+
     def _add_tensor(
         self, key: str, chunk: ChunkStorageMetadata, tensor: torch.Tensor, lent: bool
     ) -> None:
@@ -95,6 +107,7 @@ class Saving:
         self.bytes += size
         if not size or (lent and tensor.is_contiguous() and _tensors.shows_its_values(tensor)):
             self._steps.append((key, header, tensor, (tensor.data_ptr(), size)))
+            self._borrowed.append((key, tensor, _compat.version_of(tensor)))
         else:
             self._add_copy(key, header, tensor)
 

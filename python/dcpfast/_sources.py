@@ -8,9 +8,13 @@ from typing import Any
 from torch.distributed.checkpoint.planner import ReadItem
 
 from . import _native
-from ._lazy import StorageTable
+from ._lazy import StorageTable, stored_items
 from ._loading import Source
 from .errors import CheckpointError
+
+
+def _place(info: Any) -> tuple[str, int, int]:
+    return info.relative_path, info.offset, info.length
 
 
 class Load:
@@ -49,10 +53,11 @@ class Load:
         # Someone may have edited the table, to rename keys for example, so go by what it says.
         places = self.checkpoint.table.locations()
         rows = {place[:3]: row for row, place in enumerate(places) if place}
+        keys = {_place(info): index.fqn for index, info in stored_items(self.checkpoint.table)}
         sources = []
         for index in indexes:
             info = table.get(index)
-            row = None if info is None else rows.get((info.relative_path, info.offset, info.length))
+            row = None if info is None else rows.get(_place(info))
             found = None if row is None else self.checkpoint.describe(row)
             if found is None:
                 raise CheckpointError(
@@ -61,5 +66,6 @@ class Load:
                     str(self.path),
                     index.fqn,
                 )
+            self.check_keys([keys[_place(info)]])
             sources.append(Source(*found))
         return sources

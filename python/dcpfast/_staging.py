@@ -3,6 +3,7 @@
 import collections
 import copy
 from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import torch
@@ -51,6 +52,12 @@ class Stager:
             snapshot.copies.fence()()
 
 
+def _holds_tensors(value: Any) -> bool:
+    if isinstance(value, Mapping | list | tuple):
+        return any(map(_holds_tensors, value.values() if isinstance(value, Mapping) else value))
+    return isinstance(value, torch.Tensor)
+
+
 class _Snapshot:
     def __init__(self, free: dict[_Kind, list[_Buffer]], used: list[_Buffer]) -> None:
         self._free, self._used = free, used
@@ -60,11 +67,12 @@ class _Snapshot:
     def of(self, value: Any, key: str) -> Any:
         if isinstance(value, torch.Tensor):
             return self._of_tensor(value, key)
-        if isinstance(value, Mapping):
-            twin = copy.copy(value) if isinstance(value, dict) else {}
-            for name, inner in value.items():
-                twin[name] = self.of(inner, f"{key}.{name}")
-            return twin
+        if isinstance(value, Mapping) and (
+            _holds_tensors(value) or type(value) is MappingProxyType
+        ):
+            # DCP flattens any mapping, so only those that are pickled whole need their type.
+            kind = type(value) if type(value) is collections.OrderedDict else dict
+            return kind((name, self.of(inner, f"{key}.{name}")) for name, inner in value.items())
         if type(value) in (list, tuple):
             return type(value)(self.of(inner, f"{key}.{n}") for n, inner in enumerate(value))
         return copy.deepcopy(value)

@@ -49,8 +49,12 @@ def check_memory(array: torch.Tensor, key: str) -> None:
     """Refuse a tensor that has less memory than its shape says, before anything follows it."""
     if array.is_meta:
         problem = "is on the meta device, and has no memory. Materialize it first"
-    elif not array.numel() or array.untyped_storage().nbytes() >= _reach(array) * array.itemsize:
+    elif not array.numel():
         return
+    elif array.untyped_storage().nbytes() >= _reach(array) * array.itemsize:
+        if not array.is_cpu or array.data_ptr() > array.storage_offset() * array.itemsize:
+            return
+        problem = "has no memory of its own. Clone it first"
     else:
         problem = "has had its memory freed. Under FSDP, take it from a fresh state_dict()"
     raise CheckpointError(f"key {key!r}: the tensor {problem}", key=key)

@@ -130,19 +130,25 @@ class FastReader(StorageReader):
         return dataclasses.replace(plan, storage_data=load.checkpoint.fingerprint)
 
     def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
-        saves = {p.storage_data: n for n, p in enumerate(plans) if p.storage_data is not None}
-        if len(saves) > 1:
-            raise CheckpointError(
-                f"{self.path}: ranks {sorted(saves.values())} opened different saves. Give every "
-                "rank the same path; if another job has just saved to it, load again",
-                str(self.path),
-            )
-        return plans
+        own = self._current_load().checkpoint.fingerprint
+        if others := [n for n, plan in enumerate(plans) if plan.storage_data not in (None, own)]:
+            raise self._different_saves(f"the coordinator and ranks {others}")
+        # A planner may have dropped the ranks' own fingerprints. They then check for themselves.
+        return [dataclasses.replace(plan, storage_data=own) for plan in plans]
+
+    def _different_saves(self, who: str) -> CheckpointError:
+        return CheckpointError(
+            f"{self.path}: {who} opened different saves. Give every rank the same path; if "
+            "another job has just saved to it, load again",
+            str(self.path),
+        )
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
         load, stats = self._current_load(), self.stats
         stats.seconds["plan"] = time.perf_counter() - load.started
         with timed(stats, "read"):
+            if plan.storage_data not in (None, load.checkpoint.fingerprint):
+                raise self._different_saves("the coordinator and this rank")
             # A shard that lies wholly in a hole has no item in the plan.
             load.check_keys(getattr(planner, "state_dict", None) or ())
             sources = load.sources_of(plan.items)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import threading
 import time
 import uuid
 import warnings
@@ -26,6 +27,8 @@ from .planners import FastSavePlanner
 from .stats import WriteStats, logger, timed
 
 __all__ = ["FastWriter"]
+
+_LATEST = 0
 
 
 class _Save(NamedTuple):
@@ -99,10 +102,10 @@ class FastWriter(StorageWriter, AsyncStager):
         self.save_id = str(uuid.uuid4())
         self.stats = WriteStats()
         self._stager = Stager()
-        self._save: _Save | None = None
+        self._saves: dict[int, _Save] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_save": None}
+        return vars(self) | {"_saves": {}}
 
     @property
     def checkpoint_id(self) -> PathLike:
@@ -127,7 +130,7 @@ class FastWriter(StorageWriter, AsyncStager):
         caller = _compat.dcp_caller() or _compat.Caller(rank or 0, world_size, None)
         path = self.path.absolute()
         if alone:
-            self.save_id = _rank_local.save_id(path, caller)
+            self.save_id = _rank_local.save_id(caller)
         destination = _native.Destination(
             path,
             _options.settings(self.thread_count, self.direct_io),
@@ -140,7 +143,8 @@ class FastWriter(StorageWriter, AsyncStager):
             visibility_timeout=self.visibility_timeout,
         )
         self.stats = WriteStats()
-        self._save = _Save(path, destination, rank, is_coordinator or alone, time.perf_counter())
+        save = _Save(path, destination, rank, is_coordinator or alone, time.perf_counter())
+        self._saves[threading.get_ident()] = self._saves[_LATEST] = save
 
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
         save = self._current_save()
@@ -164,6 +168,7 @@ class FastWriter(StorageWriter, AsyncStager):
         with timed(stats, "write"), contextlib.closing(core):
             saving = Saving(core)
             saving.write(items, planner)
+            saving.check_unchanged()
             table, stats.files, stats.io_mode, synced = core.finish()
         stats.bytes = saving.bytes
         if not synced:
@@ -199,11 +204,14 @@ class FastWriter(StorageWriter, AsyncStager):
         self._end(save)
 
     def _current_save(self) -> _Save:
-        if self._save is None:
+        """By thread, since background saves may overlap. Some callers finish on another thread."""
+        save = self._saves.get(threading.get_ident()) or self._saves.get(_LATEST)
+        if save is None:
             raise CheckpointError("FastWriter was used before set_up_storage_writer")
-        return self._save
+        return save
 
     def _end(self, save: _Save) -> None:
+        self._saves.pop(threading.get_ident(), None)
         logger.info("saved to %s: %s", save.path, self.stats)
         self.save_id = str(uuid.uuid4())
 

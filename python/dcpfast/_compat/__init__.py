@@ -71,6 +71,11 @@ def settled(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.wait() if type(tensor) is AsyncCollectiveTensor else tensor
 
 
+def version_of(tensor: torch.Tensor) -> int:
+    """Grows with each change in place. An inference tensor keeps no count."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def storage_users(tensor: torch.Tensor) -> int:
     """Grows by one with each tensor that views the same memory."""
     return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)

@@ -1,7 +1,5 @@
 """A rank's save plan as it travels: packed, or, if the other side has it, only its digest."""
 
-import collections
-import functools
 import hashlib
 import pickle
 import weakref
@@ -14,7 +12,7 @@ from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 
 from .. import _metadata, _native
-from .._lazy import LazyList
+from .._lazy import LazyDict, LazyList
 from ..errors import CheckpointError
 
 _bodies: "weakref.WeakValueDictionary[bytes, Body]" = weakref.WeakValueDictionary()
@@ -115,22 +113,14 @@ class Items(LazyList):
         return [item for n, item in enumerate(items[: 8 * len(bits)]) if bits[n >> 3] >> n % 8 & 1]
 
 
-class Mappings(collections.UserDict[str, Any]):
+class Mappings(LazyDict):
     """`SavePlan.planner_data`: where each flat key is in the nested state."""
 
     def __init__(self, parcel: Parcel) -> None:
         self.parcel = parcel
 
-    @property
-    def is_untouched(self) -> bool:
-        return "data" not in vars(self)
-
-    @functools.cached_property
-    def data(self) -> dict[str, Any]:  # type: ignore[override]
+    def unpack(self) -> dict[Any, Any]:
         return unpack_mappings(self.parcel.body.mappings)
-
-    def copy(self) -> dict[str, Any]:  # type: ignore[override]
-        return dict(self.data)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return (Mappings, (self.parcel,)) if self.is_untouched else (dict, (self.data,))

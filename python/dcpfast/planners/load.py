@@ -34,8 +34,7 @@ class FastLoadPlanner(DefaultLoadPlanner):
         metadata = self.metadata
         assert metadata is not None
         saved = metadata.state_dict_metadata
-        is_old = getattr(getattr(metadata, "storage_meta", None), "save_id", None) is None
-        if is_old or not self.state_dict.keys() <= saved.keys():
+        if self.state_dict.keys() != saved.keys():
             self._settle_keys(metadata)
         items, shards = [], Shards()
         for key, value in self.state_dict.items():
@@ -97,10 +96,14 @@ def _item(*fields: Any) -> ReadItem:
 
 
 def _fields(item: ReadItem) -> tuple[Any, ...]:
-    def of(index: MetadataIndex) -> tuple[Any, ...]:
-        return index.fqn, None if index.offset is None else tuple(index.offset), index.index
+    def ints(sizes: torch.Size) -> tuple[int, ...]:
+        # A torch.Size keeps NumPy's integers, which marshal would take for bytes.
+        return tuple(map(int, sizes))
 
-    to, start, lengths = map(tuple, (item.dest_offsets, item.storage_offsets, item.lengths))
+    def of(index: MetadataIndex) -> tuple[Any, ...]:
+        return index.fqn, None if index.offset is None else ints(index.offset), index.index
+
+    to, start, lengths = map(ints, (item.dest_offsets, item.storage_offsets, item.lengths))
     return *of(item.dest_index), to, *of(item.storage_index), start, lengths
 
 

@@ -286,8 +286,25 @@ impl<'a> Graph<'a> {
         match (value, self.node(value)) {
             (Value::Int(int), _) => int.try_into().ok(),
             (_, Some(Node::Int(int))) => int.try_into().ok(),
-            _ => None,
+            _ => self.numpy_unsigned(value),
         }
+    }
+
+    /// A `torch.Size` keeps the NumPy integers that it is given.
+    fn numpy_unsigned(&self, value: Value) -> Option<u64> {
+        let scalar = |module| self.call(value, module, "scalar");
+        let &[dtype, digits] =
+            scalar("numpy._core.multiarray").or_else(|| scalar("numpy.core.multiarray"))?
+        else {
+            return None;
+        };
+        let kind = self.text(*self.call(dtype, "numpy", "dtype")?.first()?)?;
+        let order = self.text(*self.sequence(self.object(dtype)?.state)?.get(1)?)?;
+        let View::Bytes(digits @ [.., top]) = self.view(digits) else { return None };
+        let is_natural = kind.starts_with('u') || (kind.starts_with('i') && *top < 0x80);
+        let number =
+            digits.iter().take(8).rev().fold(0, |high, &digit| high << 8 | u64::from(digit));
+        (is_natural && order != ">" && digits.len() <= 8).then_some(number)
     }
 
     /// The items of a tuple or a list.
