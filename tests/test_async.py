@@ -9,14 +9,13 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from torch.fx.immutable_collections import immutable_dict
-
 from dcpfast import FastWriter
 from support.checkpoints import assert_same, loaded_like, random_bits
 from support.ranks import run_ranks
 from support.sharding import locals_of, sharded, striped
 from torch.distributed.checkpoint import state_dict_saver
 from torch.distributed.device_mesh import init_device_mesh
+from torch.fx.immutable_collections import immutable_dict
 
 WHOLE = random_bits((30, 20))
 

@@ -3,6 +3,7 @@
 import io
 from typing import Any
 
+import torch.distributed as dist
 from torch.distributed.checkpoint.metadata import Metadata, StorageMeta
 from torch.distributed.checkpoint.planner import ReadItem
 
@@ -13,9 +14,12 @@ from ._trees import Path
 class SavePlanner(FastSavePlanner):
     """Records each key's path, as flattening would have, for tools that nest the keys again."""
 
-    def __init__(self, paths: dict[str, Path]) -> None:
-        super().__init__(enable_plan_caching=False)
-        self.mappings = paths
+    def __init__(self, paths: dict[str, Path], group: dist.ProcessGroup | None) -> None:
+        super().__init__()
+        self.mappings, self._group = paths, group
+
+    def _process_group(self) -> dist.ProcessGroup | None:
+        return self._group
 
     def set_up_planner(
         self,

@@ -60,7 +60,7 @@ class _Save:
         self._writer = FastWriter(path)
         with _rank_local.named(self._alone_as):
             self._writer.set_up_storage_writer(rank == 0, rank=rank, use_collectives=not is_alone)
-        self._planner = _planners.SavePlanner(contents.paths)
+        self._planner = _planners.SavePlanner(contents.paths, self._ranks.group)
         self._planner.set_up_planner(contents.values, is_coordinator=is_alone or rank == 0)
         return self._writer.prepare_local_plan(self._planner.create_local_plan())
 

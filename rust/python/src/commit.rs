@@ -85,6 +85,6 @@ impl Destination {
         let unpack = |report: &PyBackedBytes| {
             metadata::unpack(report).map_err(|cause| Error::invalid(&self.directory, cause))
         };
-        reports.iter().map(unpack).collect()
+        self.context.map(reports, unpack)
     }
 }

@@ -116,7 +116,7 @@ impl Context {
     }
 
     /// Runs `work` on every job, and returns the results in order.
-    pub(crate) fn map<J: Sync, R: Send>(
+    pub fn map<J: Sync, R: Send>(
         &self,
         jobs: &[J],
         work: impl Fn(&J) -> Result<R> + Sync,
