@@ -33,6 +33,7 @@ from support.commands import (
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 INDEX = "model.safetensors.index.json"
+SHARDED = {"DCP_SHARDING_INFO": "{}"}
 DTYPES = ["bool", "uint8", "int8", "int16", "int32", "int64"]
 DTYPES += ["float16", "bfloat16", "float32", "float64", "float8_e4m3fn"]
 WEIGHTS = {name: random_bits((3, 5), getattr(torch, name)) for name in DTYPES} | {
@@ -224,6 +225,7 @@ def _truncated(file):
         ("a.safetensors", lambda f: (save_file(WEIGHTS, f), _truncated(f)), 1, "bytes of"),
         ("a.safetensors", lambda f: f.write_text("version https://git-lfs"), 2, "Git LFS"),
         ("a.safetensors", lambda f: f.write_text("<html>Not found</html>"), 1, "does not start"),
+        ("shard-1.safetensors", lambda f: save_file(WEIGHTS, f, SHARDED), 2, "Consolidate"),
         (INDEX, lambda f: f.write_text('{"weight_map": {"w": "../w"}}'), 1, "outside"),
     ],
 )

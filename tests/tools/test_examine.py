@@ -146,6 +146,10 @@ def test_verify_points_out_an_interrupted_stock_overwrite(path, tmp_path):
     os.utime(path / ".metadata", (1e9, 1e9))
     assert report("verify", path)["newer_than_metadata"] == ["__0_0.distcp"]
     assert "interrupted overwrite" in run("verify", path).stdout
+    assert report("verify", path)["longer_than_metadata"] == []
+    with open(path / "__0_0.distcp", "ab") as file:
+        file.write(b"another record")
+    assert report("verify", path)["longer_than_metadata"] == ["__0_0.distcp"]
 
 
 def test_diff_ignores_sharding_and_finds_each_kind_of_difference(path, tmp_path):

@@ -4,10 +4,10 @@ import argparse
 import resource
 import shutil
 
+import dcpfast
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from dcpfast import FastReader
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.checkpoints import (
@@ -36,7 +36,7 @@ from support.commands import (
 from support.ranks import run_ranks
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
 
 @pytest.fixture
@@ -102,7 +102,8 @@ def _distribute(rank, folder, resharded):
     for key, (shape, dims) in PLACED.items():
         how = [Replicate() if dim == "r" else Shard(int(dim)) for dim in dims.split(",")]
         expected[key] = distribute_tensor(random_bits(shape, torch.int32), mesh, how)
-        state[key] = torch.zeros_like(expected[key])
+        blank = torch.zeros_like(expected[key].to_local())
+        state[key] = DTensor.from_local(blank, mesh, how, shape=torch.Size(shape), stride=expected[key].stride())
     save(expected, folder, dcp.FileSystemWriter)
     files = set()
 
@@ -133,7 +134,7 @@ def test_uneven_and_empty_shards_are_those_that_torch_saved(out):
     keys = ["model.rows", "model.uneven", "model.fewer_rows_than_ranks"]
     run("reshard", stock, out, "--world-size", 4, *(f"--include={key}" for key in keys))
     for key in keys:
-        theirs = FastReader(stock).read_metadata().state_dict_metadata[key].chunks
+        theirs = dcpfast.FastReader(stock).read_metadata().state_dict_metadata[key].chunks
         assert chunks_of(out, key) == sorted((tuple(c.offsets), tuple(c.sizes)) for c in theirs)
 
 
@@ -239,6 +240,29 @@ def test_what_it_does_not_understand_is_carried_over(writer, path, out):
     records = [record_of(folder, "args") for folder in (path, out)]
     old, new = (file.read_bytes()[offset:][:length] for file, offset, length in records)
     assert old == new
+
+
+def test_a_training_checkpoint_resumes_after_a_reshard(path, out):
+    def start():
+        model = torch.nn.Sequential(torch.nn.Linear(3, 5), torch.nn.Linear(5, 2))
+        model[0].bias.requires_grad_(False)
+        return model, torch.optim.AdamW(model.parameters())
+
+    model, optimizer = start()
+    model(torch.ones(3)).sum().backward()
+    optimizer.step()
+    dcpfast.save(path, model, optimizer, per_rank={"cursor": torch.arange(7.0)})
+    draw = torch.rand(3)
+    result = report("reshard", path, out, "--world-size", 3)
+    assert {t["chunks"] for key, t in result["tensors"].items() if "cursor" in key} == {1}
+    assert report("inspect", out)["without_optimizer_state"] == ["model.0.bias"]
+
+    (new_model, new_optimizer), per_rank = start(), {"cursor": torch.zeros(7)}
+    dcpfast.load(out, new_model, new_optimizer, per_rank=per_rank)
+    assert_same(torch.rand(3), draw)
+    assert_same(per_rank["cursor"], torch.arange(7.0))
+    assert_same(new_model.state_dict(), model.state_dict())
+    assert_same(new_optimizer.state_dict()["state"], optimizer.state_dict()["state"])
 
 
 class Tagged(torch.Tensor):

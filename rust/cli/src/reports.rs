@@ -110,6 +110,7 @@ impl Report for Verification {
             "Newer than .metadata, as after an interrupted overwrite or a copy that kept no times",
             &self.newer_than_metadata,
         ));
+        lines.extend(flat_section("Longer than .metadata says", &self.longer_than_metadata));
         let read = format!("{}, {}", counted(self.records, "record"), size(self.bytes));
         let verdict = match (self.ok, self.unverifiable.len(), self.one_save) {
             (false, ..) => "DAMAGED".to_owned(),

@@ -17,6 +17,7 @@ const TARGETS: &[&[&str]] = &[
 ];
 
 type Decode = fn(&[u8], &mut [f32]);
+type ReadNumber = Box<dyn Fn(&[u8]) -> Number>;
 type Encode = fn(&[f32], &mut [u8]);
 
 #[derive(Clone, Copy)]
@@ -138,7 +139,7 @@ pub enum Number {
 
 impl Number {
     /// How to read one element; `None` for a dtype that is only bits to us.
-    pub fn reader(dtype: &DType) -> Option<Box<dyn Fn(&[u8]) -> Self + Sync>> {
+    pub fn reader(dtype: &DType) -> Option<ReadNumber> {
         let double = |bytes: &[u8]| f64::from_le_bytes(*bytes.first_chunk().unwrap_or(&[0; 8]));
         let float = |decode: Decode, bytes: &[u8]| {
             let mut out = [0.0];

@@ -29,6 +29,8 @@ pub struct Verification {
     pub unverifiable: BTreeSet<String>,
     /// Stock data files that were written after the metadata that names them.
     pub newer_than_metadata: Vec<String>,
+    /// Stock data files that go on after their last record, which harms no load.
+    pub longer_than_metadata: Vec<String>,
     /// Whether the checksums also show that all records are from one save.
     pub one_save: bool,
 }
@@ -136,14 +138,12 @@ impl Audit<'_> {
             }
             is_there
         });
-        for (((stat, damage), explained), file) in
-            found.into_iter().zip(explained).zip(manifest.files())
-        {
-            self.report.damaged.extend(damage.filter(|_| !explained));
-            if stat.zip(committed).is_some_and(|(data, metadata)| data.modified > metadata.modified)
-            {
-                self.report.newer_than_metadata.push(file.name.clone());
-            }
+        for ((file, size), (stat, damage)) in files.into_iter().zip(found) {
+            self.report.damaged.extend(damage.filter(|_| !explained[file as usize]));
+            let Some((data, metadata)) = stat.zip(committed) else { continue };
+            let name = || manifest.files()[file as usize].name.clone();
+            self.report.newer_than_metadata.extend((data.modified > metadata.modified).then(name));
+            self.report.longer_than_metadata.extend((data.len > size).then(name));
         }
         Ok(rows)
     }

@@ -10,6 +10,7 @@ mod to_dcp;
 mod to_pt;
 mod to_safetensors;
 
+use std::collections::HashSet;
 use std::path::Path;
 
 use serde::Serialize;
@@ -134,7 +135,7 @@ pub(super) fn convert_within(
     }
     let side_files = carry_over(context, source, destination, &mut left_out)?;
 
-    let overwrite = options.overwrite;
+    let (overwrite, known_before) = (options.overwrite, left_out.len());
     let job =
         Job { context, source, destination, items: &items, slab, world_size, overwrite, progress };
     let pumped = match options.dry_run {
@@ -145,7 +146,8 @@ pub(super) fn convert_within(
     for (_, item) in items.iter_mut().enumerate().filter(|(index, _)| is_carried(*index)) {
         (item.dtype, item.cast) = (None, None);
     }
-    items.retain(|item| item.dtype.is_some() || !left_out.iter().any(|it| it.name == item.key));
+    let unwritten: HashSet<_> = left_out[known_before..].iter().map(|it| &it.name).collect();
+    items.retain(|item| !unwritten.contains(&item.key));
     Ok(Conversion {
         source: shown(&source.path),
         destination: shown(&destination.path),

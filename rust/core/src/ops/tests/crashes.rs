@@ -1,6 +1,7 @@
 //! Whatever fails, and whenever the process dies or the power goes, a conversion leaves the whole
 //! old or the whole new destination, and one that returned is durable.
 
+use std::cell::RefCell;
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
@@ -32,11 +33,16 @@ enum Before {
     Old(Option<u64>),
 }
 
+/// The files at the destination, with their bytes. `None` if there is nothing at its path.
+type Files = Option<Vec<(String, Vec<u8>)>>;
+
 struct Scenario {
     path: &'static str,
     options: Options,
     before: Before,
     start: Disk,
+    /// Most moments of most runs leave the same files.
+    verdicts: RefCell<HashMap<Files, Found>>,
 }
 
 fn scenarios() -> Vec<Scenario> {
@@ -80,7 +86,7 @@ impl Scenario {
         for folder in ["/", "/out", path] {
             let _ = storage.sync_directory(folder.as_ref());
         }
-        Self { path, options, before, start: storage.disk() }
+        Self { path, options, before, start: storage.disk(), verdicts: RefCell::default() }
     }
 
     fn run(&self, storage: &Simulated) -> Result<()> {
@@ -93,8 +99,7 @@ impl Scenario {
         storage.ops()
     }
 
-    /// The visible files at the destination, with their bytes.
-    fn files(&self, storage: &Simulated) -> Option<Vec<(String, Vec<u8>)>> {
+    fn files(&self, storage: &Simulated) -> Files {
         storage.resolve(self.path.as_ref()).ok()?;
         let inside = storage.list(self.path.as_ref()).unwrap_or_default();
         let paths = inside.iter().map(|name| format!("{}/{name}", self.path));
@@ -122,13 +127,18 @@ impl Scenario {
 
     /// Runs the conversion, and returns each broken promise.
     fn violations(&self, storage: &Simulated) -> Vec<String> {
-        let mut allowed = vec![self.found(&Simulated::new(self.start.clone())), Found::Whole(NEW)];
+        let before = match self.before {
+            Before::Nothing => Found::Nothing,
+            Before::EmptyFolder => Found::NoCheckpoint,
+            Before::Old(_) => Found::Whole(OLD),
+        };
+        let mut allowed = vec![before, Found::Whole(NEW)];
         // Shards that take the names of old ones are the one case with a moment of neither.
         if self.before == Before::Old(Some(20)) && self.options.max_shard_size == Some(20) {
             allowed.push(Found::NoCheckpoint);
         }
         let returned = self.run(storage).is_ok();
-        let (mut broken, mut verdicts) = (Vec::new(), HashMap::new());
+        let (mut broken, mut verdicts) = (Vec::new(), self.verdicts.borrow_mut());
         let mut check = |moment: &str, disk: &Disk, allowed: &[Found]| {
             for left in disk.after_power_cut().into_iter().chain([disk.clone()]).map(Simulated::new)
             {
@@ -165,8 +175,10 @@ fn a_kill_or_a_power_cut_after_any_step_leaves_old_or_new() {
 #[test]
 fn so_does_a_failure_of_any_step_followed_by_either() {
     for scenario in scenarios() {
-        for failing in 0..scenario.ops().len() {
-            for fault in [Fault::Fail(Errno::NOSPC), Fault::FailAfter(Errno::IO)] {
+        for (failing, op) in scenario.ops().into_iter().enumerate() {
+            let has_effect = !matches!(op, Op::Read(_) | Op::Size | Op::Stat | Op::List);
+            let after = has_effect.then_some(Fault::FailAfter(Errno::IO));
+            for fault in after.into_iter().chain([Fault::Fail(Errno::NOSPC)]) {
                 let storage =
                     scenario.recorder().with_faults(move |n, _, _| (n == failing).then_some(fault));
                 assert_eq!(scenario.violations(&storage), [""; 0], "{fault:?} at {failing}");
