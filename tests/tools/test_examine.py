@@ -89,7 +89,7 @@ def test_checkpoints_of_other_projects(path):
 
 @WRITERS
 def test_verify_lists_every_damaged_key(writer, path):
-    state = {f"w{n}": random_bits((size,), seed=n) for n, size in enumerate([2000, 400_000] * 3)}
+    state = {f"w{n}": random_bits((size,), seed=n) for n, size in enumerate([2000, 2_200_000] * 3)}
     save(state | {"text": "x" * 5000, "fine": 1}, path, writer)
     assert "OK" in run("verify", path).stdout
     broken = ["text", "w0", "w3", "w4"]

@@ -7,6 +7,10 @@ use super::{Reader, run};
 use crate::Result;
 use crate::format::{Body, checksum};
 
+/// With no destination to read into, one request for all of a stock record up to this size beats
+/// probing its ends first.
+const READ_WHOLE: u64 = 8 << 20;
+
 /// The bytes of a dense record before or after its payload, which a load has no use for.
 struct Margin {
     start: u64,
@@ -32,7 +36,9 @@ impl Reader {
         let checkpoint = self.checkpoint.clone();
         let manifest = &checkpoint.manifest;
         rows.iter().try_for_each(|&row| self.check_row(row))?;
-        self.probe(rows.iter().copied().filter(|&row| manifest.entry_of(row).tensor.is_some()))?;
+        self.probe(rows.iter().copied().filter(|&row| {
+            manifest.record(row).length > READ_WHOLE && manifest.entry_of(row).tensor.is_some()
+        }))?;
 
         let (mut payloads, mut archives) = (Vec::new(), Vec::new());
         let (mut frames, mut whole) = (Vec::new(), Vec::new());
