@@ -103,7 +103,9 @@ def _distribute(rank, folder, resharded):
         how = [Replicate() if dim == "r" else Shard(int(dim)) for dim in dims.split(",")]
         expected[key] = distribute_tensor(random_bits(shape, torch.int32), mesh, how)
         blank = torch.zeros_like(expected[key].to_local())
-        state[key] = DTensor.from_local(blank, mesh, how, shape=torch.Size(shape), stride=expected[key].stride())
+        state[key] = DTensor.from_local(
+            blank, mesh, how, shape=torch.Size(shape), stride=expected[key].stride()
+        )
     save(expected, folder, dcp.FileSystemWriter)
     files = set()
 

@@ -14,6 +14,7 @@ use dcpfast_core::ops::{Format, Options, Selection, parse_size};
 /// at all. Values, per-rank state, other tools' files and unknown metadata are carried over.
 #[derive(Parser)]
 #[command(name = "reshard", version, arg_required_else_help = true)]
+#[command(override_usage = "reshard <SRC> <DST> <--world-size <N>|--mesh <AxB>> [OPTIONS]")]
 #[command(group(ArgGroup::new("ranks").args(["world_size", "mesh", "completions"]).required(true)))]
 #[command(after_help = "\
 Examples:
@@ -34,7 +35,7 @@ pub struct Reshard {
     #[command(flatten)]
     pub common: Common,
     /// Print a completion script
-    #[arg(long, value_name = "SHELL", exclusive = true, help_heading = "Options")]
+    #[arg(long, value_name = "SHELL", exclusive = true, help_heading = "General")]
     pub completions: Option<Shell>,
 }
 
@@ -57,7 +58,7 @@ pub struct Dcpfast {
     #[command(flatten)]
     pub common: Common,
     /// Print a completion script
-    #[arg(long, value_name = "SHELL", exclusive = true)]
+    #[arg(long, value_name = "SHELL", exclusive = true, help_heading = "General")]
     pub completions: Option<Shell>,
 }
 
@@ -113,8 +114,10 @@ Examples:
 
 #[derive(Args)]
 pub struct Convert {
+    /// A DCP folder, a safetensors file or folder, or a torch.save file
     #[arg(value_name = "SRC")]
     pub source: PathBuf,
+    /// The new file or folder
     #[arg(value_name = "DST")]
     pub destination: PathBuf,
     /// The destination's format, if its name does not say
@@ -131,10 +134,10 @@ pub struct Convert {
 #[derive(Args)]
 pub struct Common {
     /// Print the report, or the error, as JSON
-    #[arg(long, global = true, help_heading = "Options")]
+    #[arg(long, global = true, help_heading = "General")]
     pub json: bool,
     /// Threads that read, and as many that write [default: 4 to 16, by the cores]
-    #[arg(long, global = true, value_name = "N", help_heading = "Options")]
+    #[arg(long, global = true, value_name = "N", help_heading = "General")]
     pub threads: Option<NonZeroUsize>,
 }
 
