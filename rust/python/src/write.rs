@@ -129,12 +129,9 @@ fn closed() -> Error {
 
 fn parse_step(step: &Bound<'_, PyAny>, loan: &Loan) -> PyResult<(Option<Header>, Piece)> {
     type Chunk<'py> = (String, Bound<'py, PyAny>, Bound<'py, PyAny>);
-    let (key, chunk, owner, span): (
-        Option<String>,
-        Option<Chunk>,
-        Bound<PyAny>,
-        Option<(usize, usize)>,
-    ) = step.extract()?;
+    type Step<'py> =
+        (Option<String>, Option<Chunk<'py>>, Bound<'py, PyAny>, Option<(usize, usize)>);
+    let (key, chunk, owner, span): Step = step.extract()?;
     let (address, len) = match span {
         Some(span) => span,
         None => {
