@@ -28,8 +28,10 @@ def _status_mib(field):
     return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
 
-def measure(call):
+def measure(call, allocates=0):
     gc.collect()
+    if allocates:
+        _warm_free_memory(allocates)
     Path("/proc/self/clear_refs").write_text("5")
     resident = _status_mib("VmRSS")
     barrier()
@@ -57,7 +59,7 @@ def barrier():
         dist.barrier()
 
 
-def warm_free_memory(size):
+def _warm_free_memory(size):
     """A virtual machine hands idle pages back to its host, and whoever touches them next pays."""
     with mmap.mmap(-1, size + size // 4, flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE):
         barrier()

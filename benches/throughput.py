@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from contenders import Raw, Safetensors, local
 from dcpfast import _native
-from measure import barrier, evict, measure, on_ranks, print_table, typical, warm_free_memory
+from measure import barrier, evict, measure, on_ranks, print_table, typical
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
 
@@ -70,8 +70,9 @@ def compete(root, medium, workload, world_size, options):
     for _ in range(options.rounds + 1):
         for name, entrant in order.sample(list(entrants.items()), len(entrants)):
             folder.mkdir(exist_ok=True)
-            warm_free_memory(size // world_size)
-            costs[name][0].append(measure(lambda e=entrant: e.save(state, folder)))
+            costs[name][0].append(
+                measure(lambda e=entrant: e.save(state, folder), size // world_size)
+            )
             evict(folder)
             for corner in corners if not name.startswith("raw") else ():
                 corner.zero_()

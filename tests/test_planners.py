@@ -392,3 +392,15 @@ def test_a_dtensors_own_hooks_are_honoured(path):
 
     save(dict.fromkeys("ab", torch.arange(4.0)), path)
     assert run_ranks(2, job) == [[2, 3], [0, 1]]
+
+
+@pytest.mark.parametrize("enabled", [True, False])
+def test_the_garbage_collector_is_left_as_it_was(path, enabled):
+    (gc.enable if enabled else gc.disable)()
+    try:
+        save({"a": torch.ones(3)}, path, planner=FastSavePlanner())
+        with fails_with(RuntimeError, "Missing key"):
+            load({"b": torch.ones(3)}, path, planner=FastLoadPlanner())
+        assert gc.isenabled() == enabled
+    finally:
+        gc.enable()

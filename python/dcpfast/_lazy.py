@@ -14,6 +14,7 @@ from torch.distributed.checkpoint.metadata import (
 )
 
 from . import _compat, _native
+from ._garbage import collector_paused
 
 
 class Columns(NamedTuple):
@@ -109,6 +110,7 @@ class StorageTable(LazyDict):
         return dict, (), None, None, iter(self.data.items())
 
 
+@collector_paused()
 def stored_items(table: _native.Table) -> list[tuple[MetadataIndex, Any]]:
     """The index and the `_StorageInfo` of each row that is stored."""
     indexes = (

@@ -16,6 +16,7 @@ from torch.distributed.checkpoint.metadata import (
 )
 
 from . import _inert, _native
+from ._garbage import collector_paused
 from ._lazy import Columns, LazyTensor, StorageTable, stored_items, unbuilt_rows
 from ._tensors import short_name
 from .errors import CheckpointError, CorruptCheckpoint
@@ -64,6 +65,7 @@ def fields_of(p: TensorProperties) -> tuple[str, str, bool, int, bool]:
     return dtype, layout, bool(p.requires_grad), memory_format, bool(p.pin_memory)
 
 
+@collector_paused()
 def entries_of(columns: Columns) -> dict[str, Any]:
     return {
         key: BytesStorageMetadata()
@@ -100,6 +102,7 @@ def _without(attributes: dict[str, Any], known: frozenset[str]) -> dict[str, Any
     return {name: value for name, value in attributes.items() if name not in known}
 
 
+@collector_paused()
 def planned_entries(metadata: Metadata) -> list[Any]:
     def describe(entry: TensorStorageMetadata) -> tuple[Any, ...]:
         rows = unbuilt_rows(entry)

@@ -18,6 +18,7 @@ from torch.distributed.checkpoint.metadata import (
 from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, ReadItem
 
 from .. import _compat
+from .._garbage import collector_paused
 from .._layouts import check_layout
 from .._lazy import LazyList, unbuilt_rows
 from .._lending import sole_shard
@@ -30,6 +31,7 @@ class FastLoadPlanner(DefaultLoadPlanner):
     With `FastReader` it finds the chunks that it needs without making an object of each.
     """
 
+    @collector_paused()
     def create_local_plan(self) -> LoadPlan:
         metadata = self.metadata
         assert metadata is not None

@@ -12,6 +12,7 @@ from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex, Tenso
 from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, WriteItem, WriteItemType
 
 from .. import _compat, _metadata
+from .._garbage import collector_paused
 from .._layouts import check_layout
 from .._lazy import Columns
 from .._lending import sole_shard
@@ -50,6 +51,7 @@ class FastSavePlanner(DefaultSavePlanner):
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_memory": None, "_own": None}
 
+    @collector_paused()
     def create_local_plan(self) -> SavePlan:
         items = self._local_items()
         body = Body.of(items, self.mappings)
