@@ -11,6 +11,7 @@ from dcpfast import (
     CheckpointExists,
     CorruptCheckpoint,
     FastReader,
+    FastSavePlanner,
     FastWriter,
     IncompleteCheckpoint,
 )
@@ -116,12 +117,12 @@ def test_every_rank_gets_the_stock_kind_of_metadata_back(path):
 
 def test_on_a_subgroup(path):
     def job(rank):
-        group = dist.new_group([1, 2])
-        if rank:
+        group = dist.new_group([0, 2])
+        if rank != 1:
             dcp.save({f"r{rank}": rank}, storage_writer=FastWriter(path), process_group=group)
 
     run_ranks(3, job)
-    assert loaded_like({"r1": 0, "r2": 0}, path) == {"r1": 1, "r2": 2}
+    assert loaded_like({"r0": 9, "r2": 9}, path) == {"r0": 0, "r2": 2}
 
 
 def test_damage_on_one_rank_fails_all(path):
@@ -201,10 +202,16 @@ def test_a_shard_that_lies_wholly_in_a_hole_is_refused(path):
 
 def test_a_save_with_a_hole_is_refused_and_the_old_one_stays(path):
     def write(rank):
-        shard, alone = rows(), dist.new_group([0])
+        # With one plan, this planner leaves the check to the writer.
+        shard, alone, unchecked = rows(), dist.new_group([0]), FastSavePlanner()
         if rank == 0:
             with fails_with(IncompleteCheckpoint, "key .w..*1600 of the 3200"):
-                dcp.save({"w": shard}, storage_writer=FastWriter(path), process_group=alone)
+                dcp.save(
+                    {"w": shard},
+                    storage_writer=FastWriter(path),
+                    planner=unchecked,
+                    process_group=alone,
+                )
 
     save({"w": WHOLE}, path)
     before = listing(path)

@@ -273,7 +273,9 @@ def test_torchs_own_converter_can_use_the_reader(path):
     from torch.distributed.checkpoint.state_dict_loader import _load_state_dict_from_keys
 
     save({"nested": STATE}, path)
-    assert_same(_load_state_dict_from_keys(storage_reader=FastReader(path)), {"nested": STATE})
+    assert_same(
+        _load_state_dict_from_keys({"nested"}, storage_reader=FastReader(path)), {"nested": STATE}
+    )
 
 
 def test_without_flattening(path):
