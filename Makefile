@@ -9,7 +9,8 @@ SOURCES := Cargo.toml Cargo.lock $(shell find rust -name '*.rs' -o -name Cargo.t
 NATIVE := python/dcpfast/_native.abi3.so
 COMMANDS := $(or $(CARGO_TARGET_DIR),target)/release/dcpfast
 
-.PHONY: build test test-rust test-python test-model test-compat test-package lint format bench demo demo-gpt2
+.PHONY: build test test-rust test-python test-model test-integrations test-compat test-package
+.PHONY: lint format bench demo demo-gpt2
 
 build: $(NATIVE) $(COMMANDS)
 
@@ -24,6 +25,9 @@ test-python: build
 test-model: build
 	$(UV) pip install --quiet --python $(VENV) --group demo
 	DCPFAST_MODEL=distilbert/distilgpt2 $(RUN)/pytest tests/tools/test_real_model.py
+
+test-integrations: build
+	tests/integrations/run.sh $(ARGS)
 
 test-compat: build .venv-oldest/.installed
 	PYTHONPATH=python .venv-oldest/bin/pytest -n 2 $(ARGS)

@@ -8,7 +8,8 @@ import torch
 from support.ranks import run_ranks
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# The samples of frameworks.md need the frameworks: tests/integrations runs them.
+PAGES = [ROOT / "README.md", *sorted({*ROOT.glob("docs/*.md")} - {ROOT / "docs/frameworks.md"})]
 
 
 def samples(page):
