@@ -74,6 +74,7 @@ class Destination:
         sync: bool,
         shared_filesystem: bool,
         visibility_timeout: float | None,
+        stock_file_names: bool = False,
     ) -> Destination: ...
     def check(self) -> None:
         """Raise if it holds a checkpoint that this save may not replace."""

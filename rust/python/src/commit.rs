@@ -25,7 +25,7 @@ impl Destination {
     #[new]
     #[pyo3(signature = (
         directory, settings, *, save_id, world_size, alone_as, overwrite, sync, shared_filesystem,
-        visibility_timeout
+        visibility_timeout, stock_file_names = false
     ))]
     #[allow(clippy::too_many_arguments)]
     fn new(
@@ -38,12 +38,19 @@ impl Destination {
         sync: bool,
         shared_filesystem: bool,
         visibility_timeout: Option<f64>,
+        stock_file_names: bool,
     ) -> Self {
         let origin = Origin { writer: VERSION.to_owned(), save_id, world_size, rank: alone_as };
         let visibility_timeout = visibility_timeout
             .map(|secs| Duration::try_from_secs_f64(secs).unwrap_or(Duration::MAX));
-        let options =
-            CommitOptions { origin, overwrite, sync, shared_filesystem, visibility_timeout };
+        let options = CommitOptions {
+            origin,
+            overwrite,
+            sync,
+            shared_filesystem,
+            visibility_timeout,
+            stock_file_names,
+        };
         Self { context: settings.0.clone(), directory, options }
     }
 
@@ -71,10 +78,7 @@ impl Destination {
 
     fn discard(&self, py: Python<'_>, reports: Vec<PyBackedBytes>) -> PyResult<()> {
         detached(py, || {
-            let reports = self.unpack(&reports)?;
-            for file in reports.iter().flat_map(Manifest::files) {
-                let _ = self.context.storage.remove(&self.directory.join(&file.name));
-            }
+            engine::discard(&self.context, &self.directory, &self.unpack(&reports)?);
             Ok(())
         })
     }

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use super::assemble::assemble;
 use super::checkpoint::read_part;
 use super::context::POLL;
-use super::{Checkpoint, Context, names};
+use super::{Checkpoint, Context, names, stock_names};
 use crate::error::IoContext;
 use crate::format::{FileInfo, Manifest, Origin, metadata};
 use crate::storage::{Access, DataFile, Medium, is_unsupported};
@@ -27,6 +27,8 @@ pub struct CommitOptions {
     pub shared_filesystem: bool,
     /// How long to wait for other hosts' files to appear. `None` chooses by the file system.
     pub visibility_timeout: Option<Duration>,
+    /// Each rank writes exactly one file, which ends up as `__{rank}_0.distcp`.
+    pub stock_file_names: bool,
 }
 
 impl CommitOptions {
@@ -39,6 +41,10 @@ impl CommitOptions {
         } else if !self.shared_filesystem {
             Some(
                 "A save with shared_filesystem=False cannot replace one atomically: save to a new directory",
+            )
+        } else if self.stock_file_names {
+            Some(
+                "A save with stock file names cannot replace one atomically: save to a new directory",
             )
         } else {
             (!self.overwrite).then_some("Save to a new directory, or allow overwriting")
@@ -56,6 +62,10 @@ pub fn check_destination(
     directory: &Path,
     options: &CommitOptions,
 ) -> Result<()> {
+    if options.stock_file_names && options.origin.rank.is_some() {
+        let problem = "a save with use_collectives=False cannot have stock file names";
+        return Err(Error::new(ErrorKind::Unsupported, directory, problem));
+    }
     let Some(reason) = options.reason_not_to_replace() else { return Ok(()) };
     let present = match context.storage.list(directory) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
@@ -90,8 +100,8 @@ pub fn commit(
     let temporary = names::temporary_metadata(&names::token()?);
     let commit = Commit { context, directory, options, temporary: &temporary };
     let discard = || {
-        let files = reports.iter().flat_map(|report| report.files()).map(|file| &file.name);
-        remove_files(context, directory, &files.chain([&temporary]).cloned().collect::<Vec<_>>());
+        discard(context, directory, reports);
+        remove_files(context, directory, [&temporary]);
     };
     let obsolete = commit.prepare(&mut plan, reports).inspect_err(|_| discard())?;
 
@@ -119,7 +129,29 @@ pub fn commit(
         sync_directory(context, directory)?;
     }
     remove_files(context, directory, &obsolete);
+    if options.stock_file_names && options.shared_filesystem {
+        stock_names::recommit(context, directory, &mut plan, options.sync)?;
+    }
     Ok(plan)
+}
+
+/// Removes the files of a save that will not be committed. One that has a stock name stays, since
+/// by now it may be another save's.
+pub fn discard(context: &Context, directory: &Path, reports: &[Manifest]) {
+    let files = reports.iter().flat_map(Manifest::files).map(|file| &file.name);
+    remove_files(context, directory, files.filter(|name| names::is_ours(name)));
+}
+
+pub(super) fn write_metadata(
+    context: &Context,
+    path: &Path,
+    manifest: &Manifest,
+    sync: bool,
+) -> Result<()> {
+    let bytes = metadata::encode(manifest).map_err(|cause| Error::format(path, cause))?;
+    let file = DataFile::buffered(&*context.storage, path, Access::Create)?;
+    file.write_all(&mut [IoSlice::new(&bytes)], 0)?;
+    if sync { file.sync().map(drop) } else { Ok(()) }
 }
 
 pub(crate) fn sync_directory(context: &Context, directory: &Path) -> Result<()> {
@@ -159,24 +191,17 @@ impl Commit<'_> {
     fn prepare(&self, plan: &mut Manifest, reports: &[Manifest]) -> Result<Vec<String>> {
         let Self { context, directory, options, .. } = *self;
         assemble(plan, reports, directory)?;
-        let bytes = metadata::encode(plan).map_err(|cause| Error::format(directory, cause))?;
         context.storage.create_directory(directory).during("create it", directory)?;
         if options.shared_filesystem {
             self.await_files(plan.files())?;
         }
         check_destination(context, directory, options)?;
 
-        let file =
-            DataFile::buffered(&*context.storage, &directory.join(self.temporary), Access::Create)?;
-        file.write_all(&mut [IoSlice::new(&bytes)], 0)?;
+        write_metadata(context, &directory.join(self.temporary), plan, options.sync)?;
         let present = context.storage.list(directory).during("list it", directory)?;
-        if options.sync {
-            file.sync()?;
-            if !present.iter().any(|name| name == names::METADATA) {
-                sync_ancestors(context, directory)?;
-            }
+        if options.sync && !present.iter().any(|name| name == names::METADATA) {
+            sync_ancestors(context, directory)?;
         }
-        drop(file);
         let mut obsolete = Vec::new();
         if options.reason_not_to_replace().is_none() {
             obsolete = self.obsolete_files(plan, &present)?;
@@ -254,8 +279,12 @@ impl Commit<'_> {
 }
 
 /// A file that cannot be removed costs space, not correctness.
-pub(super) fn remove_files(context: &Context, directory: &Path, files: &[String]) {
-    let to_the_end = Context { should_stop: std::sync::Arc::new(|| false), ..context.clone() };
+pub(super) fn remove_files<'a>(
+    context: &Context,
+    directory: &Path,
+    names: impl IntoIterator<Item = &'a String>,
+) {
+    let paths: Vec<_> = names.into_iter().map(|name| directory.join(name)).collect();
     let _ =
-        to_the_end.for_each(files, |name| context.storage.remove(&directory.join(name)).or(Ok(())));
+        context.uninterruptible().for_each(&paths, |path| context.storage.remove(path).or(Ok(())));
 }

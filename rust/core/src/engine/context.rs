@@ -66,6 +66,11 @@ impl Context {
         share.min(if direct { 4 << 20 } else { 1 << 20 })
     }
 
+    /// For work that must not be left half done.
+    pub(crate) fn uninterruptible(&self) -> Self {
+        Self { should_stop: Arc::new(|| false), ..self.clone() }
+    }
+
     pub fn check_interrupt(&self) -> Result<()> {
         if (self.should_stop)() { Err(Error::interrupted()) } else { Ok(()) }
     }

@@ -9,13 +9,14 @@ pub mod names;
 mod planning;
 mod rank_local;
 mod read;
+mod stock_names;
 #[cfg(test)]
 mod tests;
 mod write;
 
 pub use checkpoint::Checkpoint;
 pub(crate) use checkpoint::read_part;
-pub use commit::{CommitOptions, check_destination, commit};
+pub use commit::{CommitOptions, check_destination, commit, discard};
 pub(crate) use commit::{sync_ancestors, sync_directory};
 pub use context::Context;
 pub use planning::{GlobalPlan, Planner};

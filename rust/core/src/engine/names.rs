@@ -19,6 +19,11 @@ pub fn data_file(rank: u32, number: usize, token: &str) -> String {
     format!("__{rank}_{number}.{token}{DATA_SUFFIX}")
 }
 
+/// The name that stock torch would give one of our data files.
+pub(crate) fn without_token(data_file: &str) -> String {
+    format!("{}{DATA_SUFFIX}", data_file.split_once('.').map_or(data_file, |(stem, _)| stem))
+}
+
 /// `rank` is set for one rank's part of a rank-local save.
 pub fn metadata(rank: Option<u32>) -> String {
     rank.map_or_else(|| METADATA.to_owned(), |rank| format!("__{rank}{METADATA}"))

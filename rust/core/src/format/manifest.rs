@@ -245,6 +245,15 @@ impl Manifest {
         (self.files.len() - other.files.len()) as u32
     }
 
+    /// Returns the names that they had.
+    pub(crate) fn rename_files(&mut self, rename: impl Fn(&str) -> String) -> Vec<String> {
+        let swap = |file: &mut FileInfo| {
+            let new = rename(&file.name);
+            std::mem::replace(&mut file.name, new)
+        };
+        self.files.iter_mut().map(swap).collect()
+    }
+
     pub fn set_dtype(&mut self, entry: usize, dtype: &str) {
         if let Some(tensor) = &mut self.entries[entry].tensor {
             dtype.clone_into(&mut tensor.properties.dtype);

@@ -58,6 +58,8 @@ pub trait Storage: Send + Sync {
     fn sync_directory(&self, directory: &Path) -> io::Result<()>;
     /// Renames a file or a directory atomically. Unless `replace` is set, it fails if `to` exists.
     fn publish(&self, from: &Path, to: &Path, replace: bool) -> io::Result<()>;
+    /// Gives a file a second name, which must be free.
+    fn link(&self, from: &Path, to: &Path) -> io::Result<()>;
     fn remove(&self, path: &Path) -> io::Result<()>;
     /// It must be empty.
     fn remove_directory(&self, directory: &Path) -> io::Result<()>;

@@ -24,6 +24,7 @@ pub enum Op {
     CreateDirectory,
     SyncDirectory,
     Publish,
+    Link,
     Remove,
 }
 
@@ -265,6 +266,16 @@ impl Storage for Simulated {
                 };
                 *names = std::mem::take(names).into_iter().map(moved).collect();
             }
+            Ok(())
+        })
+    }
+
+    fn link(&self, from: &Path, to: &Path) -> io::Result<()> {
+        self.perform(Op::Link, to, |disk, _| {
+            if disk.names.contains_key(to) {
+                return Err(Errno::EXIST.into());
+            }
+            disk.names.insert(to.to_owned(), Node::File(disk.inode(from)?));
             Ok(())
         })
     }

@@ -21,6 +21,10 @@ fn scenarios() -> Vec<(Save, Disk)> {
     let rank_local = Simulated::new(Disk::default());
     (0..2).for_each(|rank| Save::new(OLD, 2).run_alone(&context(&rank_local, 1), rank).unwrap());
     let mut all = vec![(Save::new(NEW, 1), rank_local.disk())];
+    let stock = Save::new(NEW, 2).with_stock_names();
+    all.push((Save::new(NEW, 1), Save::new(OLD, 2).with_stock_names().on(Disk::default())));
+    all.push((stock.clone(), super::stock_names::remains()));
+    all.push((stock, Disk::default()));
     for save in saves {
         all.push((save.clone(), Disk::default()));
         all.push((save, Save::new(OLD, 2).on(Disk::default())));

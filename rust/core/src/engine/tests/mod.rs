@@ -4,6 +4,7 @@
 mod commits;
 mod crashes;
 mod pipelines;
+mod stock_names;
 
 use std::path::Path;
 use std::sync::Arc;
@@ -51,8 +52,14 @@ impl Save {
             sync: true,
             shared_filesystem: true,
             visibility_timeout: Some(Duration::ZERO),
+            stock_file_names: false,
         };
         Self { generation, shard_len: 5000, files: FilePlan::PerThread, options }
+    }
+
+    fn with_stock_names(mut self) -> Self {
+        self.options.stock_file_names = true;
+        self
     }
 
     fn ranks(&self) -> std::ops::Range<u32> {

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use super::{FileId, Item, Piece, WriteStats, Writer};
 use crate::engine::commit::sync_ancestors;
-use crate::engine::{CommitOptions, Context, names};
+use crate::engine::{CommitOptions, Context, names, stock_names};
 use crate::format::Manifest;
 use crate::{Error, Result};
 
@@ -24,6 +24,7 @@ pub struct RankWriter {
     rank: u32,
     token: String,
     plan: FilePlan,
+    options: CommitOptions,
     files: Vec<FileId>,
     /// The file in use, and its length when its stint began.
     current: Option<(FileId, u64)>,
@@ -42,11 +43,18 @@ impl RankWriter {
         if options.sync && !options.shared_filesystem {
             sync_ancestors(context, directory)?;
         }
-        Ok(Self { writer, rank, token: names::token()?, plan, files: Vec::new(), current: None })
+        let (token, options) = (names::token()?, options.clone());
+        let mut this =
+            Self { writer, rank, token, plan, options, files: Vec::new(), current: None };
+        if this.options.stock_file_names {
+            this.switch(None);
+        }
+        Ok(this)
     }
 
     pub fn begin(&mut self, item: Item) -> Result<()> {
         let file = match (self.current, self.plan) {
+            (Some((file, _)), _) if self.options.stock_file_names => file,
             (Some((file, _)), FilePlan::PerRecord) => {
                 self.writer.close_file(file)?;
                 self.switch(None)
@@ -72,7 +80,12 @@ impl RankWriter {
     }
 
     pub fn finish(self) -> Result<(Manifest, WriteStats)> {
-        self.writer.finish()
+        let (context, directory) = (self.writer.context.clone(), self.writer.directory.clone());
+        let (mut report, stats) = self.writer.finish()?;
+        if self.options.stock_file_names && !self.options.shared_filesystem {
+            stock_names::rename_own(&context, &directory, &mut report, &self.options)?;
+        }
+        Ok((report, stats))
     }
 
     /// To the given file, or else to a new one.

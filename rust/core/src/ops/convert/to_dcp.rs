@@ -79,6 +79,7 @@ pub(super) fn write(job: &Job, directory: &Path, before_commit: Step) -> Result<
         },
         overwrite: job.overwrite,
         sync: true,
+        stock_file_names: false,
         shared_filesystem: true,
         visibility_timeout: None,
     };
