@@ -1,6 +1,7 @@
 """Saved in one way and loaded in another. Stock torch gathers what is compared."""
 
 import collections
+import gc
 import itertools
 import math
 
@@ -166,7 +167,7 @@ def resident_kib(kind):
 
 
 @pytest.mark.parametrize("kind", ["fsdp1", "fsdp2"])
-def test_a_rank_touches_only_its_own_part(tmp_path, kind):
+def test_a_rank_holds_only_its_own_part(tmp_path, kind):
     """The model is 64 MiB. A rank maps half of the file, and a save or a load needs no more."""
 
     def big():
@@ -182,6 +183,7 @@ def test_a_rank_touches_only_its_own_part(tmp_path, kind):
             (dcpfast.save, "dcp"),
             (dcpfast.load, "dcp"),
         ]:
+            gc.collect()
             with open("/proc/self/clear_refs", "w") as reset_peak:
                 reset_peak.write("5")
             before = resident_kib("VmRSS")
