@@ -82,6 +82,13 @@ def versions(tensors: Iterable[torch.Tensor]) -> int:
     return sum(map(operator.attrgetter("_version"), tensors))
 
 
+def storage_address(value: object) -> int | None:
+    """None unless it is a storage, as a tensor hands to pickle."""
+    if isinstance(value, torch.TypedStorage):
+        value = value._untyped_storage
+    return value.data_ptr() if isinstance(value, torch.UntypedStorage) else None
+
+
 def own_buffers(module: nn.Module) -> dict[str, torch.Tensor | None]:
     """The live table: `named_buffers` is too slow to call at every step."""
     return module._buffers

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.checkpoint.planner import LoadPlan
 
+from .. import _options
 from .._options import PathLike
 from ..errors import ResumeWarning
 from ..stats import logger
@@ -20,7 +21,8 @@ from ._load_model import ModelLoad
 from ._load_optimizers import OptimizerLoad
 from ._ranks import Ranks
 from ._reading import Reading
-from ._saved import open_saved
+from ._saved_directory import SavedDirectory
+from ._saved_file import SavedFile
 from ._snapshot import Run
 from .report import LoadReport
 
@@ -99,7 +101,9 @@ class _Load:
         self._policies = _load_entries.policies(options.on_world_change, run.per_rank)
         self._model = _model.Model(run.model)
         self._optimizers = _optimizers.named(run.optimizer, self._model)
-        self.reading = Reading(open_saved(path, options.weights_only), ranks)
+        local = _options.local_path(path)
+        kind = SavedFile if local.is_file() else SavedDirectory
+        self.reading = Reading(kind(local, options.weights_only), ranks)
 
     @torch.no_grad()
     def plan(self) -> tuple[LoadPlan, Findings]:

@@ -1,0 +1,77 @@
+"""A `torch.save` file is verified as it is loaded."""
+
+import contextlib
+import zipfile
+
+import dcpfast
+import pytest
+import torch
+from dcpfast import CheckpointError, CorruptCheckpoint, NotSupported
+from support.checkpoints import assert_same, flip_bit
+from support.ranks import run_ranks
+from torch import nn
+
+
+def saved_to(file, seed=0):
+    torch.manual_seed(seed)
+    model = nn.Linear(3, 2)
+    state = {"model": model.state_dict(), "pair": (7, torch.rand(2)), "none": torch.zeros(0)}
+    torch.save(state | {"unread": torch.full([4], 1.5)}, file)
+    return model, state["pair"]
+
+
+def loaded_from(file):
+    model, state = nn.Linear(3, 2), {"pair": None}
+    report = dcpfast.load(file, model, state=state)
+    return {"model": model.state_dict(), **dict(enumerate(state["pair"]))}, report.verified
+
+
+def test_no_flipped_byte_loads_wrongly(tmp_path):
+    model, pair = saved_to(file := tmp_path / "model.pt")
+    expected = {"model": model.state_dict(), **dict(enumerate(pair))}
+    for offset in range(0, file.stat().st_size, 5):
+        flip_bit(file, offset, offset % 8)
+        with contextlib.suppress(CheckpointError):
+            assert_same(loaded_from(file)[0], expected, f"with byte {offset} flipped")
+        flip_bit(file, offset, offset % 8)
+    assert loaded_from(file)[1] == "records"
+
+
+def test_only_what_is_loaded_is_checked(tmp_path):
+    model, _ = saved_to(file := tmp_path / "model.pt")
+    flip_bit(file, file.read_bytes().index(torch.full([4], 1.5).numpy().tobytes()))
+    assert_same(loaded_from(file)[0]["model"], model.state_dict())
+    with pytest.raises(CorruptCheckpoint, match=r"model\.pt: it has been damaged"):
+        dcpfast.load(file, model, state={"unread": None})
+
+
+def test_a_file_with_no_checksums_says_so(tmp_path):
+    torch.serialization.set_crc32_options(False)
+    try:
+        model, _ = saved_to(tmp_path / "model.pt")
+    finally:
+        torch.serialization.set_crc32_options(True)
+    found, verified = loaded_from(tmp_path / "model.pt")
+    assert_same(found["model"], model.state_dict())
+    assert verified == "partly"
+
+
+def test_a_file_that_was_zipped_again_is_not_mapped(tmp_path):
+    saved_to(tmp_path / "model.pt")
+    with (
+        zipfile.ZipFile(tmp_path / "model.pt") as stored,
+        zipfile.ZipFile(tmp_path / "small.pt", "w", zipfile.ZIP_DEFLATED) as deflated,
+    ):
+        for name in stored.namelist():
+            deflated.writestr(name, stored.read(name))
+    with pytest.raises(NotSupported, match="it has been compressed"):
+        loaded_from(tmp_path / "small.pt")
+
+
+def test_ranks_that_open_different_files_fail_together(tmp_path):
+    def job(rank):
+        saved_to(tmp_path / f"{rank}.pt", seed=rank)
+        with pytest.raises(CheckpointError, match=r"ranks \[1\] opened different files"):
+            loaded_from(tmp_path / f"{rank}.pt")
+
+    run_ranks(2, job)
