@@ -78,6 +78,48 @@ def test_what_others_may_refer_to_is_refilled_in_place(path, model):
         dcpfast.load(path, model, state={"boxes": [box, 2, Box(0)]})
 
 
+def test_tensors_are_refilled_at_any_depth(path, model):
+    def entries(average):
+        return {
+            "table": dict(average.first.state_dict()),
+            "nested": [{"tuple": tuple(average.blocks.parameters())}],
+            "frozen": average.head.requires_grad_(False).state_dict(keep_vars=True),
+        }
+
+    for keyword in ("state", "per_rank"):
+        saved, resumed = build("plain", seed=1), build("plain", seed=2)
+        resumed.last.load_state_dict(saved.last.state_dict())
+        dcpfast.save(path, model, **{keyword: entries(saved)})
+        dcpfast.load(path, model, **{keyword: entries(resumed)})
+        assert_same(weights(resumed), weights(saved))
+
+
+def test_a_refill_never_writes_over_something_else(path):
+    def entries(model, box, memory):
+        return {
+            "best": model.state_dict(),
+            "bias": model.head.bias.detach(),
+            "box": box,
+            "of_box": box.weight.detach(),
+            "overlapping": [memory[:2], memory[1:]],
+            "expanded": torch.zeros(1).expand(2),
+        }
+
+    model, box = build("plain"), nn.Linear(1, 1)
+    saved = entries(build("plain", seed=1), nn.Linear(1, 1), torch.zeros(3)) | {
+        "box": box,
+        "overlapping": [torch.ones(2), torch.full([2], 2.0)],
+        "expanded": torch.arange(2.0),
+    }
+    dcpfast.save(path, model, state=saved)
+    resumed = build("plain", seed=2)
+    state = entries(resumed, nn.Linear(1, 1), torch.zeros(3))
+    dcpfast.load(path, resumed, state=state)
+    assert_same(weights(resumed), weights(model))
+    assert_same(state.pop("box").state_dict(), saved.pop("box").state_dict())
+    assert repr(state) == repr(saved)
+
+
 def test_a_scheduler_that_torchs_recipe_saved_gets_its_integer_keys_back(path):
     model, optimizer = started("plain", steps=1)
     scheduler = lr_scheduler.MultiStepLR(optimizer, [2, 5])
@@ -197,6 +239,11 @@ def test_what_differs_between_ranks(path):
             assert error.value.key == key
         optimizer.state[model.head.bias]["step"] += rank
         with pytest.raises(CheckpointError, match=r"optim\.state\.head\.bias\.step.*same step"):
+            dcpfast.save(path, model, optimizer)
+        optimizer.state[model.head.bias]["step"] -= rank
+        # As an optimizer that works on the local shards keeps its statistics.
+        optimizer.state[model.first.weight]["scales"] = torch.full([3], float(rank))
+        with pytest.raises(CheckpointError, match=r"first\.weight\.scales.*their own shards"):
             dcpfast.save(path, model, optimizer)
         assert checkpoints.listing(path) == before
 

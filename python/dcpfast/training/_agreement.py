@@ -47,13 +47,13 @@ def claims_of(snapshot: Snapshot) -> Claims:
             digests[_trees.key_of((name, *path)), None] = _digests.of(leaf)
         digests[name, "keys"] = _digests.of(sorted(map(_trees.key_of, tree.leaves)))
     for name, tree in snapshot.optimizer_state.items():
+        # The tensors of a replica are too large to compare. Those of a shard may be its own.
+        is_sharded = compat.is_distributed(snapshot.weights.get(name))
         for path, leaf in tree.leaves.items():
-            if not isinstance(leaf, torch.Tensor) or not (
-                leaf.dim() or compat.is_distributed(leaf)
-            ):
-                digests[f"{_keys.OPTIM}.state.{name}.{_trees.key_of(path)}", None] = _digests.of(
-                    leaf
-                )
+            is_array = isinstance(leaf, torch.Tensor) and leaf.dim()
+            if not compat.is_distributed(leaf) and (is_sharded or not is_array):
+                key = f"{_keys.OPTIM}.state.{name}.{_trees.key_of(path)}"
+                digests[key, None] = _digests.of(leaf)
     for n, group in enumerate(snapshot.groups):
         members = _digests.of(group["params"])
         for setting, value in group.items():
@@ -111,7 +111,8 @@ def judge(all_claims: list[Claims]) -> Agreement:
     if differing:
         key, (rank, other) = next(iter(differing.items()))
         advice = (
-            "The ranks' optimizers are not at the same step, or not set up alike"
+            "The ranks' optimizers are not at the same step, or not set up alike, or keep state "
+            "for their own shards in plain tensors"
             if key.startswith(f"{_keys.OPTIM}.")
             else "Make it equal, or move it from `state` to `per_rank`"
         )

@@ -12,7 +12,7 @@ from .. import _compat
 from .._compat import training as compat
 from ..errors import CheckpointError
 
-_SCALARS = frozenset({type(None), bool, int, float, str})
+SCALARS = frozenset({type(None), bool, int, float, str})
 
 
 def is_stateful(entry: Any) -> bool:
@@ -24,7 +24,7 @@ def _children(entry: Any) -> Iterator[tuple[Any, Any]]:
     """Those that are, or might hold, a Stateful."""
     is_container = isinstance(entry, dict | list | tuple)
     items = entry.items() if isinstance(entry, dict) else enumerate(entry if is_container else ())
-    return ((key, inner) for key, inner in items if type(inner) not in _SCALARS)
+    return ((key, inner) for key, inner in items if type(inner) not in SCALARS)
 
 
 def statefuls(entry: Any, path: tuple[Any, ...] = ()) -> list[tuple[tuple[Any, ...], Any]]:
@@ -56,52 +56,15 @@ def lacks(saved: Any, path: tuple[Any, ...]) -> bool:
     return False
 
 
-def restored(entry: Any, saved: Any, refilled: set[int]) -> Any:
-    """The entry's new value. Where it can be, that is the same object, which others may refer to.
-
-    `refilled` has the ids of those used so far: two entries may start out as one object.
-    """
-    if is_stateful(entry):
-        entry.load_state_dict(saved)
-        return entry
-    if holders := {path[0] for path, _ in statefuls(entry)}:
-        saved = dict(saved) if isinstance(entry, dict) else list(saved)
-        for key in holders:
-            saved[key] = restored(entry[key], saved[key], refilled)
-        if isinstance(entry, tuple):
-            return getattr(entry, "_make", tuple)(saved)
-    elif type(entry) is not type(saved) and not isinstance(entry, torch.nn.Parameter):
-        return saved
-    if id(entry) in refilled:
-        return saved
-    refilled.add(id(entry))
-    if isinstance(entry, list):
-        entry[:] = saved
-    elif isinstance(entry, dict | set):
-        entry.clear()
-        entry.update(saved)
-    elif _is_like(entry, saved):
-        for own, new in zip(compat.local_tensors(entry), compat.local_tensors(saved), strict=True):
-            own.copy_(new)
-    else:
-        return saved
-    return entry
-
-
-def _is_like(entry: Any, saved: Any) -> bool:
-    both = isinstance(entry, torch.Tensor) and isinstance(saved, torch.Tensor)
-    return both and (entry.shape, entry.dtype) == (saved.shape, saved.dtype)
-
-
 def copied(value: Any, what: str) -> Any:
     """A deep copy that also takes tensors with a history, and only the viewed part of a view."""
     kind = type(value)
-    if kind in _SCALARS:
+    if kind in SCALARS:
         return value
     if kind is dict:
         return {key: copied(inner, what) for key, inner in value.items()}
     if kind is list or kind is tuple:
-        is_flat = _SCALARS.issuperset(map(type, value))
+        is_flat = SCALARS.issuperset(map(type, value))
         return kind(value if is_flat else [copied(inner, what) for inner in value])
     if compat.is_distributed(value):
         return _compat.with_local_tensors(value, lambda local: local.detach().clone())

@@ -12,6 +12,7 @@ from . import _entries, _keys, _rng, _trees
 from ._load_optimizers import OptimizerLoad
 from ._model import Model
 from ._reading import Reading, new_tensor
+from ._restorer import Restorer
 from ._snapshot import Run
 
 Policy = Literal["skip"] | Callable[[list[Any], int, int], Any]
@@ -40,6 +41,13 @@ class EntriesLoad:
         self._reading, self._run, self._model = reading, run, model
         self._loaded: list[tuple[Any, str, Any]] = []
         self._rng: dict[str, Any] | None = None
+        self._of_statefuls = [
+            leaf
+            for name, template in templates.items()
+            for path, _ in _entries.statefuls(run.state[name])
+            for leaf in _trees.split(_entries.at(template, path)).leaves.values()
+            if isinstance(leaf, torch.Tensor)
+        ]
         self._plan_state(templates)
         self._plan_per_rank(on_world_change)
         self._note_unread()
@@ -130,11 +138,11 @@ class EntriesLoad:
             self._reading.report.notes.append(f"saved, but not asked for: {_names.listed(unread)}")
 
     def finish(self, optimizers: OptimizerLoad) -> None:
-        refilled: set[int] = set()
+        restorer = Restorer([*self._reading.targets.values(), *self._of_statefuls])
         for entries, name, saved in self._loaded:
             for path, stateful in _entries.statefuls(entries[name]):
                 optimizers.regroup(stateful, _entries.at(saved, path))
-            if (value := _entries.restored(entries[name], saved, refilled)) is not entries[name]:
+            if (value := restorer.restored(entries[name], saved)) is not entries[name]:
                 entries[name] = value
         # Last, since an entry may draw numbers as it loads.
         report = self._reading.report
