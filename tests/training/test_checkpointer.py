@@ -1,5 +1,6 @@
 """Background saves, choosing what to resume, and retention."""
 
+import atexit
 import gc
 import os
 import shutil
@@ -165,6 +166,30 @@ def test_no_checkpoint_that_loads_is_never_a_fresh_start(tmp_path):
         checkpointer.resume()
 
 
+def test_what_cannot_be_reached_is_never_a_fresh_start(tmp_path):
+    (tmp_path / "root").mkdir()
+    for link in ("root/step-000001", "linked root"):
+        (tmp_path / link).symlink_to(tmp_path / "not mounted")
+        with pytest.raises(CheckpointError, match="FileNotFoundError"):
+            trained(tmp_path / link.partition("/")[0], 1)
+
+
+def test_a_save_that_nobody_waits_for_ends_before_the_program(tmp_path):
+    def job(rank):
+        at_exit = []
+        atexit.register = at_exit.append
+        is_exiting = threading.Event()
+        before_each_write(lambda *_: is_exiting.wait(DEADLINE))
+        Case("plain").call(Checkpointer, tmp_path).save()
+        # A forked rank runs no exit handlers, and its threads die with it.
+        is_exiting.set()
+        for handler in at_exit:
+            handler()
+        assert (tmp_path / "step-000000/.metadata").exists()
+
+    run_ranks(1, job)
+
+
 def test_a_first_save_that_was_killed_is_no_checkpoint(tmp_path):
     def killed(rank):
         dcpfast.FastWriter.finish = lambda *_: os._exit(1)
@@ -234,6 +259,8 @@ def test_a_save_before_the_step_is_marked_is_refused(tmp_path):
             checkpointer.save()
         with pytest.raises(CheckpointError, match="entered already"), checkpointer:
             pass
+    with pytest.raises(CheckpointError, match="middle of a training step"):
+        checkpointer.save()
     assert listing(tmp_path) == []
 
 

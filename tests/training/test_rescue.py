@@ -7,13 +7,14 @@ import signal
 import threading
 import time
 import warnings
+from contextlib import nullcontext
 
 import dcpfast
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from dcpfast import Checkpointer, ResumeWarning
+from dcpfast import Checkpointer, CheckpointError, ResumeWarning
 from support.checkpoints import assert_same, listing, loaded_like
 from support.ranks import DEADLINE, run_ranks, start_ranks
 from support.runs import STEPS, Case
@@ -79,6 +80,7 @@ class Accumulating(Case):
         scaler.scale(self.loss()).backward()
         scaler.step(self.optimizer)
         scaler.update()
+        self.optimizer.zero_grad()
 
 
 def crashed(root, run, fault, **options):
@@ -191,7 +193,7 @@ def test_what_cannot_be_rescued_falls_back_and_says_why(tmp_path):
                 tmp_path / name, Case("fsdp2"), fault
             )
         assert crashed(tmp_path / "off", Case("fsdp2"), in_backward, rescue=False) == ""
-        assert "was rescued" in crashed(
+        assert "step 3 was rescued" in crashed(
             tmp_path / "accumulating", Accumulating("fsdp2"), in_backward
         )
 
@@ -216,6 +218,96 @@ def test_what_cannot_be_rescued_falls_back_and_says_why(tmp_path):
     run_ranks(2, crashing)
     assert listing(tmp_path / "off") == ["step-000002"]
     run_ranks(2, resuming)
+
+
+class MicroBatches(Case):
+    """By mistake, each micro-batch counts as a step. Every second one ends in an update."""
+
+    def run(self, until, after_step=lambda: None):
+        for step in range(self.state["step"], until):
+            is_last = step % 2 == 1
+            if hasattr(self.model, "set_requires_gradient_sync"):
+                self.model.set_requires_gradient_sync(is_last)
+            with getattr(self.model, "no_sync", nullcontext)() if not is_last else nullcontext():
+                self.loss().backward()
+            if is_last:
+                self.optimizer.step()
+                self.optimizer.zero_grad()
+            self.state["step"] = step + 1
+            after_step()
+        return self
+
+
+def test_gradients_that_are_accumulating_are_never_lost(tmp_path):
+    def job(rank):
+        for kind in FAMILIES:
+            expected = weights(MicroBatches(kind).run(6).model)
+            run = MicroBatches(kind)
+            checkpointer = run.call(Checkpointer, tmp_path / kind, every=3)
+            with pytest.raises(CheckpointError, match="step 3 cannot be saved"), checkpointer:
+                run.run(6, checkpointer.step)
+            run = MicroBatches(kind, seed=1)
+            assert run.call(Checkpointer, tmp_path / kind).resume() == 2
+            assert_same(weights(run.run(6).model), expected, kind)
+
+        run = MicroBatches("ddp")
+        with pytest.raises(SystemExit), run.call(Checkpointer, tmp_path / "stop") as checkpointer:
+            signal.raise_signal(signal.SIGTERM)
+            # Until the ranks have agreed to stop after the first micro-batch.
+            assert checkpointer._guard.watchdog._decided.wait(DEADLINE)
+            run.run(6, checkpointer.step)
+        assert listing(tmp_path / "stop") == ["step-000002"]
+
+    run_ranks(2, job)
+
+
+def test_a_skipped_update_is_saved_if_any_rank_overflowed(tmp_path):
+    def job(rank):
+        run = Case("fsdp2")
+        with run.call(Checkpointer, tmp_path, every=1) as checkpointer:
+            run.loss().backward()
+            run.model.first.weight.grad.to_local().mul_(torch.inf if rank else 1)
+            checkpointer.step()
+            run.loss().backward()
+            run.optimizer.zero_grad(set_to_none=False)
+            checkpointer.step()
+
+    run_ranks(2, job)
+    assert listing(tmp_path) == ["step-000001", "step-000002"]
+
+
+def test_after_a_crash_the_same_process_cannot_save_but_can_resume(tmp_path):
+    class ClearingLate(Case):
+        def run(self, until, after_step=lambda: None):
+            for step in range(self.state["step"], until):
+                self.update(step)
+                self.optimizer.zero_grad()
+                self.state["step"] = step + 1
+                after_step()
+            return self
+
+    def crashing(root, **options):
+        run = ClearingLate("plain")
+        with contextlib.suppress(Crash), run.call(Checkpointer, root, **options) as checkpointer:
+            run.run(CRASH_IN, checkpointer.step)
+            run.loss().backward()
+            crash()
+        with pytest.raises(CheckpointError, match="block was left in the middle of a"):
+            checkpointer.save()
+        return run, checkpointer
+
+    expected = weights(ClearingLate("plain").run(STEPS).model)
+    run, checkpointer = crashing(tmp_path / "rescued")
+    assert checkpointer.resume() == CRASH_IN
+    checkpointer.save()
+    checkpointer.wait()
+    assert_same(weights(run.run(STEPS).model), expected)
+
+    _, checkpointer = crashing(tmp_path / "nothing", rescue=False)
+    with pytest.raises(CheckpointError, match="no longer at its start"):
+        checkpointer.resume()
+    with pytest.raises(CheckpointError, match=r"Call resume\(\) first"):
+        checkpointer.step()
 
 
 def test_a_rank_that_is_killed_leaves_the_last_checkpoint(tmp_path):

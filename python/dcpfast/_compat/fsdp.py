@@ -125,5 +125,16 @@ def is_mid_step(modules: Iterable[nn.Module]) -> bool:
     return torch._C._current_graph_task_id() != -1 or any(s.name != "IDLE" for s in states)
 
 
+def unreduced_gradients(modules: Iterable[nn.Module]) -> Iterator[torch.Tensor | None]:
+    """What FSDP2 holds back from `.grad` while it accumulates without communicating."""
+    for state in (m._get_fsdp_state() for m in modules if isinstance(m, FSDPModule)):
+        groups: Any = vars(state).get("_fsdp_param_groups", [vars(state).get("_fsdp_param_group")])
+        for group in filter(None, groups):
+            yield group._partial_reduce_output
+            for parameter in group.fsdp_params:
+                yield vars(parameter).get("unsharded_accumulated_grad")
+                yield getattr(vars(parameter).get("_unsharded_param"), "grad", None)
+
+
 def _joined(module: str, name: str) -> str:
     return f"{module}.{name}" if module else name

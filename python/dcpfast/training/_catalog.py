@@ -1,24 +1,29 @@
-"""The checkpoints under a Checkpointer's root: their names, which to resume, which to delete."""
+"""The directories under a Checkpointer's root: their names, and which are checkpoints.
+
+One that has no metadata was either cut short, and is passed over, or has been damaged, which must
+never lead to a fresh start. So it holds a marker for as long as it has files and no metadata.
+`docs/checkpointer.md` lists what a crash at each step leaves.
+"""
 
 import contextlib
+import errno
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
 from .. import _names
 from ..errors import CheckpointError, IncompleteCheckpoint
 from ..reader import FastReader
-from ..stats import logger
-from . import _keys
 
 _METADATA = ".metadata"
-_UNFINISHED = ".dcpfast-unfinished"
-"""Tells a save or a deletion that was cut short from a checkpoint that has lost its metadata."""
+_MARKER = ".dcpfast-unfinished"
 _DIRECTORY = re.compile(r"step-(\d{6,})|rescue-(\d{6,})-([0-9a-f]{8})")
-_OWN_FILE = re.compile(
-    r"__\d+_\d+\.[0-9a-f]{16}\.distcp|\.metadata\.[0-9a-f]{16}\.tmp|__\d+\.(metadata|refused)"
-)
+_PART = re.compile(r"__\d+\.metadata")
+_REFUSAL = re.compile(r"__(\d+)\.refused")
+_WRITERS_FILE = re.compile(r"__\d+_\d+\.[0-9a-f]{16}\.distcp|\.metadata\.[0-9a-f]{16}\.tmp")
+_CANNOT_SYNC = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP)
 
 
 class Entry(NamedTuple):
@@ -37,46 +42,34 @@ def rescue_path(root: Path, step: int, rescue: str) -> Path:
 
 
 def entries(root: Path) -> list[Entry]:
-    """Newest first; of one step, the ordinary checkpoint first."""
-    found = []
-    with contextlib.suppress(FileNotFoundError):
-        for name in sorted(os.listdir(root)):
-            if (match := _DIRECTORY.fullmatch(name)) and (root / name).is_dir():
-                found.append(Entry(int(match[1] or match[2]), root / name, match[3]))
+    """Newest first; of one step, the ordinary checkpoint first.
+
+    It goes by names alone, so that one that cannot be reached is an error later, and not absent.
+    """
+    try:
+        matches = filter(None, map(_DIRECTORY.fullmatch, sorted(os.listdir(root))))
+    except FileNotFoundError:
+        if root.is_symlink():
+            raise
+        return []
+    found = [Entry(int(match[1] or match[2]), root / match[0], match[3]) for match in matches]
     return sorted(found, key=lambda entry: (-entry.step, entry.rescue is not None))
 
 
-def begin(path: Path) -> None:
-    path.mkdir(parents=True, exist_ok=True)
-    (path / _UNFINISHED).touch()
-
-
-def end(path: Path) -> None:
-    (path / _UNFINISHED).unlink(missing_ok=True)
-
-
-def record_refusal(path: Path, rank: int, reason: str) -> None:
-    path.mkdir(parents=True, exist_ok=True)
-    (path / f"__{rank}.refused").write_text(reason)
-
-
-def parts(path: Path) -> int:
-    """How many ranks have committed their part of a rescue."""
-    return len(list(path.glob("__*.metadata")))
+def has_checkpoints(root: Path) -> bool:
+    found = entries(root)
+    return any(why_unfinished(entry, found) is None for entry in found)
 
 
 def why_unfinished(entry: Entry, others: list[Entry]) -> str | None:
     """Why it never became a checkpoint. None if it did, even if it has been damaged since."""
     if entry.rescue is None:
-        names = os.listdir(entry.path)
-        is_unfinished = _METADATA not in names and (_UNFINISHED in names or not names)
-        return "its save never finished" if is_unfinished else None
+        return "its save never finished" if is_cut_short(entry.path) else None
     try:
         FastReader(entry.path).read_metadata()
     except IncompleteCheckpoint:
         siblings = [other for other in others if other.rescue == entry.rescue]
-        refusals = (file for other in siblings for file in sorted(other.path.glob("__*.refused")))
-        reasons = [f"on rank {file.stem[2:]}, {file.read_text()}" for file in refusals][:1]
+        reasons = [reason for other in siblings if (reason := _first_refusal(other.path))][:1]
         if len(siblings) > 1:
             steps = _names.listed(sorted(other.step for other in siblings))
             reasons.append(f"the ranks were at different steps ({steps})")
@@ -86,69 +79,69 @@ def why_unfinished(entry: Entry, others: list[Entry]) -> str | None:
     return None
 
 
-def has_checkpoints(root: Path) -> bool:
-    found = entries(root)
-    return any(why_unfinished(entry, found) is None for entry in found)
+def is_cut_short(path: Path) -> bool:
+    """Whether the save or the deletion of an ordinary checkpoint stopped half way."""
+    names = os.listdir(path)
+    return _METADATA not in names and (_MARKER in names or not names)
 
 
-class Retention:
-    """Used by one rank, after each commit."""
-
-    def __init__(self, root: Path, keep: int | None, keep_every: int | None) -> None:
-        self._root, self._keep_every = root, keep_every
-        self._keep = keep or (1 if keep_every else None)
-        self._own: set[Path] = set()
-        self.damaged: set[Path] = set()
-        """These are not counted among those kept."""
-
-    def apply(self, step: int) -> None:
-        if self._keep is None:
-            return
-        committed = step_path(self._root, step)
-        self._own.add(committed)
-        self.damaged.discard(committed)
-        kept: list[int] = []
-        for entry in entries(self._root):
-            if entry.step > step:
-                continue
-            try:
-                if len(kept) < self._keep:
-                    if entry.path not in self.damaged and self._is_own_checkpoint(entry):
-                        kept.append(entry.step)
-                elif entry.step < kept[-1] and self._may_go(entry):
-                    self._own.discard(entry.path)
-                    _delete(entry.path)
-            except OSError as error:
-                logger.warning("%s could not be deleted: %s", entry.path, error)
-
-    def _may_go(self, entry: Entry) -> bool:
-        if entry.path.is_symlink():
-            return False
-        if entry.rescue is not None:
-            return True
-        if not (entry.path / _METADATA).exists():
-            return (entry.path / _UNFINISHED).exists()
-        is_milestone = self._keep_every is not None and entry.step % self._keep_every == 0
-        return not is_milestone and self._is_own_checkpoint(entry)
-
-    def _is_own_checkpoint(self, entry: Entry) -> bool:
-        if entry.rescue is not None or not (entry.path / _METADATA).exists():
-            return False
-        if entry.path not in self._own:
-            with contextlib.suppress(CheckpointError):
-                if _keys.STEP in FastReader(entry.path).read_metadata().state_dict_metadata:
-                    self._own.add(entry.path)
-        return entry.path in self._own
+def parts(path: Path) -> int:
+    """How many ranks have committed their part of a rescue."""
+    return len(_matching(path, _PART))
 
 
-def _delete(path: Path) -> None:
-    """The metadata goes first, so that what is left never passes for a checkpoint."""
-    begin(path)
-    (path / _METADATA).unlink(missing_ok=True)
-    for name in sorted(os.listdir(path), key=lambda name: not name.endswith(_METADATA)):
-        if _OWN_FILE.fullmatch(name):
-            (path / name).unlink(missing_ok=True)
-    # Beside someone else's files, the mark stays to say that no checkpoint was lost.
-    if os.listdir(path) == [_UNFINISHED]:
-        end(path)
+def record_refusal(path: Path, rank: int, reason: str) -> None:
+    path.mkdir(parents=True, exist_ok=True)
+    (path / f"__{rank}.refused").write_bytes(reason.encode(errors="replace"))
+
+
+def _first_refusal(path: Path) -> str | None:
+    for name in _matching(path, _REFUSAL):
+        if reason := (path / name).read_bytes().decode(errors="replace"):
+            return f"on rank {name.strip('_').partition('.')[0]}, {reason}"
+    return None
+
+
+def begin_save(path: Path) -> None:
+    path.mkdir(parents=True, exist_ok=True)
+    (path / _MARKER).touch()
+    _sync(path)
+
+
+def end_save(path: Path) -> None:
+    _unlink(path, [_MARKER])
+
+
+def delete(path: Path) -> None:
+    """Remove our files, so that at no time what is left passes for a checkpoint."""
+    # A rename needs no free space, and leaves no moment with neither name.
+    with contextlib.suppress(FileNotFoundError):
+        os.rename(path / _METADATA, path / _MARKER)
+    _unlink(path, _matching(path, _PART))
+    _sync(path)
+    _unlink(path, _matching(path, _WRITERS_FILE, _REFUSAL))
+    # Beside someone else's files, the marker stays to say that no checkpoint was lost.
+    if set(os.listdir(path)) <= {_MARKER}:
+        _sync(path)
+        _unlink(path, [_MARKER])
         path.rmdir()
+
+
+def _matching(path: Path, *patterns: re.Pattern[str]) -> list[str]:
+    return sorted(name for name in os.listdir(path) if any(p.fullmatch(name) for p in patterns))
+
+
+def _unlink(path: Path, names: Iterable[str]) -> None:
+    for name in names:
+        (path / name).unlink(missing_ok=True)
+
+
+def _sync(directory: Path) -> None:
+    descriptor = os.open(directory, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in _CANNOT_SYNC:
+            raise
+    finally:
+        os.close(descriptor)

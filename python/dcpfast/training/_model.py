@@ -127,6 +127,13 @@ class Model:
         buffers = {name: self.buffer(name) for name in self.buffers}
         return self.weight_views() | buffers | self.derived
 
+    def gradients(self) -> list[torch.Tensor]:
+        """This rank's, as plain dense tensors."""
+        found = [parameter.holder.grad for parameter in self.parameters]
+        found += fsdp.unreduced_gradients(self._modules)
+        local = (part for g in found if g is not None for part in compat.local_tensors(g))
+        return [part.coalesce().values() if part.is_sparse else part for part in local]
+
     def is_current(self) -> bool:
         """Whether a new map would be the same. It is cheap enough to ask at every step.
 

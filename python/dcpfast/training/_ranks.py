@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
 
 from .. import _names
@@ -21,6 +22,21 @@ class Ranks:
         self.size = dist.get_world_size(group) if joined else 1
         if self.rank < 0:
             raise CheckpointError("this rank is not in process_group")
+
+    @classmethod
+    def on_a_new_group(cls) -> "Ranks":
+        """All ranks. Two threads on one group would deadlock."""
+        group: Any = dist.new_group(backend="gloo") if cls().size > 1 else None
+        return cls(group)
+
+    def highest(self, byte: int) -> int:
+        """The greatest that any rank has given. The group must take tensors on the CPU."""
+        if self.size == 1:
+            return byte
+        vote = torch.tensor([byte], dtype=torch.uint8, device="cpu")
+        with _typed_errors():
+            dist.all_reduce(vote, dist.ReduceOp.MAX, self.group)
+        return int(vote)
 
     def each(self, work: Callable[[], _Said]) -> _Said:
         """This rank's result, once every rank has one."""
@@ -44,7 +60,7 @@ class Ranks:
         """The same, with a verdict for each rank."""
         said, cause = _attempt(say)
         verdicts: Any = None
-        with typed_errors():
+        with _typed_errors():
             all_said = self._gather(said)
             if self.rank == 0:
                 failed = {n: s for n, s in enumerate(all_said) if isinstance(s, CheckpointError)}
@@ -85,7 +101,7 @@ class Ranks:
 
 
 @contextlib.contextmanager
-def typed_errors() -> Iterator[None]:
+def _typed_errors() -> Iterator[None]:
     """For a collective, which fails if a rank has died."""
     try:
         yield

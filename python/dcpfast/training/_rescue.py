@@ -5,17 +5,11 @@ a checkpoint has can move on at any time, and is copied whenever a step is marke
 """
 
 import threading
-import weakref
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from torch.optim import Optimizer
-from torch.optim.optimizer import (
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
-)
 
 from .._compat import training as compat
 from ..errors import CheckpointError
@@ -25,47 +19,7 @@ from ._model import Model
 from ._ranks import Ranks
 from ._snapshot import Run, Snapshot
 from ._trees import Tree
-
-
-class Updates:
-    """Counts the steps of every optimizer that has one of the model's parameters.
-
-    Nothing else shows a step that was cut short: not Adam's `step`, and not a tensor's version.
-    """
-
-    def __init__(self, model: Model, patience: float) -> None:
-        self.model = model
-        self.begun = self.unfinished = 0
-        self.gate = threading.Lock()
-        """A step waits, for a time, while a rescue holds this."""
-        self._patience = patience
-        self._known: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-        # A compiled step would run the hooks only when it is traced.
-        self._hooks = (
-            register_optimizer_step_pre_hook(torch.compiler.disable(self._begin)),
-            register_optimizer_step_post_hook(torch.compiler.disable(self._finish)),
-        )
-
-    def _counts(self, optimizer: Optimizer) -> bool:
-        holders = (holder for group in optimizer.param_groups for holder in group["params"])
-        if optimizer not in self._known and any(map(self.model.held_by, holders)):
-            self._known.add(optimizer)
-        return optimizer in self._known
-
-    def _begin(self, optimizer: Optimizer, *_: Any) -> None:
-        if self._counts(optimizer):
-            if self.gate.acquire(timeout=self._patience):
-                self.gate.release()
-            self.begun += 1
-            self.unfinished += 1
-
-    def _finish(self, optimizer: Optimizer, *_: Any) -> None:
-        if self._counts(optimizer):
-            self.unfinished -= 1
-
-    def close(self) -> None:
-        for hook in self._hooks:
-            hook.remove()
+from ._updates import Updates
 
 
 class Mark(NamedTuple):
@@ -164,7 +118,7 @@ class Rescue:
         None if no step has been completed since the last checkpoint.
         """
         with self._writing, self._updates.gate:
-            if (mark := self.mark) is None or mark.step == self._block.committed():
+            if (mark := self.mark) is None or mark.step <= self._block.committed():
                 return None
             if mark.step not in self._refusals:
                 self._refusals[mark.step] = self._attempt(mark, needed_step)

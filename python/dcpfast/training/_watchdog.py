@@ -19,7 +19,7 @@ from ._rescue import Rescue
 _ALARM = "alarm"
 """The only one that is polled while all is well."""
 _CRASH = "crash"
-"""The step of the rank that failed."""
+"""The step that the rank that failed can rescue."""
 _ANSWERING, _ANSWERED = "answering", "answered"
 _STOP_AT, _BIDS = "stop_at", "bids"
 
@@ -69,7 +69,14 @@ class Watchdog:
         """Have every rank write its part, and say what came of it. It keeps to the deadline."""
         self.leave()
         notes: list[str] = []
-        thread = threading.Thread(target=lambda: notes.append(self._lead()), daemon=True)
+
+        def lead() -> None:
+            try:
+                notes.append(self._lead())
+            except OSError as error:
+                notes.append(f"the rescue could not be checked: {error}")
+
+        thread = threading.Thread(target=lead, name="dcpfast-rescue", daemon=True)
         thread.start()
         thread.join(self._deadline)
         return notes[0] if notes else f"no rescue: it took more than {self._deadline:g} seconds"
@@ -85,7 +92,8 @@ class Watchdog:
     # After a crash.
 
     def _lead(self) -> str:
-        self._board.raise_to(_CRASH, self._step)
+        mark = self._rescue.mark
+        self._board.raise_to(_CRASH, self._step if mark is None else mark.step)
         self._board.count(_ALARM)
         heard_by = time.monotonic() + 20 * self._interval
         outcome = self._answer(None)

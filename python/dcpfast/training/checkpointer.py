@@ -15,9 +15,13 @@ from .. import _options
 from .._options import PathLike
 from ..errors import CheckpointError, CorruptCheckpoint, IncompleteCheckpoint, ResumeWarning
 from ..stats import logger
-from . import _background, _catalog, _digests, _model, _optimizers, _rescue, _signals, loading
+from . import _catalog, _digests, _model, _optimizers, _rescue, _signals, loading
+from ._background import Background
 from ._load_entries import OnWorldChange
+from ._ranks import Ranks
+from ._retention import Retention
 from ._snapshot import Run
+from ._updates import Gradients, Updates
 from ._watchdog import Watchdog
 from .report import LoadReport
 
@@ -27,7 +31,7 @@ __all__ = ["Checkpointer"]
 class _Guard(NamedTuple):
     """What watches over training inside the `with` block."""
 
-    updates: _rescue.Updates
+    updates: Updates
     rescue: _rescue.Rescue
     watchdog: Watchdog
 
@@ -86,13 +90,13 @@ class Checkpointer:
         self._run.check()
         self._every, self._deadline = every, deadline
         self._rescues = rescue and bool(_optimizers.given(optimizer))
-        self._ranks = _background.own_ranks()
-        self._retention = _catalog.Retention(self._root, keep, keep_every)
-        self._saves = _background.Background(self._root, self._ranks, self._retention)
+        self._ranks = Ranks.on_a_new_group()
+        self._retention = Retention(self._root, keep, keep_every)
+        self._saves = Background(self._root, self._ranks, self._retention)
         self._must_resume = self._ranks.first(lambda: _catalog.has_checkpoints(self._root))
         self._step = self._updates_at_step = 0
         self._guard: _Guard | None = None
-        self._has_stopped = False
+        self._has_stopped = self._left_mid_step = self._has_unused_gradients = False
         self.report: LoadReport | None = None
 
     def resume(
@@ -108,17 +112,23 @@ class Checkpointer:
         `ResumeWarning`. The arguments are those of `dcpfast.load`.
 
         Raises:
-            CheckpointError: There are checkpoints and none loads, or the newest whole one does
-                not fit.
+            CheckpointError: There are checkpoints and none loads; the newest whole one does not
+                fit; or there is none, and this Checkpointer has been training.
         """
         _model.check_between_steps(self._run.model, "Checkpointer.resume")
         self.wait()
         if self._guard is not None:
             self._guard.rescue.mark = None
-        self._step, self.report = self._load_newest(
-            loading.Options(strict, weights_only, on_world_change)
-        )
-        self._must_resume, self._saves.committed = False, self._step
+        # A load that fails can leave anything in the weights.
+        self._must_resume = True
+        options = loading.Options(strict, weights_only, on_world_change)
+        self._step, self.report = self._load_newest(options)
+        if self._left_mid_step or self._has_unused_gradients:
+            # They would be added to those of the first step.
+            for optimizer in _optimizers.given(self._run.optimizer):
+                optimizer.zero_grad()
+        self._must_resume = self._left_mid_step = self._has_unused_gradients = False
+        self._saves.committed = self._step
         self._mark()
         return self._step
 
@@ -142,6 +152,12 @@ class Checkpointer:
         if damage is not None:
             message = f"{self._root}: none of its checkpoints loads. To start again, move them away"
             raise type(damage)("\n  ".join([message, *skipped]), str(self._root))
+        if self._step or self._left_mid_step:
+            raise CheckpointError(
+                f"{self._root} has no checkpoint, and this run is no longer at its start. To start "
+                "again, build the model, the optimizer and the Checkpointer again",
+                str(self._root),
+            )
         return 0, None
 
     def step(self) -> None:
@@ -152,10 +168,17 @@ class Checkpointer:
         """
         self._check_resumed()
         self._step += 1
+        guard = self._guard
+        self._left_mid_step = False
+        self._has_unused_gradients = (
+            guard is not None
+            and guard.updates.begun == self._updates_at_step
+            and bool(self._run.optimizer and guard.updates.model.gradients())
+        )
         self._mark()
         self._saves.poll()
-        if self._guard is not None and self._guard.watchdog.should_stop():
-            self._stop(self._guard)
+        if guard is not None and guard.watchdog.should_stop() and not self._is_accumulating():
+            self._stop(guard)
         if self._every is not None and self._step % self._every == 0:
             self.save()
 
@@ -163,18 +186,43 @@ class Checkpointer:
         if (guard := self._guard) is None:
             return
         self._updates_at_step = guard.updates.begun
-        if guard.rescue.is_on and self._step != self._saves.committed:
+        # With no update since, the last mark still holds, and it loses no gradients.
+        is_needless = self._has_unused_gradients or self._step == self._saves.committed
+        if guard.rescue.is_on and not is_needless:
             guard.rescue.take_mark(self._step)
         guard.watchdog.note(self._step)
+
+    def _is_accumulating(self) -> bool:
+        """Whether the last step left gradients that a later update will use. The ranks vote."""
+        if self._guard is None:
+            return False
+        model = self._guard.updates.model
+        own = Gradients.of(model) if self._has_unused_gradients else Gradients.NONE
+        return self._ranks.highest(own) == Gradients.ACCUMULATING
+
+    def _has_updated_since_step(self) -> bool:
+        return self._guard is not None and self._guard.updates.begun != self._updates_at_step
 
     def save(self) -> None:
         """Start saving the last completed step, once the save before it has ended."""
         self._check_resumed()
         _model.check_between_steps(self._run.model, "Checkpointer.save")
-        if self._guard is not None and self._guard.updates.begun != self._updates_at_step:
+        if self._left_mid_step:
+            raise CheckpointError(
+                "Checkpointer.save was called after the `with` block was left in the middle of a "
+                "training step, so there is no completed step to save. The rescue takes care of "
+                "that. To stop early, save inside the block"
+            )
+        if self._has_updated_since_step():
             raise CheckpointError(
                 "Checkpointer.save was called in the middle of a training step: the optimizer has "
                 "stepped since the last Checkpointer.step(). Call that first"
+            )
+        if self._is_accumulating():
+            raise CheckpointError(
+                f"step {self._step} cannot be saved: it left gradients that no update has used, "
+                "and a checkpoint has none. Under gradient accumulation, call Checkpointer.step() "
+                "once for each update. To skip an update, call optimizer.zero_grad() before it"
             )
         self._saves.start(self._run, self._step)
 
@@ -192,7 +240,7 @@ class Checkpointer:
         )
         saves = self._saves
         block = _rescue.Block(self._root, token, has_stages, self._rescues, lambda: saves.committed)
-        updates = _rescue.Updates(model, self._deadline)
+        updates = Updates(model, self._deadline)
         rescue = _rescue.Rescue(block, self._run, self._ranks, updates)
         watchdog = Watchdog(self._ranks, token, rescue, self._step, self._deadline)
         self._guard = _Guard(updates, rescue, watchdog)
@@ -207,6 +255,9 @@ class Checkpointer:
     ) -> None:
         if (guard := self._guard) is None:
             return
+        self._left_mid_step |= (
+            error is not None and not self._has_stopped
+        ) or self._has_updated_since_step()
         try:
             if error is None:
                 self._finish(guard)
@@ -226,7 +277,7 @@ class Checkpointer:
 
     def _finish(self, guard: _Guard) -> None:
         self.wait()
-        if _background.any_rank(self._ranks, guard.watchdog.was_told_to_stop):
+        if self._ranks.highest(guard.watchdog.was_told_to_stop):
             self._stop(guard)
 
     def _stop(self, guard: _Guard) -> None:
@@ -257,8 +308,8 @@ class Checkpointer:
     def _check_resumed(self) -> None:
         if self._must_resume:
             raise CheckpointError(
-                f"{self._root} has checkpoints, which a run from step 0 would replace. Call "
-                "resume() first, or use another root",
+                f"{self._root} has not been resumed, so a save could replace its checkpoints with "
+                "worse. Call resume() first, or use another root",
                 str(self._root),
             )
 
