@@ -3,6 +3,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 OLDEST_TORCH := torch==2.6.0
+# Python 3.10 from the PATH or from pyenv; failing that, the default one.
+OLDEST_PYTHON ?= $(shell PYENV_VERSION=3.10 python3.10 -c 'import sys; print(sys.executable)' \
+	2>/dev/null || echo $(PYTHON))
 UV := .tools/bin/uv
 RUN := $(VENV)/bin
 SOURCES := Cargo.toml Cargo.lock $(shell find rust -name '*.rs' -o -name Cargo.toml)
@@ -29,21 +32,26 @@ test-model: build
 test-integrations: build
 	tests/integrations/run.sh $(ARGS)
 
+# The abi3 wheel that the default Python built is what the oldest one installs.
+test-compat: export PYTHONPATH = tests
 test-compat: build .venv-oldest/.installed
-	PYTHONPATH=python .venv-oldest/bin/pytest -n 2 $(ARGS)
-	set -e; folder=$$(mktemp -d); trap 'rm -rf "$$folder"' EXIT; export PYTHONPATH=python:tests; \
-	$(RUN)/python tests/compat/exchange.py write $$folder/newest; \
-	.venv-oldest/bin/python tests/compat/exchange.py write $$folder/oldest; \
-	$(RUN)/python tests/compat/exchange.py check $$folder/oldest; \
-	.venv-oldest/bin/python tests/compat/exchange.py check $$folder/newest
+	rm -rf target/compat
+	$(RUN)/maturin build --quiet --release --locked --interpreter $(RUN)/python --out target/compat
+	$(UV) pip install --quiet --python .venv-oldest --reinstall --no-deps target/compat/*.whl
+	.venv-oldest/bin/pytest -n 2 $(ARGS)
+	$(RUN)/python tests/compat/exchange.py write target/compat/newest
+	.venv-oldest/bin/python tests/compat/exchange.py write target/compat/oldest
+	$(RUN)/python tests/compat/exchange.py check target/compat/oldest
+	.venv-oldest/bin/python tests/compat/exchange.py check target/compat/newest
 
-test-package: build
-	tests/package.sh $(OLDEST_TORCH)
+test-package: | $(UV)
+	tests/package.sh $(OLDEST_PYTHON) $(OLDEST_TORCH)
 
 lint: build
 	$(RUN)/ruff check
 	$(RUN)/ruff format --check
 	$(RUN)/mypy
+	$(RUN)/stubtest dcpfast._native
 	cargo fmt --all --check
 	PYO3_PYTHON=$(abspath $(RUN)/python) cargo clippy --locked --workspace --all-targets -- -D warnings
 
@@ -72,7 +80,7 @@ $(VENV)/.installed: pyproject.toml | $(UV)
 	touch $@
 
 .venv-oldest/.installed: pyproject.toml | $(UV)
-	$(UV) venv --quiet --allow-existing --python $(PYTHON) .venv-oldest
+	$(UV) venv --quiet --clear --python $(OLDEST_PYTHON) .venv-oldest
 	$(UV) pip install --quiet --python .venv-oldest $(OLDEST_TORCH) --group test
 	touch $@
 

@@ -1,8 +1,8 @@
 """Trains under FSDP2 on the CPU, is killed at random moments, and ends on the same weights.
 
-    torchrun --standalone --nproc-per-node 2 examples/survive_crashes.py /tmp/calm
+    torchrun --standalone --nproc-per-node 2 examples/survive_crashes.py runs/calm
     torchrun --standalone --nproc-per-node 2 --max-restarts 6 \\
-        examples/survive_crashes.py /tmp/rough --crashes 6
+        examples/survive_crashes.py runs/rough --crashes 6
 
 Both print the same digest of the final weights.
 """

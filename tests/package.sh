@@ -1,6 +1,8 @@
 #!/usr/bin/env bash
 # Installs a wheel, an sdist and a git URL of the last commit, each outside the checkout and beside
 # a torch that is already there, and uses each. Run it as `make test-package`.
+#
+#     package.sh PYTHON TORCH_REQUIREMENT
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 uv="$root/.tools/bin/uv"
@@ -8,17 +10,25 @@ work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 # The three builds share their compiled dependencies.
 export CARGO_TARGET_DIR="$root/target/package"
+sdist_files='^(PKG-INFO|README\.md|pyproject\.toml|Cargo\.(toml|lock))$'
+sdist_files+='|^python/dcpfast/.*(\.pyi?|py\.typed)$|^rust/.*(\.rs|Cargo\.toml)$'
 
 "$uv" build --quiet --sdist --out-dir "$work" "$root"
 "$uv" build --quiet --wheel --out-dir "$work" "$root"
 cd "$work"
-"$uv" venv --quiet --python "$root/.venv/bin/python" env
-"$uv" pip install --quiet --python env "$1" numpy
-before=$("$uv" pip freeze --quiet --python env | grep '^torch==')
+if tar -tzf dcpfast-*.tar.gz | cut -d/ -f2- | grep -Ev "$sdist_files"; then
+    echo "the sdist should not have those files" >&2
+    exit 1
+fi
+
+"$uv" venv --quiet --python "$1" env
+"$uv" pip install --quiet --python env "$2" numpy
+others() { "$uv" pip freeze --python env 2>/dev/null | grep -v '^dcpfast'; }
+before=$(others)
 
 for source in dcpfast-*-abi3-*.whl dcpfast-*.tar.gz "git+file://$root"; do
     "$uv" pip install --quiet --python env "$source"
-    [ "$("$uv" pip freeze --quiet --python env | grep '^torch==')" = "$before" ]
+    diff <(echo "$before") <(others)
     rm -rf saved resharded
     env/bin/python -W ignore - <<'PYTHON'
 import pathlib, subprocess, torch, torch.distributed.checkpoint as dcp, dcpfast
@@ -31,6 +41,11 @@ dcp.save(saved, storage_writer=dcpfast.FastWriter("saved"))
 subprocess.run(["env/bin/reshard", "saved", "resharded", "--world-size", "3"], check=True)
 dcp.load(found, storage_reader=dcpfast.FastReader("resharded"))
 assert torch.equal(found["w"], saved["w"])
+subprocess.run(["env/bin/dcpfast", "verify", "resharded"], check=True)
+model, resumed = torch.nn.Linear(3, 2), torch.nn.Linear(3, 2)
+dcpfast.save("saved", model)
+dcpfast.load("saved", resumed)
+assert torch.equal(resumed.weight, model.weight)
 PYTHON
     echo "works: $source"
     "$uv" pip uninstall --quiet --python env dcpfast
