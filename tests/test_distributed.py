@@ -347,3 +347,16 @@ class TestRankLocal:
         run_ranks(3, job)
         assert loaded_like({"r0": 9, "r1": 9}, tmp_path / "pair") == {"r0": 0, "r1": 1}
         assert loaded_like({"r2": 9}, tmp_path / "single") == {"r2": 2}
+
+
+def test_stock_file_names_give_every_rank_its_file_and_take_no_overwrite(path):
+    def job(rank):
+        save(state, path, stock_file_names=True)
+        with fails_with(CheckpointExists):
+            save({"w": torch.zeros(3)}, path, stock_file_names=True)
+
+    state = {"w": random_bits((30, 20))}
+    run_ranks(2, job)
+    assert listing(path) == [".metadata", "__0_0.distcp", "__1_0.distcp"]
+    assert_same(loaded_like(state, path), state)
+    assert_same(loaded_like(state, path, dcp.FileSystemReader), state)

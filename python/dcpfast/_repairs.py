@@ -97,7 +97,7 @@ class Repairs:
                 if "param_groups" in self._planner.mappings[key]:
                     found[match[1]] = None
                 elif (names := found.setdefault(match[1], set())) is not None:
-                    names.add(_names.bare(match[2].rpartition(".")[0]))
+                    names.add(_names.bare((match[2] or "").rpartition(".")[0]))
         return found
 
     def _rename(self) -> None:

@@ -8,21 +8,12 @@ from torch.distributed.checkpoint.storage import WriteResult
 
 from . import _native
 from ._lazy import LazyList, stored_items
-from .errors import IncompleteCheckpoint
+from .errors import CheckpointError, IncompleteCheckpoint
 
 
 class Report(NamedTuple):
     table: bytes
     records: int
-
-
-class _Stored(NamedTuple):
-    """A `WriteResult.storage_data`. The results of one rank share one report."""
-
-    relative_path: str
-    offset: int
-    length: int
-    report: Report
 
 
 class Results(LazyList):
@@ -35,21 +26,30 @@ class Results(LazyList):
         return results
 
     def unpack(self) -> list[Any]:
-        return [
-            WriteResult(i, at.length, _Stored(at.relative_path, at.offset, at.length, self.report))
-            for i, at in stored_items(_native.Table(self.report.table))
-        ]
+        # No class of ours is in them, so a stock coordinator would still commit a sound checkpoint.
+        report, results = tuple(self.report), []
+        for index, info in stored_items(_native.Table(self.report.table)):
+            info.dcpfast_report = report
+            results.append(WriteResult(index, info.length, info))
+        return results
 
 
-def count_results(results: Sequence[Sequence[WriteResult]]) -> dict[Report, int]:
+def count_results(results: Sequence[Sequence[WriteResult]], path: Path) -> dict[Report, int]:
     """The reports, and how many of the results of each have arrived."""
     counts: dict[Report, int] = {}
-    for of_rank in results:
+    for rank, of_rank in enumerate(results):
         if isinstance(of_rank, Results) and of_rank.is_untouched:
             counts[of_rank.report] = of_rank.report.records
             continue
         for result in of_rank:
-            counts[result.storage_data.report] = counts.get(result.storage_data.report, 0) + 1
+            if not hasattr(result.storage_data, "dcpfast_report"):
+                raise CheckpointError(
+                    f"{path}: rank {rank} did not write with FastWriter, so nothing was "
+                    "committed. Use it, or dcpfast.patch, on every rank",
+                    str(path),
+                )
+            report = Report(*result.storage_data.dcpfast_report)
+            counts[report] = counts.get(report, 0) + 1
     return counts
 
 

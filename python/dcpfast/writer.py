@@ -59,6 +59,8 @@ class FastWriter(StorageWriter, AsyncStager):
         visibility_timeout: Seconds to wait for other hosts' files to appear. By default 90 on a
             network file system, and 10 on a local one.
         direct_io: Whether to bypass the page cache. By default, on local disks only.
+        stock_file_names: Give each rank one file, `__{rank}_0.distcp`, for tools that go by that
+            name. Such a save takes only a directory that holds no checkpoint.
 
     Attributes:
         stats: What this rank did in the last save.
@@ -79,6 +81,7 @@ class FastWriter(StorageWriter, AsyncStager):
         shared_filesystem: bool = True,
         visibility_timeout: float | None = None,
         direct_io: bool | None = None,
+        stock_file_names: bool = False,
     ) -> None:
         if _extensions:
             raise NotSupported("FastWriter does not support _extensions. Use FileSystemWriter")
@@ -99,6 +102,7 @@ class FastWriter(StorageWriter, AsyncStager):
         self.shared_filesystem = shared_filesystem
         self.visibility_timeout = visibility_timeout
         self.direct_io = direct_io
+        self.stock_file_names = stock_file_names
         self.save_id = str(uuid.uuid4())
         self.stats = WriteStats()
         self._stager = Stager()
@@ -141,6 +145,7 @@ class FastWriter(StorageWriter, AsyncStager):
             sync=bool(self.sync_files),
             shared_filesystem=bool(self.shared_filesystem),
             visibility_timeout=self.visibility_timeout,
+            stock_file_names=bool(self.stock_file_names),
         )
         self.stats = WriteStats()
         save = _Save(path, destination, rank, is_coordinator or alone, time.perf_counter())
@@ -182,13 +187,15 @@ class FastWriter(StorageWriter, AsyncStager):
 
         results: Any = Results.of(Report(table, len(items)))
         done: Future[list[WriteResult]] = Future()
-        done.set_result(results if isinstance(planner, FastSavePlanner) else list(results))
+        # With no item there is no result to carry the report, which may still name a file.
+        stays_packed = isinstance(planner, FastSavePlanner) or not items
+        done.set_result(results if stays_packed else list(results))
         return done
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
         save = self._current_save()
         with timed(self.stats, "commit"):
-            counts = count_results(results)
+            counts = count_results(results, save.path)
             reports = [report.table for report in counts]
             vars(metadata)["version"] = "1.0.0"
             metadata.storage_meta = self.storage_meta()

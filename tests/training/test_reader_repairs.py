@@ -223,3 +223,11 @@ def test_a_planner_with_its_own_plan_is_left_alone(path):
     state = {"module.w": torch.zeros(1)}
     assert load(state, path, FastReader, Unwrapping()).report == []
     assert state["module.w"] == 1
+
+
+def test_groups_that_were_saved_whole_load_under_a_flat_key(path):
+    """As `load_sharded_optimizer_state_dict` asks for those of torch 2.3."""
+    dcp.save({"optim.param_groups": ({"lr": 0.5},), "other": 1}, checkpoint_id=path)
+    found = {"optim.param_groups": None}
+    dcp.load(found, storage_reader=FastReader(path))
+    assert found == {"optim.param_groups": ({"lr": 0.5},)}
