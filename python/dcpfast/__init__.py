@@ -17,6 +17,7 @@ from .errors import (
 from .tools import clean, convert, diff, inspect, reshard, verify
 
 if TYPE_CHECKING:
+    from .integrations.patching import patch
     from .planners import FastLoadPlanner, FastSavePlanner
     from .reader import FastReader
     from .training.checkpointer import Checkpointer
@@ -45,6 +46,7 @@ __all__ = [
     "diff",
     "inspect",
     "load",
+    "patch",
     "reshard",
     "save",
     "verify",
@@ -59,6 +61,7 @@ _LAZY = {
     "FastWriter": "writer",
     "LoadReport": "training.report",
     "load": "training.loading",
+    "patch": "integrations.patching",
     "save": "training.saving",
 }
 

@@ -125,9 +125,12 @@ class FastReader(StorageReader):
 
     def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
         # An error here reaches every rank before any of them touches a tensor.
-        load = self._current_load()
-        load.sources_of(plan.items)
-        return dataclasses.replace(plan, storage_data=load.checkpoint.fingerprint)
+        self._current_load().sources_of(plan.items)
+        return self._signed(plan)
+
+    def _signed(self, plan: LoadPlan) -> LoadPlan:
+        """The plan, saying which save this rank has opened."""
+        return dataclasses.replace(plan, storage_data=self._current_load().checkpoint.fingerprint)
 
     def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
         own = self._current_load().checkpoint.fingerprint

@@ -1,0 +1,59 @@
+"""The places in torch that `dcpfast.patch` changes or counts on."""
+
+import importlib
+import inspect
+from typing import Any
+
+import torch
+
+from ..errors import NotSupported
+
+_DCP = "torch.distributed.checkpoint"
+
+
+def patch_point(module: str, name: str, *parameters: str) -> Any:
+    """What `module` has under the dotted `name`, which must take these parameters."""
+    try:
+        found: Any = importlib.import_module(module)
+        for part in name.split("."):
+            found = getattr(found, part)
+    except (ImportError, AttributeError):
+        raise gone(f"{module}.{name} does not exist") from None
+    for parameter in parameters:
+        if parameter not in inspect.signature(found).parameters:
+            raise gone(f"{module}.{name} takes no {parameter!r}")
+    return found
+
+
+def gone(problem: str) -> NotSupported:
+    return NotSupported(
+        f"dcpfast cannot patch this version: {problem}. Use a version that docs/frameworks.md "
+        "lists, or pass FastWriter and FastReader yourself"
+    )
+
+
+def storage_class(name: str) -> Any:
+    """`FileSystemWriter` or `FileSystemReader`, once sure that `checkpoint_id=` builds it too."""
+    public = patch_point(_DCP, name, "path")
+    if patch_point(f"{_DCP}._storage_utils", name) is not public:
+        raise gone(f"checkpoint_id= builds another class than {_DCP}.{name}")
+    return public
+
+
+def file_system_class() -> Any:
+    """It says which paths `checkpoint_id=` gives to those two."""
+    patch_point(f"{_DCP}.filesystem", "FileSystem.validate_checkpoint_id", "checkpoint_id")
+    return patch_point(f"{_DCP}.filesystem", "FileSystem")
+
+
+def async_executors() -> list[Any]:
+    """The classes whose `execute_save` takes an `async_save` to another thread or process."""
+    if torch.__version__ < "2.7.0.dev0":
+        return []
+    found = []
+    for kind in ("Thread", "Process"):
+        module = f"{_DCP}._async_{kind.lower()}_executor"
+        name = f"_{kind}BasedAsyncCheckpointExecutor"
+        patch_point(module, f"{name}.execute_save", "checkpoint_id", "storage_writer")
+        found.append(patch_point(module, name))
+    return found

@@ -1,0 +1,192 @@
+"""`dcpfast.patch`.
+
+It changes torch's classes and not the names that refer to them, so it reaches code that has
+imported them already: as a stock writer or reader is built, it is turned into ours.
+"""
+
+import functools
+import inspect
+import sys
+import threading
+from collections.abc import Callable, Mapping
+from types import FrameType
+from typing import Any, NamedTuple
+
+from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystemWriter
+
+from .. import _options
+from .._compat import patching as points
+from ..errors import NotSupported
+from ..reader import FastReader
+from ..stats import logger
+from ..writer import FastWriter
+from . import _accelerate, _composer
+from ._routed import RoutedReader, RoutedWriter
+
+__all__ = ["Patch", "patch"]
+
+
+class _Change(NamedTuple):
+    owner: type
+    name: str
+    stock: Any
+
+
+_lock = threading.Lock()
+_in_force: list["Patch"] = []
+_changes: list[_Change] = []
+
+
+class Patch:
+    """A call of `patch` that is in force. As a context manager it undoes itself."""
+
+    def __init__(self, writer: Mapping[str, Any], reader: Mapping[str, Any]) -> None:
+        self._writer, self._reader = dict(writer), dict(reader)
+
+    def undo(self) -> None:
+        """Give torch its own code back, unless another patch is in force.
+
+        Writers and readers that were built meanwhile stay ours.
+        """
+        with _lock:
+            if self in _in_force:
+                _in_force.remove(self)
+            while _changes and not _in_force:
+                setattr(*_changes.pop())
+
+    def __enter__(self) -> "Patch":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.undo()
+
+
+def patch(
+    *,
+    writer_options: Mapping[str, Any] | None = None,
+    reader_options: Mapping[str, Any] | None = None,
+) -> Patch:
+    """Route DCP's file-system saves and loads through `FastWriter` and `FastReader`.
+
+    Call it on every rank, before the framework loads or saves. URLs, safetensors and stream
+    extensions are left to stock torch.
+
+    Args:
+        writer_options: Arguments for each `FastWriter`. They win over the framework's.
+        reader_options: The same for each `FastReader`.
+
+    Raises:
+        NotSupported: Something that the patch counts on has gone from torch, or from a framework
+            that is imported. Nothing has then been changed.
+    """
+    this = Patch(writer_options or {}, reader_options or {})
+    # A bad option is better found now than at the first save.
+    FastWriter("", **this._writer), FastReader("", **this._reader)
+    _accelerate.check()
+    _composer.check()
+    with _lock:
+        if not _changes:
+            _install()
+        _in_force.append(this)
+    return this
+
+
+def _install() -> None:
+    wanted: list[tuple[Any, str, Callable[[Any], Any]]] = [
+        (points.storage_class("FileSystemWriter"), "__init__", _building(_route_writer)),
+        (points.storage_class("FileSystemReader"), "__init__", _building(_route_reader)),
+        (points.file_system_class(), "validate_checkpoint_id", _taking_any_local_path),
+        *((executor, "execute_save", _with_writer) for executor in points.async_executors()),
+    ]
+    for owner, name, _ in wanted:
+        if name not in vars(owner):
+            raise points.gone(f"{owner.__name__} has no {name} of its own")
+    for owner, name, wrap in wanted:
+        _changes.append(_Change(owner, name, vars(owner)[name]))
+        setattr(owner, name, wrap(vars(owner)[name]))
+    logger.info(
+        "patched torch.distributed.checkpoint to use FastWriter and FastReader: %s",
+        ", ".join(f"{owner.__name__}.{name}" for owner, name, _ in _changes),
+    )
+
+
+def _building(route: Callable[[Any, dict[str, Any], FrameType, Patch], None]) -> Any:
+    def wrap(stock: Any) -> Any:
+        signature = inspect.signature(stock)
+
+        @functools.wraps(stock)
+        def build(self: Any, *args: Any, **kwargs: Any) -> None:
+            stock(self, *args, **kwargs)
+            given = signature.bind(self, *args, **kwargs).arguments
+            del given["self"]
+            for latest in _in_force[-1:]:
+                if _options.is_local(given["path"]):
+                    route(self, given, sys._getframe(1), latest)
+
+        return build
+
+    return wrap
+
+
+def _route_writer(writer: Any, given: dict[str, Any], caller: FrameType, patch: Patch) -> None:
+    built: type = type(writer)
+    if built is not FileSystemWriter:
+        return _leave(built)
+    kind, defaults = _composer.writer_for(caller) or (RoutedWriter, {})
+    # Nobody closes a writer that they take for stock's, so it keeps no buffers unless asked to.
+    options = {"cache_staged_state_dict": False} | given | defaults | patch._writer
+    return _become(writer, kind, options)
+
+
+def _route_reader(reader: Any, given: dict[str, Any], caller: FrameType, patch: Patch) -> None:
+    built: type = type(reader)
+    if built is FileSystemReader:
+        kind = _accelerate.reader_for(caller) or RoutedReader
+    elif (of_composer := _composer.reader_for(built)) is not None:
+        kind = of_composer
+    else:
+        return _leave(built)
+    return _become(reader, kind, given | patch._reader)
+
+
+def _become(stock: Any, kind: Any, options: dict[str, Any]) -> None:
+    base = FastWriter if issubclass(kind, FastWriter) else FastReader
+    if unknown := options.keys() - inspect.signature(base).parameters.keys():
+        raise points.gone(f"{base.__name__} takes no {min(unknown)!r}")
+    try:
+        ours = base(**options)
+    except NotSupported as reason:
+        logger.warning("%s is left to stock torch, unverified: %s", options["path"], reason)
+        return
+    stock.__class__ = kind
+    vars(stock).update(vars(ours))
+
+
+@functools.cache
+def _leave(subclass: type) -> None:
+    """A subclass may count on anything in its base, so it cannot be given another."""
+    if not subclass.__module__.startswith(("torch.", "dcpfast.")):
+        name = f"{subclass.__module__}.{subclass.__qualname__}"
+        logger.warning("%s is left to stock torch, unverified: it is a subclass", name)
+
+
+def _taking_any_local_path(stock: Any) -> Any:
+    """Stock gives a path with no writable parent to fsspec's reader, which verifies nothing."""
+
+    def validate(cls: type, checkpoint_id: _options.PathLike) -> bool:
+        return _options.is_local(checkpoint_id) or bool(stock.__func__(cls, checkpoint_id))
+
+    return classmethod(validate)
+
+
+def _with_writer(stock: Any) -> Any:
+    """Stock builds the writer later: when the patch may be undone, or in another process."""
+
+    @functools.wraps(stock)
+    def execute_save(*args: Any, **kwargs: Any) -> Any:
+        path = kwargs.get("checkpoint_id")
+        if kwargs.get("storage_writer") is None and path and _options.is_local(path):
+            kwargs["storage_writer"] = FileSystemWriter(path)
+        return stock(*args, **kwargs)
+
+    return execute_save

@@ -1,0 +1,124 @@
+"""Lightning's Fabric and Trainer, each with both sharding strategies."""
+
+import functools
+
+import lightning
+import pytest
+import torch
+import torch.distributed as dist
+from lightning import fabric, pytorch
+from lightning.fabric.plugins.environments import TorchElasticEnvironment
+from support.frameworks import LAST, SAVED_AT, Resumes, examples, network, whole_state
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+
+
+def fsdp_on_cpu(package):
+    """Lightning refuses FSDPStrategy itself on CPU, and would give it a device index."""
+
+    class OnCpu(package.strategies.FSDPStrategy):
+        def _setup_model(self, model):
+            return super()._setup_model(self.wrapped(model))
+
+        def setup_module(self, module):
+            return super().setup_module(self.wrapped(module))
+
+        def wrapped(self, model):
+            return FullyShardedDataParallel(
+                model, device_id=torch.device("cpu"), use_orig_params=True
+            )
+
+    return OnCpu(state_dict_type="sharded", cluster_environment=TorchElasticEnvironment())
+
+
+def shard(model, mesh):
+    return fully_shard(model, mesh=mesh["data_parallel"])
+
+
+def batch_of(step):
+    return examples()[step * 4 + dist.get_rank()]
+
+
+def run_fabric(kind, states, folder, resume):
+    if kind == "fsdp":
+        strategy = fsdp_on_cpu(fabric)
+    else:
+        sizes = {"data_parallel_size": dist.get_world_size(), "tensor_parallel_size": 1}
+        strategy = fabric.strategies.ModelParallelStrategy(shard, **sizes)
+        strategy.cluster_environment = TorchElasticEnvironment()
+    runner = lightning.Fabric(accelerator="cpu", devices=dist.get_world_size(), strategy=strategy)
+    runner.launch()
+    torch.manual_seed(1 if resume else 0)
+    model = runner.setup_module(network())
+    optimizer = runner.setup_optimizers(torch.optim.AdamW(model.parameters(), 0.01))
+    state = {"model": model, "optimizer": optimizer, "step": 0}
+    if resume:
+        runner.load(resume, state)
+        states[state["step"]] = whole_state(model._forward_module, optimizer.optimizer)
+    while state["step"] < LAST:
+        runner.backward(model(batch_of(state["step"])).square().sum())
+        optimizer.step()
+        optimizer.zero_grad()
+        state["step"] += 1
+        states[state["step"]] = whole_state(model._forward_module, optimizer.optimizer)
+        if state["step"] == SAVED_AT:
+            runner.save(folder / f"step={SAVED_AT}.ckpt", state)
+
+
+class Module(lightning.LightningModule):
+    def __init__(self, states):
+        super().__init__()
+        self.states, self.network = states, network()
+
+    def configure_model(self):
+        if self.device_mesh is not None:
+            shard(self.network, self.device_mesh)
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.AdamW(self.parameters(), 0.01)
+        schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
+        return [optimizer], [{"scheduler": schedule, "interval": "step"}]
+
+    def training_step(self, batch, index):
+        return self.network(batch_of(self.global_step)).square().sum()
+
+    def on_train_start(self, *args):
+        self.states[self.global_step] = whole_state(self.trainer.model, self.trainer.optimizers[0])
+
+    on_train_batch_end = on_train_start
+
+
+def run_trainer(kind, states, folder, resume):
+    if kind == "fsdp":
+        strategy = fsdp_on_cpu(pytorch)
+    else:
+        strategy = pytorch.strategies.ModelParallelStrategy(dist.get_world_size(), 1)
+        strategy.cluster_environment = TorchElasticEnvironment()
+    saver = pytorch.callbacks.ModelCheckpoint(
+        folder, "{step}", every_n_train_steps=SAVED_AT, save_top_k=-1
+    )
+    trainer = lightning.Trainer(
+        accelerator="cpu",
+        devices=dist.get_world_size(),
+        strategy=strategy,
+        max_steps=LAST,
+        callbacks=[saver],
+        logger=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+    )
+    torch.manual_seed(1 if resume else 0)
+    trainer.fit(Module(states), list(range(10)), ckpt_path=resume)
+
+
+class TestLightning(Resumes):
+    checkpoint = f"step={SAVED_AT}.ckpt"
+
+    @pytest.fixture(scope="class", params=["fsdp", "model-parallel"])
+    @classmethod
+    def kind(cls, request):
+        return request.param
+
+    @pytest.fixture(scope="class", params=[run_fabric, run_trainer])
+    @classmethod
+    def train(cls, request, kind):
+        return functools.partial(request.param, kind)
