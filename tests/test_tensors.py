@@ -111,6 +111,18 @@ def test_lazy_and_strided_views(path, writer, reader, rows):
     assert_same(loaded_like(state, path, reader), state)
 
 
+@pytest.mark.parametrize(
+    ("shape", "order"),
+    [((700, 333), (1, 0)), ((3, 90_001), (1, 0)), ((40, 1, 50, 70), (3, 1, 0, 2))],
+)
+def test_large_permuted_tensors_both_ways(path, shape, order):
+    whole = random_bits(shape).permute(order)
+    save({"permuted": whole, "plain": whole.contiguous()}, path)
+    found = {"permuted": torch.zeros(whole.shape), "plain": torch.zeros(shape).permute(order)}
+    load(found, path)
+    assert_same(found, {"permuted": whole, "plain": whole})
+
+
 def test_into_a_conjugate_view(path):
     state = {"t": torch.randn(4, dtype=torch.complex64)}
     save(state, path)

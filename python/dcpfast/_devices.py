@@ -1,11 +1,14 @@
 """Copies between host buffers and tensors on any device, which may finish later."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Protocol
 
 import torch
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+# Of a transposing copy: its width, and the fewest elements that are worth a call.
+_STRIP_WIDTH = 64
+_STRIP_ELEMENTS = 1 << 16
 
 Fence = Callable[[], None]
 """Waits until certain copies have landed."""
@@ -26,10 +29,23 @@ class Link(Protocol):
 
 class _Blocking:
     def copy(self, target: torch.Tensor, source: torch.Tensor) -> None:
-        target.copy_(source)
+        for into, strip in _strips(target, source):
+            into.copy_(strip)
 
     def record(self) -> None:
         return None
+
+
+def _strips(target: torch.Tensor, source: torch.Tensor) -> Iterable[tuple[torch.Tensor, ...]]:
+    """torch copies along the target's rows. Narrow ones keep a transposed source in the cache."""
+    if target.numel() <= _STRIP_ELEMENTS or (dim := _innermost(target)) == _innermost(source):
+        return [(target, source)]
+    width = max(_STRIP_WIDTH, _STRIP_ELEMENTS * target.size(dim) // target.numel())
+    return zip(target.split(width, dim), source.split(width, dim), strict=True)
+
+
+def _innermost(tensor: torch.Tensor) -> int:
+    return min((dim for dim, size in enumerate(tensor.shape) if size > 1), key=tensor.stride)
 
 
 class _Queued:

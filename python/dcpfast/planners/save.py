@@ -8,7 +8,12 @@ from torch.distributed.checkpoint.default_planner import (
     DefaultSavePlanner,
     create_default_local_save_plan,
 )
-from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex, TensorProperties
+from torch.distributed.checkpoint.metadata import (
+    Metadata,
+    MetadataIndex,
+    StorageMeta,
+    TensorProperties,
+)
 from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, WriteItem, WriteItemType
 
 from .. import _compat, _metadata
@@ -50,6 +55,25 @@ class FastSavePlanner(DefaultSavePlanner):
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_memory": None, "_own": None}
+
+    @collector_paused()
+    def set_up_planner(
+        self,
+        state_dict: dict[str, Any],
+        storage_meta: StorageMeta | None = None,
+        is_coordinator: bool = False,
+    ) -> None:
+        # Flattening ShardedTensors walks the whole state again, so see first if there are any.
+        if self.flatten_state_dict and self.flatten_sharded_tensors:
+            self.flatten_sharded_tensors = False
+            try:
+                super().set_up_planner(state_dict, storage_meta, is_coordinator)
+            finally:
+                self.flatten_sharded_tensors = True
+            kinds = set(map(type, self.state_dict.values()))
+            if not any(issubclass(kind, _compat.ShardedTensor) for kind in kinds):
+                return
+        super().set_up_planner(state_dict, storage_meta, is_coordinator)
 
     @collector_paused()
     def create_local_plan(self) -> SavePlan:
