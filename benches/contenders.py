@@ -12,10 +12,16 @@ from dcpfast import FastLoadPlanner, FastReader, FastSavePlanner, FastWriter
 from torch.distributed.tensor import DTensor
 
 PAGE = 4096
+# Far more than any cache of the CPU. Past it, raw I/O goes round its buffer again.
+RAW_BUFFER_LIMIT = 1 << 30
 
 
 def local(tensor):
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def local_bytes(state):
+    return sum(local(tensor).nbytes for tensor in state.values())
 
 
 def rank():
@@ -78,27 +84,29 @@ class Raw:
 
     @staticmethod
     def buffer_for(state):
-        size = sum(local(tensor).nbytes for tensor in state.values())
+        size = min(local_bytes(state), RAW_BUFFER_LIMIT)
         buffer = mmap.mmap(-1, size - size % (16 * PAGE), flags=mmap.MAP_PRIVATE)
         torch.frombuffer(buffer, dtype=torch.int64).random_()
         return buffer
 
     def save(self, state, folder):
-        self._each_file(folder, os.O_WRONLY | os.O_CREAT, os.pwritev, os.fsync)
+        self._each_file(state, folder, os.O_WRONLY | os.O_CREAT, os.pwritev, os.fsync)
         sync(folder)
 
     def load(self, state, folder):
-        self._each_file(folder, os.O_RDONLY, os.preadv, lambda descriptor: None)
+        self._each_file(state, folder, os.O_RDONLY, os.preadv, lambda descriptor: None)
 
-    def _each_file(self, folder, flags, transfer, finish):
-        share = len(self._buffer) // PAGE // self._threads * PAGE
+    def _each_file(self, state, folder, flags, transfer, finish):
+        sizes = len(self._buffer), local_bytes(state)
+        share, file_size = (size // PAGE // self._threads * PAGE for size in sizes)
 
         def run(n):
             part = self._buffer[n * share : (n + 1) * share]
             descriptor = os.open(folder / f"{rank()}-{n}.raw", flags | self._flags)
             done = 0
-            while done < share:
-                done += transfer(descriptor, [part[done : done + self._request]], done)
+            while done < file_size:
+                request = part[done % share :][: min(self._request, file_size - done)]
+                done += transfer(descriptor, [request], done)
             finish(descriptor)
             os.close(descriptor)
 

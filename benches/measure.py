@@ -61,7 +61,14 @@ def barrier():
 
 def _warm_free_memory(size):
     """A virtual machine hands idle pages back to its host, and whoever touches them next pays."""
-    with mmap.mmap(-1, size + size // 4, flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE):
+    ranks = dist.get_world_size() if dist.is_initialized() else 1
+    free = int(re.search(r"MemAvailable:\s+(\d+)", Path("/proc/meminfo").read_text())[1]) << 10
+    barrier()
+    with mmap.mmap(
+        -1,
+        min(size + size // 4, free * 3 // 4 // ranks),
+        flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE,
+    ):
         barrier()
 
 
