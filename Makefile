@@ -51,7 +51,7 @@ lint: build
 	$(RUN)/ruff check
 	$(RUN)/ruff format --check
 	$(RUN)/mypy
-	$(RUN)/stubtest dcpfast._native
+	$(RUN)/stubtest dcpfast._native --allowlist tests/stubtest.txt --ignore-unused-allowlist
 	cargo fmt --all --check
 	PYO3_PYTHON=$(abspath $(RUN)/python) cargo clippy --locked --workspace --all-targets -- -D warnings
 

@@ -8,8 +8,8 @@ root=$(cd "$(dirname "$0")/.." && pwd)
 uv="$root/.tools/bin/uv"
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
-# The three builds share their compiled dependencies.
-export CARGO_TARGET_DIR="$root/target/package"
+# The builds share their compiled dependencies, and optimizing them would prove nothing here.
+export CARGO_TARGET_DIR="$root/target/package" CARGO_PROFILE_RELEASE_OPT_LEVEL=0
 sdist_files='^(PKG-INFO|README\.md|pyproject\.toml|Cargo\.(toml|lock))$'
 sdist_files+='|^python/dcpfast/.*(\.pyi?|py\.typed)$|^rust/.*(\.rs|Cargo\.toml)$'
 
