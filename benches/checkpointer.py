@@ -1,6 +1,6 @@
 """What a Checkpointer costs a training loop, beside a plain copy and stock dcp.async_save.
 
-python benches/checkpointer.py [--dir DIRECTORY]
+python benches/checkpointer.py [--dir DIRECTORY] [--scale 10]
 """
 
 import argparse
@@ -52,8 +52,8 @@ def memory_mib(field):
     return int(next(line for line in lines if line.startswith(field)).split()[1]) / 1024
 
 
-def measure_memory(folder, saves):
-    run = build(8, 1024)
+def measure_memory(folder, scale):
+    run, saves = build(8 * scale, 1024), max(100 // scale, 3)
     gc.collect()
     Path("/proc/self/clear_refs").write_text("5")
     before, growth = memory_mib("VmRSS"), []
@@ -117,12 +117,14 @@ def measure_slowdown(folder, run):
         print(f"Python loop beside {name}: {1 - beside / alone:.0%} slower for {elapsed:.2f} s")
 
 
-def measure_step(folder):
-    for run in (build(150, 64), build(50, 64, norm=True)):
+def measure_step(folder, scale):
+    for run in (build(150 * scale, 64), build(50 * scale, 64, norm=True)):
         state = {"scheduler": torch.optim.lr_scheduler.StepLR(run[1], 10)}
         with dcpfast.Checkpointer(folder / "step", *run, state=state) as checkpointer:
             times = []
-            for _ in range(15):
+            for _ in range(31):
+                run[1].step()
+                # It leaves the caches cold, as a real step does.
                 time.sleep(0.1)
                 times.append(seconds(checkpointer.step))
         model = run[0]
@@ -134,15 +136,17 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--dir", default=".", help="on the disk to be measured")
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--scale", type=int, default=1, help="times the layers; 10 takes 17 GiB")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore", UserWarning)
     torch.set_num_threads(1)
     with TemporaryDirectory(dir=arguments.dir) as name:
         folder = Path(name)
-        measure_memory(folder, saves=100)
-        measure_step(folder)
-        run = build(8, 2048)
+        measure_memory(folder, arguments.scale)
+        measure_step(folder, arguments.scale)
+        run = build(8 * arguments.scale, 2048)
         measure_stall(folder, run, arguments.repeats)
+        gc.collect()
         measure_slowdown(folder, run)
 
 

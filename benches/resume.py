@@ -1,9 +1,10 @@
 """dcpfast.save and dcpfast.load beside torch's recipe over FastWriter and FastReader.
 
-torchrun --standalone --nproc-per-node 2 benches/resume.py [--dir DIRECTORY]
+torchrun --standalone --nproc-per-node 2 benches/resume.py [--dir DIRECTORY] [--scale 10]
 """
 
 import argparse
+import gc
 import statistics
 import time
 import warnings
@@ -81,6 +82,7 @@ def main():
     parser.add_argument("--dir", default=".", help="on the disk to be measured")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
+    parser.add_argument("--scale", type=int, default=1, help="times the layers; 10 takes 17 GiB")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore", FutureWarning)
     dist.init_process_group("gloo")
@@ -88,8 +90,12 @@ def main():
         folder = [Path(own_folder)]
         dist.broadcast_object_list(folder)
         for name in arguments.shapes:
+            layers, width = SHAPES[name]
             for wrapper in ("DDP", "FSDP1", "FSDP2"):
-                medians = compare(folder[0], *build(wrapper, *SHAPES[name]), arguments.repeats)
+                run = build(wrapper, layers * arguments.scale, width)
+                medians = compare(folder[0], *run, arguments.repeats)
+                del run
+                gc.collect()
                 cells = (
                     f"{op} {a:.3f} s / {b:.3f} s = {a / b:.2f}x" for op, (a, b) in medians.items()
                 )

@@ -380,6 +380,21 @@ def test_all_that_moves_during_a_step_is_that_of_the_mark(tmp_path):
     assert (run.state["history"], run.state["average"].tolist()) == ([], [0, 0])
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+def test_a_scripted_model_is_rescued(tmp_path):
+    def run():
+        model = torch.jit.script(torch.nn.Sequential(torch.nn.BatchNorm1d(2)))
+        return model, Checkpointer(tmp_path, model, torch.optim.SGD(model.parameters()))
+
+    model, checkpointer = run()
+    with contextlib.suppress(Crash), checkpointer:
+        for step in range(3):
+            model(torch.randn(3, 2))
+            checkpointer.step() if step < 2 else crash()
+    model, checkpointer = run()
+    assert checkpointer.resume() == model.state_dict()["0.num_batches_tracked"] == 2
+
+
 def test_a_compiled_optimizer_step_is_seen(tmp_path):
     run = Case("plain")
     step = torch.compile(lambda: run.optimizer.step(), backend="eager")

@@ -11,7 +11,6 @@ from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 
 from . import Boxed, DTensor, ShardedTensor, accelerator_in_use, default_store, with_local_tensors
 
-_KIND = operator.attrgetter("shape", "dtype")
 _OPTIMIZER_HOOKS = ("state_dict_pre_hooks", "state_dict_post_hooks")
 
 
@@ -67,13 +66,10 @@ def empty_like(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return torch.empty_like(tensor, dtype=dtype)
 
 
-def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> bool:
-    """In one call, if all are plain tensors and each pair is alike."""
-    if {*map(type, sources)} != {torch.Tensor} or [*map(_KIND, targets)] != [*map(_KIND, sources)]:
-        return False
-    with torch.inference_mode():
+def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    """In one call. It broadcasts and casts, as `copy_` does."""
+    with torch._C._InferenceMode(True):
         torch._foreach_copy_(targets, sources)
-    return True
 
 
 def versions(tensors: Iterable[torch.Tensor]) -> int:
@@ -90,7 +86,10 @@ def storage_address(value: object) -> int | None:
 
 
 def own_buffers(module: nn.Module) -> dict[str, torch.Tensor | None]:
-    """The live table: `named_buffers` is too slow to call at every step."""
+    """The live table: `named_buffers` is too slow to call at every step.
+
+    A scripted module's has `items`, but cannot be iterated over.
+    """
     return module._buffers
 
 

@@ -9,6 +9,7 @@ import dataclasses
 import itertools
 import operator
 from collections.abc import Iterator, Sequence
+from types import NoneType
 from typing import Any, NamedTuple
 
 import torch
@@ -139,13 +140,20 @@ class Model:
 
         A buffer is looked up when it is wanted, so it may have been replaced.
         """
-        return (
-            not (self.derived or self.extras)
-            and sum(map(len, self._tables)) == self._size
-            and all(map(operator.is_, itertools.chain(*self._live_members), self._members))
-            and all(table.get(key) is None for table, key in self._unset_buffers)
-            and all(table.get(key) is not None for table, key in self.buffers.values())
-        )
+        try:
+            return (
+                not (self.derived or self.extras)
+                and sum(map(len, self._tables)) == self._size
+                and all(map(operator.is_, itertools.chain(*self._live_members), self._members))
+                and all(table[key] is None for table, key in self._unset_buffers)
+                and NoneType not in map(type, self.live_buffers())
+            )
+        except KeyError:
+            return False
+
+    def live_buffers(self) -> list[Any]:
+        """In the order of `buffers`."""
+        return [*map(operator.getitem, self._buffer_tables, self._buffer_keys)]
 
     def versions(self) -> int:
         return compat.versions(self._versioned)
@@ -160,8 +168,10 @@ class Model:
         self._size = sum(map(len, self._tables))
         self._live_members = [table.values() for table in members if table]
         self._members = [*itertools.chain(*self._live_members)]
+        self._buffer_tables = [table for table, _ in self.buffers.values()]
+        self._buffer_keys = [key for _, key in self.buffers.values()]
         self._unset_buffers = [
-            (table, key) for table in buffers for key in table if table[key] is None
+            (table, key) for table in buffers for key, buffer in table.items() if buffer is None
         ]
 
     def prepare_for_load(self) -> None:
@@ -190,7 +200,7 @@ class Model:
                 if holder is not None and key != fsdp.FLAT_PARAMETER and name not in flattened:
                     self._add_parameter(name, holder)
             table = compat.own_buffers(module)
-            buffers.update({plain(prefix, key): (table, key) for key in table})
+            buffers.update({plain(prefix, key): (table, key) for key, _ in table.items()})
 
         names = {}
         for key, value in list(state.items()):

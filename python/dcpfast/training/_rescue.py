@@ -4,6 +4,7 @@ Weights and optimizer state change only in an optimizer's step, so they need no 
 a checkpoint has can move on at any time, and is copied whenever a step is marked as completed.
 """
 
+import operator
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -21,6 +22,25 @@ from ._snapshot import Run, Snapshot
 from ._trees import Tree
 from ._updates import Updates
 
+_KIND = operator.attrgetter("__class__", "shape", "dtype")
+
+
+class _Buffers(NamedTuple):
+    """Copies of a model's buffers, in their order."""
+
+    tensors: list[torch.Tensor]
+    kinds: list[Any]
+    are_plain: bool
+
+    @classmethod
+    def of(cls, model: Model, spare: "_Buffers | None") -> "_Buffers":
+        live = model.live_buffers()
+        kinds = [*map(_KIND, live)]
+        if spare is None or spare.kinds != kinds or not spare.are_plain:
+            return cls(copied(live, "a buffer"), kinds, {*map(type, live)} == {torch.Tensor})
+        compat.copy_all(spare.tensors, live)
+        return spare
+
 
 class Mark(NamedTuple):
     """A completed step."""
@@ -30,8 +50,8 @@ class Mark(NamedTuple):
     """How many optimizer steps had begun."""
     model: Model
     versions: int
-    tensors: dict[str, torch.Tensor]
-    """Those of the model that are not parameters."""
+    buffers: _Buffers
+    derived: dict[str, torch.Tensor]
     extras: dict[str, Tree]
     settings: list[list[dict[str, Any]]]
     state: dict[str, Tree]
@@ -40,7 +60,7 @@ class Mark(NamedTuple):
     """On an accelerator, where the step has only been enqueued, what follows all of its work."""
 
 
-def _take_mark(run: Run, updates: Updates, step: int, spare: dict[str, torch.Tensor]) -> Mark:
+def _take_mark(run: Run, updates: Updates, step: int, spare: _Buffers | None) -> Mark:
     if not updates.model.is_current():
         updates.model = Model(run.model)
     model = updates.model
@@ -54,20 +74,14 @@ def _take_mark(run: Run, updates: Updates, step: int, spare: dict[str, torch.Ten
         updates.begun,
         model,
         model.versions(),
-        _copy_of_tensors(model, spare),
+        _Buffers.of(model, spare),
+        copied(model.derived, "the model's state dict"),
         {name: _copy_of(_trees.split(extra), name) for name, extra in model.extras.items()},
         copied(settings, "the optimizer's param_groups"),
         {name: _copy_of(tree, f"state[{name!r}]") for name, tree in run.take_state().items()},
         run.take_own(),
         None if device is None else torch.accelerator.current_stream(device).record_event(),
     )
-
-
-def _copy_of_tensors(model: Model, spare: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    live = {name: table[key] for name, (table, key) in model.buffers.items()} | model.derived
-    if live and list(live) == list(spare) and compat.copy_all([*spare.values()], [*live.values()]):
-        return spare
-    return copied(live, "a buffer")  # type: ignore[no-any-return]
 
 
 def _copy_of(tree: Tree, what: str) -> Tree:
@@ -104,11 +118,11 @@ class Rescue:
     def take_mark(self, step: int) -> None:
         """Over the last one's memory, unless that is being written."""
         if not self._writing.acquire(blocking=False):
-            self.mark = _take_mark(self._run, self._updates, step, {})
+            self.mark = _take_mark(self._run, self._updates, step, None)
             return
         try:
             last, self.mark = self.mark, None
-            self.mark = _take_mark(self._run, self._updates, step, last.tensors if last else {})
+            self.mark = _take_mark(self._run, self._updates, step, last.buffers if last else None)
         finally:
             self._writing.release()
 
@@ -164,9 +178,9 @@ class Rescue:
 
     def _snapshot(self, mark: Mark) -> Snapshot:
         optimizers = _optimizers.named(self._run.optimizer, mark.model)
-        snapshot = Snapshot.of_weights(
-            mark.model, mark.model.weight_views() | mark.tensors, optimizers
-        )
+        buffers = dict(zip(mark.model.buffers, mark.buffers.tensors, strict=True))
+        tensors = mark.model.weight_views() | buffers | mark.derived
+        snapshot = Snapshot.of_weights(mark.model, tensors, optimizers)
         snapshot.varying |= {(_keys.MODEL, name): tree for name, tree in mark.extras.items()}
         # A group that was added after the mark is left out.
         snapshot.groups = [
