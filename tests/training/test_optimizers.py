@@ -1,5 +1,7 @@
 """Parameter groups that have changed, and optimizers that are out of the ordinary."""
 
+import copy
+
 import dcpfast
 import pytest
 import torch
@@ -131,6 +133,32 @@ def test_several_optimizers_of_different_kinds(path):
         dcpfast.save(path, model, [first, adamw(model.parameters())])
     with pytest.raises(CheckpointError, match=r"another kind of optimizer than AdamW.*betas"):
         dcpfast.load(path, model, adamw(model.blocks.parameters()))
+    train(model, other := adamw(model.blocks.parameters()), [2])
+    before = copy.deepcopy(other.state_dict())
+    with pytest.warns(ResumeWarning, match="left unread"):
+        assert dcpfast.load(path, model, other, strict=False).mismatched
+    assert_same(other.state_dict(), before)
+
+
+@pytest.mark.filterwarnings("ignore:.*[sS]parse")
+def test_sparse_state(path):
+    def run(seed):
+        torch.manual_seed(seed)
+        model = torch.nn.Embedding(5, 2, sparse=True)
+        return model, sgd(model.parameters())
+
+    def step(model, optimizer, row):
+        model(torch.tensor([row, 1])).square().sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    saved, resumed, state = run(0), run(1), {"graph": torch.zeros(2, 2)}
+    step(*saved, 0)
+    dcpfast.save(path, *saved, state={"graph": torch.eye(2).to_sparse()})
+    dcpfast.load(path, *resumed, state=state)
+    step(*saved, 3), step(*resumed, 3)
+    assert_same(resumed[0].weight, saved[0].weight)
+    assert state["graph"].is_sparse and state["graph"].to_dense().equal(torch.eye(2))
 
 
 class Tallying(torch.optim.SGD):

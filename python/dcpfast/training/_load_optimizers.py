@@ -45,7 +45,8 @@ class OptimizerLoad:
         self._used = {_address(parameter.holder) for parameter in model.parameters}
         reading.saved.prefetch(map(self._state_key, self._groups.members))
         for position, optimizer in enumerate(optimizers):
-            self._loaded.append(self._plan(position, optimizer))
+            if (loaded := self._plan(position, optimizer)) is not None:
+                self._loaded.append(loaded)
         trained = {
             parameter for named in optimizers for group in named.groups for parameter in group
         }
@@ -76,20 +77,22 @@ class OptimizerLoad:
             return False
         return bool(self._reading.saved.leaves(self._state_key(parameter)))
 
-    def _plan(self, position: int, named: Named) -> _Loaded:
+    def _plan(self, position: int, named: Named) -> _Loaded | None:
+        """None if it does not fit, and is to be left as it is."""
         reading, optimizer = self._reading, named.optimizer
         loaded = _Loaded(named, self._groups.settings_of(named), {}, {})
         if named.holders and not any(loaded.settings):
             reading.warn(f"optimizer {position} has no parameter that a saved optimizer had")
-        for group, saved in zip(optimizer.param_groups, loaded.settings, strict=True):
-            # Newer versions of an optimizer add switches, but no hyperparameters.
-            needed = (k for k, v in optimizer.defaults.items() if not isinstance(v, bool | None))
-            if saved and (lacking := [setting for setting in needed if setting not in saved]):
+        # Newer versions of an optimizer add switches, but no hyperparameters.
+        needed = [k for k, v in optimizer.defaults.items() if not isinstance(v, bool | None)]
+        for saved in filter(None, loaded.settings):
+            if lacking := [setting for setting in needed if setting not in saved]:
                 reading.report.mismatched[f"{self._key}.param_groups"] = (
                     f"saved by another kind of optimizer than {type(optimizer).__name__}, with no "
                     f"{_names.listed(lacking)}"
                 )
-                return _Loaded(named, [None] * len(loaded.settings), {}, {})
+                return None
+        for group, saved in zip(optimizer.param_groups, loaded.settings, strict=True):
             settings = group | (saved or {})
             on_device = bool(settings.get("fused") or settings.get("capturable"))
             for holder in group["params"]:

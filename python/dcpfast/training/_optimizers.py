@@ -91,6 +91,8 @@ def _members(packed: dict[str, Any]) -> list[Any]:
 
 def _describe(parameter: Parameter, state: torch.Tensor) -> tuple[torch.Tensor, str | None]:
     """A load takes a scalar for plain and all else for distributed, unless a note says not."""
+    if state.is_sparse:
+        return _trees.as_it_is(state)
     if isinstance(parameter.holder, DTensor):
         if isinstance(state, DTensor):
             return _reduced(state), None if state.dim() else "distributed"

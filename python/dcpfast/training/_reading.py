@@ -69,7 +69,12 @@ class _Leaves:
         entry = self.saved.tensor_entry(key)
         if entry is None or not isinstance(entry.properties.dtype, torch.dtype):
             raise NotSupported(f"key {key!r} is not a tensor that this torch can hold", key=key)
-        tensor = self.allocate(key, entry.size, entry.properties.dtype, note, live)
+        dtype, layout = entry.properties.dtype, entry.properties.layout
+        if layout is torch.sparse_coo:
+            device = _device_for(note, live)
+            tensor = torch.empty(entry.size, dtype=dtype, layout=layout, device=device)
+        else:
+            tensor = self.allocate(key, entry.size, dtype, note, live)
         self.targets.setdefault(key, tensor)
         return tensor
 
@@ -83,7 +88,10 @@ def new_tensor(
     if isinstance(live, DTensor) and live.dim() == len(shape):
         mesh, placements = live.device_mesh, live.placements
         return empty_dtensor(shape, dtype=dtype, device_mesh=mesh, placements=placements)
+    return torch.empty(shape, dtype=dtype, device=_device_for(note, live))
+
+
+def _device_for(note: str | None, live: Any) -> torch.device:
     if type(live) in (torch.Tensor, torch.nn.Parameter) and not live.is_meta:
-        return torch.empty(shape, dtype=dtype, device=live.device)
-    device = compat.accelerator() if note else None
-    return torch.empty(shape, dtype=dtype, device=device or "cpu")
+        return live.device  # type: ignore[no-any-return]
+    return (compat.accelerator() if note else None) or torch.device("cpu")

@@ -87,7 +87,7 @@ class Restorer:
 
 
 def _kind(tensor: torch.Tensor) -> tuple[Any, ...]:
-    return tensor.shape, tensor.dtype, compat.is_distributed(tensor)
+    return tensor.shape, tensor.dtype, tensor.layout, compat.is_distributed(tensor)
 
 
 def _local_arrays(tensor: torch.Tensor) -> list[torch.Tensor]:

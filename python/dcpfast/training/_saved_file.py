@@ -101,4 +101,4 @@ def _entry_of(leaf: Any, path: Path, key: str) -> TensorStorageMetadata | BytesS
             f"{path}: key {key!r} is one rank's shard, not a whole tensor", str(path), key
         )
     whole = ChunkStorageMetadata(torch.Size([0] * leaf.dim()), leaf.shape)
-    return TensorStorageMetadata(TensorProperties(leaf.dtype), leaf.shape, [whole])
+    return TensorStorageMetadata(TensorProperties(leaf.dtype, leaf.layout), leaf.shape, [whole])
