@@ -1,4 +1,4 @@
-"""Trains under FSDP2 on the CPU, is killed at random moments, and ends on the same weights.
+"""Trains on the CPU, is killed at random moments, and ends on the same weights.
 
     torchrun --standalone --nproc-per-node 2 examples/survive_crashes.py runs/calm
     torchrun --standalone --nproc-per-node 2 --max-restarts 6 \\
@@ -19,8 +19,10 @@ import dcpfast
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 
 WIDTH = 32
 ATTEMPT = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
@@ -42,13 +44,18 @@ class Batches:
         self.generator.set_state(state["generator"])
 
 
-def build_model():
+def build_model(wrapper):
     torch.manual_seed(0)
     blocks = [
         nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.BatchNorm1d(WIDTH), nn.GELU(), nn.Dropout(0.1))
         for _ in range(3)
     ]
     model = nn.Sequential(*blocks, nn.Linear(WIDTH, WIDTH))
+    if wrapper == "ddp":
+        return nn.parallel.DistributedDataParallel(model)
+    if wrapper == "fsdp1":
+        policy, cpu = ModuleWrapPolicy({nn.Sequential}), torch.device("cpu")
+        return FullyShardedDataParallel(model, auto_wrap_policy=policy, device_id=cpu)
     mesh = init_device_mesh("cpu", (dist.get_world_size(),))
     for module in [*blocks, model]:
         fully_shard(module, mesh=mesh)
@@ -65,7 +72,8 @@ def sabotage(model, step_seconds):
         os.kill(os.getpid(), number)
 
     if ATTEMPT % 3 == 0:
-        model[1][0].register_full_backward_hook(run_out_of_memory)
+        layers = [module for module in model.modules() if isinstance(module, nn.Linear)]
+        layers[1].register_full_backward_hook(run_out_of_memory)
     else:
         delay = random.SystemRandom().uniform(0, step_seconds)
         threading.Timer(
@@ -73,9 +81,9 @@ def sabotage(model, step_seconds):
         ).start()
 
 
-def train(root, steps, crashes):
+def train(root, wrapper, steps, crashes):
     rank, world_size = dist.get_rank(), dist.get_world_size()
-    model, batches = build_model(), Batches(rank)
+    model, batches = build_model(wrapper), Batches(rank)
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
     checkpointer = dcpfast.Checkpointer(
@@ -106,7 +114,8 @@ def train(root, steps, crashes):
             if step + 1 == doomed_step:
                 sabotage(model, time.perf_counter() - started)
 
-    weights = [parameter.full_tensor().tolist() for parameter in model.parameters()]
+    whole = get_model_state_dict(model, options=StateDictOptions(full_state_dict=True))
+    weights = [tensor.tolist() for tensor in whole.values()]
     if rank == 0:
         print(f"final weights: {hashlib.sha256(repr(weights).encode()).hexdigest()}", flush=True)
 
@@ -114,6 +123,7 @@ def train(root, steps, crashes):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("root", help="where the checkpoints go")
+    parser.add_argument("--wrapper", choices=["fsdp2", "fsdp1", "ddp"], default="fsdp2")
     parser.add_argument("--steps", type=int, default=100)
     parser.add_argument("--crashes", type=int, default=0, help="how many attempts are cut short")
     arguments = parser.parse_args()
@@ -122,7 +132,7 @@ def main():
     store, rank, world_size = next(dist.rendezvous("env://"))
     store = dist.PrefixStore(f"attempt {ATTEMPT}", store)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=world_size)
-    train(arguments.root, arguments.steps, arguments.crashes)
+    train(arguments.root, arguments.wrapper, arguments.steps, arguments.crashes)
     dist.destroy_process_group()
 
 

@@ -14,14 +14,15 @@ from torch.distributed import run
 EXAMPLE = Path(__file__).parents[2] / "examples" / "survive_crashes.py"
 
 
-def torchrun(folder, crashes):
+def torchrun(folder, wrapper, crashes):
     """Its workers are forked, so that they need not import torch again."""
 
     def launch():
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
         sys.stdout = sys.stderr = log.open("a", buffering=1)
         options = f"--standalone --local-addr 127.0.0.1 --nproc-per-node 2 --max-restarts {crashes}"
-        script = [str(EXAMPLE), str(folder), "--steps=50", f"--crashes={crashes}"]
+        script = [str(EXAMPLE), str(folder), "--steps=40", f"--crashes={crashes}"]
+        script.append(f"--wrapper={wrapper}")
         run.main([*options.split(), "--run-path", "--start-method=fork", *script])
 
     log = folder.with_suffix(".log")
@@ -33,9 +34,11 @@ def torchrun(folder, crashes):
     return log.read_text()
 
 
-@pytest.mark.skipif(OLD_FSDP2, reason="this torch cannot train under FSDP2 on the CPU")
-def test_a_run_that_keeps_dying_ends_on_the_same_weights(tmp_path):
-    calm, rough = torchrun(tmp_path / "calm", 0), torchrun(tmp_path / "rough", 3)
+@pytest.mark.parametrize("wrapper", ["fsdp2", "fsdp1", "ddp"])
+def test_a_run_that_keeps_dying_ends_on_the_same_weights(tmp_path, wrapper):
+    if wrapper == "fsdp2" and OLD_FSDP2:
+        pytest.skip("this torch cannot train under FSDP2 on the CPU")
+    calm, rough = torchrun(tmp_path / "calm", wrapper, 0), torchrun(tmp_path / "rough", wrapper, 3)
     (digest,) = re.findall(r"final weights: \w+", calm)
     assert digest in rough
     assert "out of memory in backward" in rough
