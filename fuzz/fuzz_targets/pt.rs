@@ -1,0 +1,31 @@
+//! A `torch.save` file, through the tools and the read pipeline. An input that is no zip becomes
+//! the pickle of one whose checksums are right.
+
+#![no_main]
+
+use std::hash::RandomState;
+
+use dcpfast_core::engine::Context;
+use dcpfast_core::format::saved;
+use dcpfast_core::ops;
+use dcpfast_core::storage::IoMode;
+
+libfuzzer_sys::fuzz_target!(|input: &[u8]| {
+    let storages = [(0..=255).collect(), vec![1; 64], Vec::new()];
+    let file =
+        if input.starts_with(b"PK") { input.to_vec() } else { saved::pack(input, &storages) };
+    saved::digest(&file, &RandomState::new());
+    _ = saved::unpack(&file);
+
+    let on_disk = tempfile::NamedTempFile::new().unwrap();
+    let path = on_disk.path();
+    std::fs::write(path, &file).unwrap();
+    let context = Context { threads: 1, mode: Some(IoMode::Buffered), ..Context::local(1) };
+    let Ok(found) = ops::inspect(&context, path) else { return };
+    // A stride of 0 lets a few bytes stand for any number.
+    if found.contents.tensors.values().all(|tensor| tensor.bytes < Some(1 << 16)) {
+        _ = ops::verify(&context, path, &|_, _| {});
+        let compared = ops::diff(&context, path, path, &|_, _| {});
+        assert!(compared.is_err() || compared.is_ok_and(|compared| compared.identical));
+    }
+});
