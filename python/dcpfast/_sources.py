@@ -8,13 +8,9 @@ from typing import Any
 from torch.distributed.checkpoint.planner import ReadItem
 
 from . import _native
-from ._lazy import StorageTable, stored_items
+from ._lazy import StorageTable
 from ._loading import Source
 from .errors import CheckpointError
-
-
-def _place(info: Any) -> tuple[str, int, int]:
-    return info.relative_path, info.offset, info.length
 
 
 class Load:
@@ -28,7 +24,8 @@ class Load:
         self._broken: set[str] | None = None
         self._checked: tuple[list[ReadItem], list[Source]] = [], []
 
-    def check_keys(self, keys: Iterable[str]) -> None:
+    def check_keys(self, keys: Iterable[str | None]) -> None:
+        # Our own were checked at their commit too, but only this check does not trust the writer.
         if self._broken is None:
             self._broken = set(self.checkpoint.broken_keys())
         if self._broken:
@@ -53,11 +50,10 @@ class Load:
         # Someone may have edited the table, to rename keys for example, so go by what it says.
         places = self.checkpoint.table.locations()
         rows = {place[:3]: row for row, place in enumerate(places) if place}
-        keys = {_place(info): index.fqn for index, info in stored_items(self.checkpoint.table)}
         sources = []
         for index in indexes:
             info = table.get(index)
-            row = None if info is None else rows.get(_place(info))
+            row = None if info is None else rows.get((info.relative_path, info.offset, info.length))
             found = None if row is None else self.checkpoint.describe(row)
             if found is None:
                 raise CheckpointError(
@@ -66,6 +62,6 @@ class Load:
                     str(self.path),
                     index.fqn,
                 )
-            self.check_keys([keys[_place(info)]])
             sources.append(Source(*found))
+        self.check_keys(self.checkpoint.key_of(source.row) for source in sources)
         return sources

@@ -3,6 +3,8 @@
 use std::path::{Path, PathBuf};
 use std::{fmt, io};
 
+use rustix::io::Errno;
+
 use crate::format::FormatError;
 
 pub type Result<T> = std::result::Result<T, Error>;
@@ -78,6 +80,28 @@ impl Error {
         })
     }
 
+    /// [`Self::io`] for a rename, which some mounts do not have.
+    pub(crate) fn rename(path: &Path, cause: &io::Error) -> Self {
+        let error = Self::io("rename it", path, cause);
+        match is_unsupported(cause) || cause.kind() == io::ErrorKind::CrossesDevices {
+            true => error.advise(
+                "This file system has no atomic rename, which a commit needs: save to one that has, and copy",
+            ),
+            false => error,
+        }
+    }
+
+    /// [`Self::io`] for a write, which some mounts take only at the end of a file.
+    pub(crate) fn write(path: &Path, cause: &io::Error) -> Self {
+        let error = Self::io("write it", path, cause);
+        match is_unsupported(cause) || cause.kind() == io::ErrorKind::NotSeekable {
+            true => error.advise(
+                "This file system takes no writes at an offset, which a save needs: save to one that does, and copy",
+            ),
+            false => error,
+        }
+    }
+
     pub fn format(path: &Path, cause: FormatError) -> Self {
         match cause {
             FormatError::Malformed(problem) => Self::corrupt(path, problem),
@@ -120,7 +144,7 @@ impl Error {
     }
 
     pub(crate) fn is_not_found(&self) -> bool {
-        self.os_code() == Some(rustix::io::Errno::NOENT.raw_os_error())
+        self.os_code() == Some(Errno::NOENT.raw_os_error())
     }
 
     /// The message without the path.
@@ -142,6 +166,12 @@ impl fmt::Display for Error {
 }
 
 impl std::error::Error for Error {}
+
+/// Whether an error says that the file system lacks a feature, not that the operation failed.
+pub(crate) fn is_unsupported(error: &io::Error) -> bool {
+    let lacking = [Errno::INVAL, Errno::NOTSUP, Errno::OPNOTSUPP, Errno::NOSYS];
+    Errno::from_io_error(error).is_some_and(|code| lacking.contains(&code))
+}
 
 /// Names the action and the path of a failed system call.
 pub(crate) trait IoContext<T> {

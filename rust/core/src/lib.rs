@@ -16,3 +16,10 @@ pub use error::{Error, ErrorKind, Result};
 
 /// The release that this build is, as recorded in the checkpoints that it writes.
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+/// Property tests try the same cases on every run. Finding new ones is the job of `fuzz/`.
+#[cfg(test)]
+fn seeded(cases: u32) -> proptest::test_runner::Config {
+    use proptest::test_runner::{Config, RngSeed};
+    Config { rng_seed: RngSeed::Fixed(8), ..Config::with_cases(cases) }
+}

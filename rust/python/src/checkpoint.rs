@@ -82,6 +82,11 @@ impl Checkpoint {
         Some((row, manifest.entry_of(row).tensor.as_ref().map(|t| &*t.properties.dtype), length))
     }
 
+    fn key_of(&self, row: usize) -> Option<&str> {
+        let manifest = &self.inner.manifest;
+        manifest.records().get(row).map(|_| &*manifest.entry_of(row).key)
+    }
+
     fn broken_keys(&self, py: Python<'_>) -> Vec<&str> {
         let manifest = &self.inner.manifest;
         let is_broken = |entry: &&Entry| manifest.coverage(entry) != Coverage::Exact;

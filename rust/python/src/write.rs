@@ -98,7 +98,7 @@ impl Writer {
     }
 
     fn finish(&mut self, py: Python<'_>) -> PyResult<(Vec<u8>, usize, &'static str, bool)> {
-        let writer = self.writer.take();
+        let writer = self.take();
         detached(py, || {
             let (report, stats) = writer.ok_or_else(closed)?.finish()?;
             let packed =
@@ -108,18 +108,25 @@ impl Writer {
     }
 
     fn close(&mut self, py: Python<'_>) {
-        let writer = self.writer.take();
+        let writer = self.take();
         py.detach(|| drop(writer));
         self.loans.clear();
     }
 }
 
-impl Drop for Writer {
-    fn drop(&mut self) {
+impl Writer {
+    fn take(&mut self) -> Option<RankWriter> {
         // A forked child has no threads to wait for, and the files are its parent's.
         if self.process != std::process::id() {
             std::mem::forget(self.writer.take());
         }
+        self.writer.take()
+    }
+}
+
+impl Drop for Writer {
+    fn drop(&mut self) {
+        self.take();
     }
 }
 

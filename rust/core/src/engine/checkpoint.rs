@@ -3,18 +3,23 @@
 use std::io::{self, IoSliceMut};
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
+use std::time::{Duration, Instant};
 
-use super::context::lock;
+use super::context::{POLL, lock};
 use super::{Context, names, rank_local};
 use crate::error::IoContext;
 use crate::format::{Body, Entry, Manifest, TensorInfo, checksum, metadata};
 use crate::geometry::{Coverage, volume};
 use crate::memory::Scratch;
-use crate::storage::{Access, DataFile};
-use crate::{Error, Result};
+use crate::storage::{Access, DataFile, IoMode, Medium};
+use crate::{Error, ErrorKind, Result};
 
 /// A large metadata file is read in pieces of this size, in parallel.
 const PIECE: usize = 8 << 20;
+
+/// How long after opening a checkpoint on a network file system its files may take to appear.
+/// Short, since the coordinator has seen them all, and most often they are really gone.
+const PATIENCE: Duration = Duration::from_secs(2);
 
 const REPLACED: &str = "If another job has just saved to this path, load again. \
     Otherwise finish copying the checkpoint, or gather it from every node";
@@ -26,17 +31,23 @@ pub struct Checkpoint {
     pub fingerprint: String,
     /// The number of parts, if it was saved with `use_collectives=False`.
     pub local_ranks: Option<usize>,
+    opened: Instant,
 }
 
 impl Checkpoint {
     /// Where the ranks of a rank-local save each stored their own copy of a key, that of
     /// `own_rank` is used.
     pub fn open(context: &Context, directory: &Path, own_rank: u32) -> Result<Self> {
-        let (manifest, fingerprint, local_ranks) = match read_part(context, directory, None)? {
+        let (mut whole, mut ranks) = (read_part(context, directory, None)?, Vec::new());
+        if whole.is_none() {
+            // Listing makes NFS forget that it found no such name a moment ago.
+            ranks =
+                names::local_ranks(&context.storage.list(directory).during("open it", directory)?);
+            whole = read_part(context, directory, None)?;
+        }
+        let (manifest, fingerprint, local_ranks) = match whole {
             Some((manifest, fingerprint)) => (manifest, fingerprint, None),
             None => {
-                let names = context.storage.list(directory).during("open it", directory)?;
-                let ranks = names::local_ranks(&names);
                 let (manifest, fingerprint) =
                     rank_local::open(context, directory, &ranks, own_rank)?;
                 (manifest, fingerprint, Some(ranks.len()))
@@ -44,7 +55,13 @@ impl Checkpoint {
         };
         let save_id = manifest.origin.as_ref().map_or("stock", |origin| &origin.save_id);
         let fingerprint = format!("{save_id}/{fingerprint:08x}");
-        Ok(Self { directory: directory.to_owned(), manifest, fingerprint, local_ranks })
+        Ok(Self { fingerprint, local_ranks, ..Self::of(directory.to_owned(), manifest) })
+    }
+
+    /// Of a manifest that came from elsewhere: another format, or one rank's part.
+    pub(crate) fn of(directory: PathBuf, manifest: Manifest) -> Self {
+        let (fingerprint, opened) = (String::new(), Instant::now());
+        Self { directory, manifest, fingerprint, local_ranks: None, opened }
     }
 
     pub fn file_path(&self, file: u32) -> PathBuf {
@@ -83,18 +100,33 @@ impl Checkpoint {
     pub(crate) fn check_file(&self, context: &Context, file: u32, needed: u64) -> Result<()> {
         let path = self.file_path(file);
         let expected = self.manifest.files()[file as usize].size;
-        let found = match context.storage.stat(&path) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => return Err(missing(&path)),
-            outcome => outcome.during("open it", &path)?.len,
-        };
         let least = expected.unwrap_or(needed);
-        if found < least {
-            return Err(Error::incomplete(&path, format!("it has {found} bytes of {least}")));
+        let judge = |size: io::Result<u64>| match size {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Err(missing(&path)),
+            Ok(found) if found < least => {
+                Err(Error::incomplete(&path, format!("it has {found} bytes of {least}")))
+            }
+            Ok(found) if expected.is_some_and(|expected| found > expected) => {
+                Err(Error::corrupt(&path, format!("it has {found} bytes, not {least}")))
+            }
+            size => size.map(drop).during("open it", &path),
+        };
+        let may_be_late = |checked: &Result<()>| {
+            checked.as_ref().is_err_and(|error| error.kind() == ErrorKind::Incomplete)
+                && context.storage.medium(&self.directory) == Medium::Remote
+        };
+        let mut checked = judge(context.storage.stat(&path).map(|found| found.len));
+        while may_be_late(&checked) {
+            // A listing refreshes the names that NFS has cached, and an open the size.
+            let _ = context.storage.list(&self.directory);
+            let opened = context.storage.open(&path, Access::Read, IoMode::Buffered);
+            checked = judge(opened.and_then(|file| file.size()));
+            if checked.is_ok() || self.opened.elapsed() >= PATIENCE {
+                break;
+            }
+            std::thread::sleep(POLL);
         }
-        if expected.is_some_and(|expected| found > expected) {
-            return Err(Error::corrupt(&path, format!("it has {found} bytes, not {least}")));
-        }
-        Ok(())
+        checked
     }
 }
 

@@ -1,7 +1,6 @@
 //! Makes written files the checkpoint, with one rename and no lock. `docs/format.md` lists the
 //! steps and what a crash at each leaves; `engine/tests/crashes.rs` proves it.
 
-use std::collections::HashSet;
 use std::io::{self, IoSlice};
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -9,14 +8,12 @@ use std::time::{Duration, Instant};
 use super::assemble::assemble;
 use super::checkpoint::read_part;
 use super::context::POLL;
-use super::{Checkpoint, Context, names, stock_names};
-use crate::error::IoContext;
+use super::removal::{discard, obsolete_files, remove_files};
+use super::{Context, names, stock_names};
+use crate::error::{IoContext, is_unsupported};
 use crate::format::{FileInfo, Manifest, Origin, metadata};
-use crate::storage::{Access, DataFile, Medium, is_unsupported};
+use crate::storage::{Access, DataFile, Medium};
 use crate::{Error, ErrorKind, Result};
-
-/// An unreferenced file of ours that is younger may belong to a save in flight.
-const ABANDONED_AFTER: Duration = Duration::from_secs(24 * 60 * 60);
 
 #[derive(Clone, Debug)]
 pub struct CommitOptions {
@@ -119,10 +116,7 @@ pub fn commit(
         }
         return Err(match reason.filter(|_| error.kind() == io::ErrorKind::AlreadyExists) {
             Some(reason) => taken(directory, reason),
-            None if is_unsupported(&error) => Error::io("rename it", &from, &error).advise(
-                "A commit needs a file system with an atomic rename: save to one, and copy",
-            ),
-            None => Error::io("rename it", &from, &error),
+            None => Error::rename(&from, &error),
         });
     }
     if options.sync {
@@ -133,13 +127,6 @@ pub fn commit(
         stock_names::recommit(context, directory, &mut plan, options.sync)?;
     }
     Ok(plan)
-}
-
-/// Removes the files of a save that will not be committed. One that has a stock name stays, since
-/// by now it may be another save's.
-pub fn discard(context: &Context, directory: &Path, reports: &[Manifest]) {
-    let files = reports.iter().flat_map(Manifest::files).map(|file| &file.name);
-    remove_files(context, directory, files.filter(|name| names::is_ours(name)));
 }
 
 pub(super) fn write_metadata(
@@ -204,7 +191,7 @@ impl Commit<'_> {
         }
         let mut obsolete = Vec::new();
         if options.reason_not_to_replace().is_none() {
-            obsolete = self.obsolete_files(plan, &present)?;
+            obsolete = obsolete_files(context, directory, plan, &present, self.temporary)?;
         }
         context.check_interrupt()?;
         Ok(obsolete)
@@ -246,45 +233,4 @@ impl Commit<'_> {
             context.storage.list(directory).during("list it", directory)?;
         }
     }
-
-    /// Decided before the rename, so that it cannot include what a later save commits.
-    fn obsolete_files(&self, new: &Manifest, present: &[String]) -> Result<Vec<String>> {
-        let Self { context, directory, .. } = *self;
-        let mut obsolete = HashSet::new();
-        match Checkpoint::open(context, directory, 0) {
-            Ok(old) => {
-                let files = old.manifest.files().iter().map(|file| file.name.clone());
-                obsolete.extend(files.filter(|name| names::is_data_file(name)));
-                let ranks = 0..old.local_ranks.unwrap_or(0) as u32;
-                obsolete.extend(ranks.map(|rank| names::metadata(Some(rank))));
-            }
-            Err(error) if error.kind() == ErrorKind::Interrupted => return Err(error),
-            // What cannot be read names nothing, and is no reason to lose a good save.
-            Err(_) => {}
-        }
-        // By the file system's clock, which need not be this host's.
-        let modified =
-            |name: &str| context.storage.stat(&directory.join(name)).ok().map(|s| s.modified);
-        let cutoff = modified(self.temporary).and_then(|now| now.checked_sub(ABANDONED_AFTER));
-        let kept: HashSet<_> = new.files().iter().map(|file| &file.name).collect();
-        for name in present.iter().filter(|name| names::is_ours(name) && !kept.contains(name)) {
-            if !obsolete.contains(name)
-                && modified(name).zip(cutoff).is_some_and(|(at, cutoff)| at < cutoff)
-            {
-                obsolete.insert(name.clone());
-            }
-        }
-        Ok(obsolete.into_iter().filter(|name| !kept.contains(name)).collect())
-    }
-}
-
-/// A file that cannot be removed costs space, not correctness.
-pub(super) fn remove_files<'a>(
-    context: &Context,
-    directory: &Path,
-    names: impl IntoIterator<Item = &'a String>,
-) {
-    let paths: Vec<_> = names.into_iter().map(|name| directory.join(name)).collect();
-    let _ =
-        context.uninterruptible().for_each(&paths, |path| context.storage.remove(path).or(Ok(())));
 }

@@ -9,6 +9,7 @@ pub mod names;
 mod planning;
 mod rank_local;
 mod read;
+mod removal;
 mod stock_names;
 #[cfg(test)]
 mod tests;
@@ -16,9 +17,11 @@ mod write;
 
 pub use checkpoint::Checkpoint;
 pub(crate) use checkpoint::read_part;
-pub use commit::{CommitOptions, check_destination, commit, discard};
+pub use commit::{CommitOptions, check_destination, commit};
 pub(crate) use commit::{sync_ancestors, sync_directory};
 pub use context::Context;
+pub(crate) use context::lock;
 pub use planning::{GlobalPlan, Planner};
 pub use read::{ReadStats, Reader, Request};
+pub use removal::discard;
 pub use write::{Content, FileId, FilePlan, Item, Piece, RankWriter, WriteStats, Writer};

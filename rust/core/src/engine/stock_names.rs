@@ -6,12 +6,12 @@
 use std::io;
 use std::path::Path;
 
-use super::commit::{remove_files, sync_directory, write_metadata};
+use super::commit::{sync_directory, write_metadata};
+use super::removal::remove_files;
 use super::{CommitOptions, Context, check_destination, names};
-use crate::Result;
-use crate::error::IoContext;
+use crate::error::{IoContext, is_unsupported};
 use crate::format::Manifest;
-use crate::storage::is_unsupported;
+use crate::{Error, Result};
 
 /// Commits the checkpoint again, under stock names. It is whole at every step.
 pub(super) fn recommit(
@@ -31,7 +31,7 @@ pub(super) fn recommit(
         })?;
         sync_names()?;
         let (from, to) = (directory.join(&temporary), directory.join(names::METADATA));
-        context.storage.publish(&from, &to, true).during("rename it", &from)?;
+        context.storage.publish(&from, &to, true).map_err(|cause| Error::rename(&from, &cause))?;
         sync_names()
     };
     switch().inspect_err(|_| remove_files(context, directory, [&temporary]))?;
@@ -65,7 +65,7 @@ pub(super) fn rename_own(
         check_destination(context, directory, options)?;
         let stock = directory.join(names::without_token(name));
         let renamed = context.storage.publish(&directory.join(name), &stock, true);
-        renamed.during("give it its name", &stock)
+        renamed.map_err(|cause| Error::rename(&directory.join(name), &cause))
     };
     let renamed = own_names.iter().try_for_each(rename);
     renamed.inspect_err(|_| remove_files(context, directory, &own_names))?;

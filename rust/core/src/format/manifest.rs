@@ -6,7 +6,7 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::OnceLock;
 
-use super::{DType, Parsed, checksum, malformed, reserve, unsupported};
+use super::{DType, MAX_NAME, Parsed, checksum, long_name, malformed, reserve, unsupported};
 use crate::geometry::{self, Coverage, Dims, MAX_DIMS, Region};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -143,6 +143,9 @@ impl Manifest {
     pub fn add_file(&mut self, file: FileInfo) -> Parsed<u32> {
         let leaves = |part: &str| part == "..";
         let name = &file.name;
+        if name.len() > MAX_NAME {
+            return Err(long_name());
+        }
         if name.is_empty() || name.starts_with('/') || name.contains('\0') {
             return Err(malformed!(
                 "it names the data file {name:?}, which is not a relative path"
@@ -156,6 +159,9 @@ impl Manifest {
     }
 
     pub fn add_entry(&mut self, key: String, tensor: Option<TensorInfo>) -> Parsed<()> {
+        if key.len() > MAX_NAME {
+            return Err(long_name());
+        }
         if let Some(TensorInfo { properties, shape }) = &tensor {
             check_dims(&key, shape)?;
             let is_name = |name: &String| {

@@ -27,6 +27,10 @@ pub enum FormatError {
     Unsupported(String),
 }
 
+/// The longest key, file name or class name. A pickle can refer to one string many times over, so
+/// this is what keeps the work on it in proportion to its size.
+pub const MAX_NAME: usize = 4096;
+
 pub type Parsed<T> = Result<T, FormatError>;
 
 macro_rules! malformed {
@@ -36,6 +40,10 @@ macro_rules! unsupported {
     ($($message:tt)*) => { $crate::format::FormatError::Unsupported(format!($($message)*)) };
 }
 pub(crate) use {malformed, unsupported};
+
+fn long_name() -> FormatError {
+    unsupported!("it has a name longer than the limit of {MAX_NAME} bytes")
+}
 
 /// Grows a vector whose size the input decides, so that running out of memory is an error.
 #[inline]

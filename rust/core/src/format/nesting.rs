@@ -7,7 +7,7 @@ use std::fmt;
 use super::metadata::attributes::{self, Attributes, planner_mappings, set_items};
 use super::pickle::opcode::*;
 use super::pickle::{Copier, Graph, Pickler, Value};
-use super::{Parsed, safetensors};
+use super::{Parsed, safetensors, unsupported};
 
 const PLANNER_DATA: &str = "planner_data";
 const STORAGE_META: &str = "storage_meta";
@@ -76,8 +76,12 @@ pub fn paths(attributes: &[u8]) -> Parsed<HashMap<String, Vec<Step>>> {
 
 fn mapping<'a>(graph: &Graph<'a>, [key, path]: [Value; 2]) -> Option<(&'a str, Vec<Step>)> {
     let key = graph.text(key)?;
+    let mut room = key.len();
     let step = |&step| match graph.text(step) {
-        Some(name) => (name.len() <= key.len()).then(|| Step::Name(name.to_owned())),
+        Some(name) => {
+            room = room.checked_sub(name.len())?;
+            Some(Step::Name(name.to_owned()))
+        }
         None => graph.unsigned(step).map(Step::Index),
     };
     let steps = graph.sequence(path).filter(|steps| steps.len() <= key.len() + 1)?;
@@ -179,7 +183,11 @@ pub fn safetensors_metadata(attributes: &[u8]) -> Parsed<safetensors::Metadata> 
     let Attributes { graph, top, .. } = attributes::parse(attributes)?;
     let found = top.iter().find(|pair| graph.text(pair[0]) == Some(SAFETENSORS_METADATA));
     let pairs = found.and_then(|pair| graph.pairs(pair[1])).unwrap_or_default();
-    let text = |value| graph.text(value).map(str::to_owned);
+    let len = pairs.as_flattened().iter().filter_map(|&text| graph.raw_text(text)).map(<[u8]>::len);
+    if len.sum::<usize>() as u64 > safetensors::MAX_HEADER_LEN {
+        return Err(unsupported!("its {SAFETENSORS_METADATA} is more than a header can hold"));
+    }
+    let text = |value| str::from_utf8(graph.raw_text(value)?).ok().map(str::to_owned);
     Ok(pairs.iter().filter_map(|&[name, value]| text(name).zip(text(value))).collect())
 }
 
@@ -227,6 +235,8 @@ mod tests {
     }
 
     proptest! {
+        #![proptest_config(crate::seeded(256))]
+
         #[test]
         fn a_renamed_path_spells_the_renamed_key(
             before in "[ab0.]{0,3}(/[ab0.]{0,3}){0,3}", cut in 0..16usize, new in "[ab0.]{0,5}",

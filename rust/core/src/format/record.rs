@@ -80,6 +80,12 @@ impl Layout {
         let strides = row_major_strides(shape, dtype.size);
         Self { dtype, shape: shape.into(), strides, start: 0, signs: Signs::default() }
     }
+
+    /// Whether all of its elements lie within a storage of `len` bytes.
+    pub fn fits(&self, len: u64) -> bool {
+        let needed = reach(&self.shape, &self.strides, self.dtype.size);
+        needed.is_some_and(|needed| needed <= len.saturating_sub(self.start))
+    }
 }
 
 /// The floats of each element that a lazily conjugated or negated view stores with the wrong sign.
@@ -108,7 +114,7 @@ impl Signs {
 }
 
 /// A record that holds one plain tensor.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct PlainRecord {
     pub layout: Layout,
     /// The storage's bytes within the record.
@@ -135,9 +141,7 @@ pub fn parse(source: Excerpt, verify: bool) -> Parsed<Option<PlainRecord>> {
     let Some((layout, key)) = plain_tensor(&pickle.graph, pickle.root) else { return Ok(None) };
     let storage = archive.find(format!("data/{key}").as_bytes());
     let storage = storage.ok_or_else(|| malformed!("its tensor's bytes are missing"))?;
-    let needed = reach(&layout.shape, &layout.strides, layout.dtype.size);
-    let available = (storage.data.end - storage.data.start).saturating_sub(layout.start);
-    if needed.is_none_or(|needed| needed > available) {
+    if !layout.fits(storage.data.end - storage.data.start) {
         return Err(malformed!("its tensor reaches past its bytes"));
     }
     let crc = archive.has_checksums().then_some(storage.crc);
@@ -168,7 +172,8 @@ pub fn plain_tensor<'a>(graph: &Graph<'a>, value: Value) -> Option<(Layout, &'a 
 
 fn signs(graph: &Graph, flags: Value, dtype: &DType) -> Option<Signs> {
     let mut signs = Signs::default();
-    let flags = if flags == Value::None { &[] } else { graph.pairs(flags)? };
+    let flags =
+        if flags == Value::None { &[] } else { graph.pairs(flags).filter(|f| f.len() <= 2)? };
     for &[name, set] in flags {
         match (graph.text(name)?, set) {
             ("conj", Value::Bool(true)) if dtype.floats == 2 => signs.imaginary ^= true,
@@ -183,6 +188,8 @@ fn signs(graph: &Graph, flags: Value, dtype: &DType) -> Option<Signs> {
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+
     use super::*;
     use crate::format::zip::{Verdict, check_whole};
 
@@ -238,6 +245,38 @@ mod tests {
                 assert_eq!(found.layout, Layout::row_major(dtype, &[2, 2]));
             }
         }
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded(20_000))]
+
+        #[test]
+        fn a_record_that_parses_lies_within_its_bytes(
+            edits in prop::collection::vec(
+                (any::<prop::sample::Index>(), prop_oneof![Just(0), Just(0xff), any::<u8>()], 1..5usize),
+                1..4,
+            ),
+        ) {
+            let mut bytes = record(DType::named("int16").unwrap(), &[2, 2], b"abcdefgh");
+            for (at, byte, count) in edits {
+                let at = at.index(bytes.len());
+                bytes[at..].iter_mut().take(count).for_each(|old| *old = byte);
+            }
+            let _ = check_whole(&bytes);
+            if let Ok(Some(PlainRecord { layout, payload, .. })) = parse(Excerpt::whole(&bytes), false) {
+                let used = reach(&layout.shape, &layout.strides, layout.dtype.size).unwrap();
+                prop_assert!(used == 0 || payload.start + layout.start + used <= payload.end);
+                prop_assert!(payload.end <= bytes.len() as u64);
+            }
+        }
+    }
+
+    #[test]
+    fn a_name_that_is_listed_twice_is_refused() {
+        let mut zip = Builder::new(0);
+        let entries = [b"ab", b"cd"].map(|bytes| zip.entry("archive/data/0", bytes)).concat();
+        let error = check_whole(&[entries, zip.finish()].concat()).unwrap_err();
+        assert!(error.to_string().contains("a name twice"), "{error}");
     }
 
     #[test]

@@ -1,9 +1,12 @@
 //! The header of a safetensors file, and the index of a folder of them.
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::ops::Range;
 
+use serde::de::{Deserializer, Error, MapAccess, Visitor};
 use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
 use serde_json::{Map, Value, json};
 
 use super::{DType, Parsed, malformed, unsupported};
@@ -13,6 +16,8 @@ use crate::geometry::{Dims, volume};
 pub const PREFIX_LEN: u64 = 8;
 /// The reference implementation's limit.
 pub const MAX_HEADER_LEN: u64 = 100_000_000;
+/// Of one tensor. Far more than the most dimensions take, however they are indented.
+const MAX_DESCRIPTION_LEN: usize = 16 << 10;
 /// The name in a header that is no tensor.
 pub const METADATA_KEY: &str = "__metadata__";
 
@@ -86,13 +91,38 @@ pub struct Header {
     pub data_len: u64,
 }
 
+/// The fields of a header, left as text: as a tree, JSON takes sixteen times its size.
+struct Fields;
+
+impl<'j> Visitor<'j> for Fields {
+    type Value = BTreeMap<String, &'j RawValue>;
+
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("an object")
+    }
+
+    fn visit_map<A: MapAccess<'j>>(self, mut map: A) -> Result<Self::Value, A::Error> {
+        let mut fields = BTreeMap::new();
+        while let Some((key, field)) = map.next_entry()? {
+            // Readers differ on which of the two counts.
+            if fields.insert(key, field).is_some() {
+                return Err(A::Error::custom("it lists a key twice"));
+            }
+        }
+        Ok(fields)
+    }
+}
+
 /// Parses the JSON of a header, and checks that its tensors lie end to end.
 pub fn parse_header(json: &[u8]) -> Parsed<Header> {
     let bad = |cause| malformed!("its safetensors header is damaged: {cause}");
-    let mut fields: Map<String, Value> = serde_json::from_slice(json).map_err(bad)?;
-    let metadata = fields.remove(METADATA_KEY).map(serde_json::from_value::<Option<_>>);
+    let mut input = serde_json::Deserializer::from_slice(json);
+    let mut fields = input.deserialize_map(Fields).map_err(bad)?;
+    input.end().map_err(bad)?;
+    let metadata = fields.remove(METADATA_KEY);
+    let metadata = metadata.map(|json| serde_json::from_str::<Option<_>>(json.get()));
     let metadata = metadata.transpose().map_err(bad)?.flatten().unwrap_or_default();
-    let tensors = fields.into_iter().map(|(key, field)| tensor(key, field));
+    let tensors = fields.into_iter().map(|(key, field)| tensor(key, field.get()));
     let mut tensors = tensors.collect::<Parsed<Vec<_>>>()?;
     tensors.sort_by_key(|(_, bytes)| (bytes.start, bytes.end));
     let data_len = tensors.iter().try_fold(0, |end, (Tensor { key, .. }, bytes)| {
@@ -102,9 +132,14 @@ pub fn parse_header(json: &[u8]) -> Parsed<Header> {
     Ok(Header { tensors, metadata, data_len })
 }
 
-fn tensor(key: String, field: Value) -> Parsed<(Tensor, Range<u64>)> {
+fn tensor(key: String, json: &str) -> Parsed<(Tensor, Range<u64>)> {
+    if json.len() > MAX_DESCRIPTION_LEN {
+        return Err(unsupported!(
+            "the description of {key:?} is past the limit of {MAX_DESCRIPTION_LEN} bytes"
+        ));
+    }
     let Field { dtype: code, mut shape, data_offsets: [start, end] } =
-        serde_json::from_value(field)
+        serde_json::from_str(json)
             .map_err(|cause| malformed!("key {key:?} has no valid description: {cause}"))?;
     let known = DTYPES.iter().find(|(known, _)| *known == code);
     let dtype = known.and_then(|(_, name)| DType::named(name));
@@ -133,10 +168,16 @@ pub fn encode_header(tensors: &[Tensor], metadata: &Metadata) -> Parsed<Vec<u8>>
     let mut json = Value::Object(fields).to_string().into_bytes();
     json.resize(json.len().next_multiple_of(8), b' ');
     let len = json.len() as u64;
-    if len > MAX_HEADER_LEN {
-        return Err(unsupported!("its header would pass the limit of {MAX_HEADER_LEN} bytes"));
-    }
+    check_len(len)?;
     Ok([&len.to_le_bytes()[..], &json].concat())
+}
+
+/// Of a header or an index.
+pub fn check_len(len: u64) -> Parsed<()> {
+    match len {
+        0..=MAX_HEADER_LEN => Ok(()),
+        _ => Err(unsupported!("its JSON is past the limit of {MAX_HEADER_LEN} bytes")),
+    }
 }
 
 /// The file of each key.

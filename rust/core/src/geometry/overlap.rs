@@ -76,6 +76,8 @@ mod tests {
     }
 
     proptest! {
+        #![proptest_config(crate::seeded(256))]
+
         #[test]
         fn finds_the_pairs_that_share_an_element(
             wanted in prop::collection::vec(([0..8u64, 0..8u64], [0..4u64, 0..4u64]), 0..20),

@@ -143,7 +143,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig::with_cases(5_000))]
+        #![proptest_config(crate::seeded(5_000))]
 
         /// Any source strides, zero and overlapping ones included, against a walk of every byte.
         #[test]

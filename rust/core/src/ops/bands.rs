@@ -166,6 +166,8 @@ mod tests {
     use super::*;
 
     proptest! {
+        #![proptest_config(crate::seeded(256))]
+
         #[test]
         fn bands_are_consecutive_and_within_the_limit(
             shape in prop::collection::vec(0..5u64, 0..5), limit in 1..70u64,

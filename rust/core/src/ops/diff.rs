@@ -38,7 +38,7 @@ pub enum Reason {
     /// A tensor on one side only.
     Kind,
     Shape,
-    /// The elements are still compared, as numbers.
+    /// The elements are still compared, as numbers, if both dtypes are known.
     Dtype,
     Elements,
     Value,
@@ -76,11 +76,15 @@ impl Tally {
 
 type Pair<'a> = [&'a Entry; 2];
 
+fn dtype_name(entry: &Entry) -> Option<&String> {
+    entry.tensor.as_ref().map(|tensor| &tensor.properties.dtype)
+}
+
 fn difference(pair: Pair, reason: Reason, tally: Option<Tally>) -> (String, Difference) {
     let tensors = pair.map(|entry| entry.tensor.as_ref());
     let difference = Difference {
         reason,
-        dtypes: tensors.map(|tensor| tensor.map(|tensor| tensor.properties.dtype.clone())),
+        dtypes: pair.map(|entry| dtype_name(entry).cloned()),
         shapes: tensors.map(|tensor| tensor.map(|tensor| tensor.shape.to_vec())),
         differing: tally.map(|tally| tally.differing),
         non_finite: tally.map(|tally| tally.non_finite),
@@ -112,6 +116,8 @@ pub fn diff(context: &Context, a: &Path, b: &Path, progress: Progress) -> Result
             different.extend([difference(pair, Reason::Shape, None)]);
         } else if let Some(dtypes) = x.dtype().zip(y.dtype()) {
             arrays.push((pair, dtypes.into()));
+        } else if dtype_name(x) != dtype_name(y) {
+            different.extend([difference(pair, Reason::Dtype, None)]);
         } else {
             opaque.push(pair);
         }

@@ -47,7 +47,7 @@ impl<'a> Stage<'a> {
     fn rename(&self, from: &Path, to: &Path, replace: bool) -> Result<()> {
         match self.context.storage.publish(from, to, replace) {
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Err(taken(to)),
-            outcome => outcome.during("put it in place", to),
+            outcome => outcome.map_err(|cause| Error::rename(to, &cause)),
         }
     }
 }

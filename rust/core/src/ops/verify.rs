@@ -8,7 +8,7 @@ use rustix::io::Errno;
 use serde::Serialize;
 
 use super::inspect::file_sizes;
-use super::source::{Format, Source, locate, part_of};
+use super::source::{Format, Source, locate};
 use super::{Progress, shown};
 use crate::engine::{Checkpoint, Context, Reader, names, read_part};
 use crate::format::Body;
@@ -76,7 +76,9 @@ pub fn verify(context: &Context, path: &Path, progress: Progress) -> Result<Veri
     let mut parts = Vec::new();
     for rank in (0..source.checkpoint.local_ranks.unwrap_or(0) as u32).map(Some) {
         let part = read_part(context, directory, rank)?;
-        parts.extend(part.map(|(part, _)| (Arc::new(part_of(directory.clone(), part)), rank)));
+        parts.extend(
+            part.map(|(part, _)| (Arc::new(Checkpoint::of(directory.clone(), part)), rank)),
+        );
     }
     if parts.is_empty() {
         parts.push((source.checkpoint.clone(), None));
@@ -120,8 +122,9 @@ impl Audit<'_> {
         let committed = context.storage.stat(&directory.join(metadata)).ok().filter(|_| is_stock);
         let files: Vec<_> = (0..).zip(file_sizes(manifest)).collect();
         let found = context.map(&files, |&(file, size)| {
+            let checked = checkpoint.check_file(context, file, size);
             let stat = context.storage.stat(&checkpoint.file_path(file)).ok();
-            match checkpoint.check_file(context, file, size) {
+            match checked {
                 Ok(()) => Ok((stat, None)),
                 Err(error) => Ok((stat, Some(damage(&error, directory).ok_or(error)?))),
             }

@@ -9,8 +9,8 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use rustix::io::Errno;
 
-use super::{Access, File, IoMode, Storage, is_unsupported};
-use crate::error::IoContext;
+use super::{Access, File, IoMode, Storage};
+use crate::error::{IoContext, is_unsupported};
 use crate::memory::PAGE;
 use crate::{Error, Result};
 
@@ -73,8 +73,9 @@ impl DataFile {
         IoSlice::advance_slices(&mut buffers, 0);
         while !buffers.is_empty() {
             let (file, count, mode) = self.route(buffers, offset);
-            match self.settle(file.write_at(&buffers[..count], offset), mode, "write it")? {
-                Some(0) => return Err(Error::io("write it", &self.path, &Errno::NOSPC.into())),
+            let written = self.settle(file.write_at(&buffers[..count], offset), mode);
+            match written.map_err(|cause| Error::write(&self.path, &cause))? {
+                Some(0) => return Err(Error::write(&self.path, &Errno::NOSPC.into())),
                 Some(written) => {
                     IoSlice::advance_slices(&mut buffers, written);
                     offset += written as u64;
@@ -90,7 +91,8 @@ impl DataFile {
         IoSliceMut::advance_slices(&mut buffers, 0);
         while offset < end {
             let (file, count, mode) = self.route(buffers, offset);
-            match self.settle(file.read_at(&mut buffers[..count], offset), mode, "read it")? {
+            let read = self.settle(file.read_at(&mut buffers[..count], offset), mode);
+            match read.during("read it", &self.path)? {
                 Some(0) => {
                     let problem = format!("it ends at byte {offset}, and needs {end}");
                     return Err(Error::incomplete(&self.path, problem));
@@ -131,12 +133,7 @@ impl DataFile {
     }
 
     /// `None` means: try again.
-    fn settle(
-        &self,
-        outcome: io::Result<usize>,
-        mode: IoMode,
-        action: &str,
-    ) -> Result<Option<usize>> {
+    fn settle(&self, outcome: io::Result<usize>, mode: IoMode) -> io::Result<Option<usize>> {
         // EFAULT: the kernel cannot pin this memory, as with some drivers' host buffers.
         let refuses =
             |e: &io::Error| is_unsupported(e) || Errno::from_io_error(e) == Some(Errno::FAULT);
@@ -146,7 +143,7 @@ impl DataFile {
                 self.use_direct.store(false, Relaxed);
                 Ok(None)
             }
-            outcome => outcome.map(Some).during(action, &self.path),
+            outcome => outcome.map(Some),
         }
     }
 }

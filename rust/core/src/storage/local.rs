@@ -7,7 +7,8 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::{CWD, OFlags, RenameFlags};
 
-use super::{Access, File, IoMode, Medium, Stat, Storage, is_unsupported};
+use super::{Access, File, IoMode, Medium, Stat, Storage};
+use crate::error::is_unsupported;
 
 pub struct LocalStorage;
 
@@ -37,8 +38,9 @@ impl Storage for LocalStorage {
     }
 
     fn list(&self, directory: &Path) -> io::Result<Vec<String>> {
-        let names = fs::read_dir(directory)?.map(|entry| Ok(entry?.file_name().into_string().ok()));
-        names.filter_map(Result::transpose).collect()
+        fs::read_dir(directory)?
+            .map(|entry| Ok(entry?.file_name().to_string_lossy().into()))
+            .collect()
     }
 
     fn create_directory(&self, directory: &Path) -> io::Result<()> {

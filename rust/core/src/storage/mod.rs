@@ -51,7 +51,8 @@ pub trait Storage: Send + Sync {
     fn stat(&self, path: &Path) -> io::Result<Stat>;
     /// The absolute path of something that exists, with no link in it.
     fn resolve(&self, path: &Path) -> io::Result<PathBuf>;
-    /// The names in a directory. Those that are not UTF-8 cannot be ours, and are left out.
+    /// The names in a directory. One that is not UTF-8 gets replacement characters, and so
+    /// cannot be opened.
     fn list(&self, directory: &Path) -> io::Result<Vec<String>>;
     /// With its parents; one that exists is no error.
     fn create_directory(&self, directory: &Path) -> io::Result<()>;
@@ -72,11 +73,4 @@ pub trait File: Send + Sync {
     fn write_at(&self, buffers: &[IoSlice], offset: u64) -> io::Result<usize>;
     fn sync(&self) -> io::Result<()>;
     fn size(&self) -> io::Result<u64>;
-}
-
-/// Whether an error says that the file system lacks a feature, not that the operation failed.
-pub(crate) fn is_unsupported(error: &io::Error) -> bool {
-    use rustix::io::Errno;
-    let lacking = [Errno::INVAL, Errno::NOTSUP, Errno::OPNOTSUPP, Errno::NOSYS];
-    Errno::from_io_error(error).is_some_and(|code| lacking.contains(&code))
 }

@@ -1,7 +1,7 @@
 //! A file system in memory that tells written bytes from synced ones, can fail any operation, and
 //! remembers every moment so that the power can be cut at each.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::io::{self, IoSlice, IoSliceMut};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
@@ -86,6 +86,20 @@ impl Disk {
         (0..1 << in_doubt.len()).map(outcome).collect()
     }
 
+    /// Each distinct state that a kill or a power cut at any of these moments may leave.
+    pub fn remains_of(moments: &[Disk]) -> Vec<Disk> {
+        let mut seen = HashSet::new();
+        // A killed process leaves the disk as it is.
+        let all = moments.iter().flat_map(|disk| [vec![disk.clone()], disk.after_power_cut()]);
+        all.flatten().filter(|disk| seen.insert(disk.visible())).collect()
+    }
+
+    /// By address, since equal bytes that were written apart are rare and cost only time.
+    fn visible(&self) -> Vec<(PathBuf, Option<*const Vec<u8>>)> {
+        let bytes = |path| self.inode(path).ok().map(|at| Arc::as_ptr(&self.inodes[at].written));
+        self.names.keys().map(|path| (path.clone(), bytes(path))).collect()
+    }
+
     pub fn list(&self, directory: &Path) -> Vec<String> {
         let children = self.names.keys().filter(|path| path.parent() == Some(directory));
         children.map(|path| path.file_name().unwrap().to_str().unwrap().to_owned()).collect()
@@ -126,12 +140,13 @@ struct State {
 pub struct Simulated {
     state: Arc<Mutex<State>>,
     script: Arc<Script>,
+    medium: Medium,
 }
 
 impl Simulated {
     pub fn new(disk: Disk) -> Self {
         let state = Arc::new(Mutex::new(State { disk, ..State::default() }));
-        Self { state, script: Arc::new(|_, _, _| None) }
+        Self { state, script: Arc::new(|_, _, _| None), medium: Medium::LocalDisk }
     }
 
     /// Another view of the same disk.
@@ -139,7 +154,11 @@ impl Simulated {
         &self,
         script: impl Fn(usize, Op, &Path) -> Option<Fault> + Send + Sync + 'static,
     ) -> Self {
-        Self { state: self.state.clone(), script: Arc::new(script) }
+        Self { script: Arc::new(script), ..self.clone() }
+    }
+
+    pub fn remote(self) -> Self {
+        Self { medium: Medium::Remote, ..self }
     }
 
     pub fn recording(self) -> Self {
@@ -300,7 +319,7 @@ impl Storage for Simulated {
     }
 
     fn medium(&self, _: &Path) -> Medium {
-        Medium::LocalDisk
+        self.medium
     }
 }
 

@@ -10,13 +10,14 @@ mod plan;
 mod stock;
 
 use std::collections::{BTreeMap, HashMap, HashSet};
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use super::{Checkpoint, Context};
-use crate::format::Body;
 use crate::format::record::{Layout, PlainRecord};
 use crate::format::zip::Verdict;
+use crate::format::{Body, checksum};
 use crate::geometry::{Dims, Region};
 use crate::memory::Target;
 use crate::storage::{IoMode, zeroed};
@@ -163,6 +164,9 @@ impl Reader {
             if body == Body::StockZstd {
                 *bytes = stock::decompress(&checkpoint, row, bytes)?;
             }
+            if self.verify && matches!(body, Body::Dense { .. }) {
+                check_payload(&checkpoint, row, bytes)?;
+            }
             if self.verify
                 && body != Body::Opaque
                 && stock::check_record(&checkpoint, row, bytes)? == Verdict::Unverifiable
@@ -262,6 +266,19 @@ impl Reader {
         }
         Ok(())
     }
+}
+
+/// A dense record's own CRCs do not show that it is the one that belongs here.
+fn check_payload(checkpoint: &Checkpoint, row: usize, record: &[u8]) -> Result<()> {
+    let manifest = &checkpoint.manifest;
+    let range = manifest.checked_range(manifest.entry_of(row), row, manifest.record(row));
+    let Range { start, end } = range.unwrap_or_default();
+    let blocks = record[start as usize..end as usize].chunks(checksum::BLOCK as usize);
+    if blocks.map(checksum::crc).eq(manifest.blocks(row).iter().copied()) {
+        return Ok(());
+    }
+    let offset = manifest.record(row).offset;
+    Err(stock::mismatch(checkpoint, row, offset + start..offset + end))
 }
 
 fn run<'a>(

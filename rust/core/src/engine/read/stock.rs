@@ -12,8 +12,9 @@ use crate::format::zip::{self, Excerpt, Verdict};
 use crate::format::{DType, FormatError, Record, checksum};
 use crate::{Error, ErrorKind, Result};
 
-/// What a compressed record may expand to, beyond the elements of its chunk.
-const DECOMPRESSION_ALLOWANCE: u64 = 512 << 20;
+/// What a compressed record may expand to: a value, and a chunk beyond its elements.
+const MAX_VALUE: u64 = 256 << 20;
+const MAX_OVERHEAD: u64 = 16 << 20;
 
 /// A large record whose headers have been read.
 pub(super) struct Probed {
@@ -106,7 +107,8 @@ pub(super) fn check_record(checkpoint: &Checkpoint, row: usize, bytes: &[u8]) ->
 pub(super) fn decompress(checkpoint: &Checkpoint, row: usize, bytes: &[u8]) -> Result<Vec<u8>> {
     let entry = checkpoint.manifest.entry_of(row);
     let elements = checkpoint.manifest.region(entry, row).volume();
-    let limit = elements * DType::MAX_SIZE + DECOMPRESSION_ALLOWANCE;
+    let limit =
+        if entry.tensor.is_some() { elements * DType::MAX_SIZE + MAX_OVERHEAD } else { MAX_VALUE };
     let mut plain = Vec::new();
     let decoder = zstd::stream::read::Decoder::with_buffer(bytes);
     let path = || checkpoint.file_path(checkpoint.manifest.record(row).file);

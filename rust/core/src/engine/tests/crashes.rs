@@ -18,13 +18,13 @@ fn scenarios() -> Vec<(Save, Disk)> {
         Save::new(NEW, 2),
         Save { files: FilePlan::PerRecord, ..Save::new(NEW, 1) },
     ];
-    let rank_local = Simulated::new(Disk::default());
-    (0..2).for_each(|rank| Save::new(OLD, 2).run_alone(&context(&rank_local, 1), rank).unwrap());
-    let mut all = vec![(Save::new(NEW, 1), rank_local.disk())];
+    let rank_local = Save { rank_local: true, ..Save::new(OLD, 2) }.on(Disk::default());
+    let mut all = vec![(Save::new(NEW, 1), rank_local)];
     let stock = Save::new(NEW, 2).with_stock_names();
     all.push((Save::new(NEW, 1), Save::new(OLD, 2).with_stock_names().on(Disk::default())));
     all.push((stock.clone(), super::stock_names::remains()));
     all.push((stock, Disk::default()));
+    all.push((Save { rank_local: true, ..Save::new(NEW, 2) }, Disk::default()));
     for save in saves {
         all.push((save.clone(), Disk::default()));
         all.push((save, Save::new(OLD, 2).on(Disk::default())));
@@ -37,19 +37,17 @@ fn violations(save: &Save, start: &Disk, storage: &Simulated) -> Vec<String> {
     let before = found(start);
     let returned = save.run(&context(storage, 1)).is_ok();
     let mut broken = Vec::new();
-    let mut check = |moment: &str, disk: &Disk, allowed: &[Found]| {
-        // A killed process leaves the disk as it is.
-        for left in disk.after_power_cut().iter().chain([disk]).map(found) {
+    let mut check = |moment: &str, disks: &[Disk], allowed: &[Found]| {
+        for left in Disk::remains_of(disks).iter().map(found) {
             if !allowed.contains(&left) {
                 broken.push(format!("{moment}: {left:?}, not one of {allowed:?}"));
             }
         }
     };
-    for (step, disk) in storage.history().iter().enumerate() {
-        check(&format!("after step {step}"), disk, &[before, Found::Whole(NEW)]);
-    }
+    let midway = if save.rank_local { Found::SomeRanks } else { before };
+    check("midway", &storage.history(), &[before, midway, Found::Whole(NEW)]);
     if returned {
-        check("after the save returned", &storage.disk(), &[Found::Whole(NEW)]);
+        check("after the save returned", &[storage.disk()], &[Found::Whole(NEW)]);
     }
     broken
 }
@@ -161,22 +159,11 @@ fn another_job_saving_at_any_moment_leaves_one_whole_checkpoint() {
             None
         });
         save.run(&context(&interrupted, 1)).unwrap();
-        for disk in storage.history().iter().flat_map(Disk::after_power_cut) {
+        for disk in Disk::remains_of(&storage.history()) {
             assert!(matches!(found(&disk), Found::Whole(_)), "other job at {moment}");
         }
         for disk in storage.disk().after_power_cut() {
             assert!(matches!(found(&disk), Found::Whole(NEW | OTHER)), "other job at {moment}");
         }
     }
-}
-
-#[test]
-fn a_rank_local_save_is_incomplete_until_its_last_rank_commits() {
-    let storage = recorder(&Disk::default());
-    (0..2).for_each(|rank| Save::new(NEW, 2).run_alone(&context(&storage, 1), rank).unwrap());
-    for disk in storage.history().iter().flat_map(Disk::after_power_cut) {
-        let allowed = [Found::Nothing, Found::Broken(ErrorKind::Incomplete), Found::Whole(NEW)];
-        assert!(allowed.contains(&found(&disk)));
-    }
-    assert!(storage.disk().after_power_cut().iter().all(|disk| found(disk) == Found::Whole(NEW)));
 }

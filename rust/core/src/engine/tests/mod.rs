@@ -3,6 +3,7 @@
 
 mod commits;
 mod crashes;
+mod file_systems;
 mod pipelines;
 mod stock_names;
 
@@ -40,6 +41,8 @@ struct Save {
     generation: u8,
     shard_len: u64,
     files: FilePlan,
+    /// With `use_collectives=False`.
+    rank_local: bool,
     options: CommitOptions,
 }
 
@@ -54,7 +57,7 @@ impl Save {
             visibility_timeout: Some(Duration::ZERO),
             stock_file_names: false,
         };
-        Self { generation, shard_len: 5000, files: FilePlan::PerThread, options }
+        Self { generation, shard_len: 5000, files: FilePlan::PerThread, rank_local: false, options }
     }
 
     fn with_stock_names(mut self) -> Self {
@@ -97,6 +100,11 @@ impl Save {
     }
 
     fn run(&self, context: &Context) -> Result<()> {
+        if self.rank_local {
+            // One rank's failure does not stop the others.
+            let outcomes: Vec<_> = self.ranks().map(|rank| self.run_alone(context, rank)).collect();
+            return outcomes.into_iter().collect();
+        }
         check_destination(context, directory(), &self.options)?;
         let reports =
             self.ranks().map(|rank| self.write(context, rank)).collect::<Result<Vec<_>>>()?;
@@ -141,6 +149,8 @@ fn load(context: &Context) -> Result<u8> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Found {
     Nothing,
+    /// Of a rank-local save, the parts of some ranks only.
+    SomeRanks,
     Whole(u8),
     Broken(ErrorKind),
 }
@@ -150,6 +160,7 @@ fn found(disk: &Disk) -> Found {
     match load(&context(&Simulated::new(disk.clone()), 1)) {
         Ok(generation) => Found::Whole(generation),
         Err(_) if !has_metadata => Found::Nothing,
+        Err(error) if error.problem().ends_with("rank-local save is missing") => Found::SomeRanks,
         Err(error) => Found::Broken(error.kind()),
     }
 }

@@ -1,51 +1,15 @@
-//! Bytes through the write and read pipelines, also on file systems that misbehave.
+//! Bytes through the write and read pipelines.
 
 use proptest::prelude::*;
-use rustix::io::Errno;
 
 use super::*;
 use crate::format::checksum::BLOCK;
 use crate::format::zip::{Verdict, check_whole};
 use crate::memory::Scratch;
 use crate::storage::IoMode;
-use crate::storage::simulated::{Fault, Op};
 
-fn large_save() -> Save {
+pub(super) fn large_save() -> Save {
     Save { shard_len: (5 << 20) + 123, ..Save::new(1, 1) }
-}
-
-#[track_caller]
-fn assert_round_trip(script: impl Fn(usize, Op, &Path) -> Option<Fault> + Send + Sync + 'static) {
-    let context = context(&Simulated::new(Disk::default()).with_faults(script), 3);
-    large_save().run(&context).unwrap();
-    assert_eq!(load(&context).unwrap(), 1);
-}
-
-#[test]
-fn direct_io_refused_at_open() {
-    assert_round_trip(|_, op, _| {
-        (op == Op::Open(IoMode::Direct)).then_some(Fault::Fail(Errno::INVAL))
-    });
-}
-
-#[test]
-fn direct_io_refused_at_the_first_transfer() {
-    let is_direct = |op| matches!(op, Op::Read(IoMode::Direct) | Op::Write(IoMode::Direct));
-    assert_round_trip(move |_, op, _| is_direct(op).then_some(Fault::Fail(Errno::INVAL)));
-}
-
-#[test]
-fn short_and_interrupted_transfers() {
-    assert_round_trip(|n, op, _| {
-        let fault = [Fault::Short(8192), Fault::Short(100_001), Fault::Fail(Errno::INTR)][n % 3];
-        matches!(op, Op::Read(_) | Op::Write(_)).then_some(fault)
-    });
-}
-
-#[test]
-fn a_file_system_without_sync() {
-    let is_sync = |op| matches!(op, Op::SyncFile | Op::SyncDirectory);
-    assert_round_trip(move |_, op, _| is_sync(op).then_some(Fault::Fail(Errno::INVAL)));
 }
 
 /// Reads `len` bytes of `w` from `start`.
@@ -89,6 +53,17 @@ fn a_partial_read_of_a_stock_record_checks_all_of_it_once() {
 }
 
 #[test]
+fn a_whole_record_from_another_save_is_caught() {
+    let [mut disk, mut other] = [1, 2].map(|n| Save::new(n, 1).on(Disk::default()));
+    let data = |disk: &Disk| directory().join(&disk.list(directory())[1]);
+    *disk.contents(&data(&disk)) = other.contents(&data(&other)).clone();
+    let context = context(&Simulated::new(disk), 1);
+    let checkpoint = Arc::new(Checkpoint::open(&context, directory(), 0).unwrap());
+    let error = Reader::new(&context, checkpoint, true).read_records(&[0]).unwrap_err();
+    assert_eq!((error.kind(), error.key()), (ErrorKind::Corrupt, Some("w")));
+}
+
+#[test]
 fn a_box_outside_its_chunk_is_refused() {
     let disk = Save::new(1, 1).on(Disk::default());
     assert_eq!(read_part(&disk, 4999, 2).unwrap_err().kind(), ErrorKind::Invalid);
@@ -114,7 +89,7 @@ impl AsRef<[u8]> for Skewed {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig::with_cases(48))]
+    #![proptest_config(crate::seeded(48))]
 
     /// Records in pieces of any size, at addresses that direct I/O can and cannot use.
     #[test]

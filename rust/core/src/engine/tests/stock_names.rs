@@ -83,7 +83,7 @@ fn another_job_saving_at_any_moment_never_mixes_with_it() {
             None
         });
         let first_won = stock(1).run(&context(&raced, 1)).is_ok();
-        for disk in storage.history().iter().flat_map(Disk::after_power_cut) {
+        for disk in Disk::remains_of(&storage.history()) {
             assert!(matches!(found(&disk), Found::Nothing | Found::Whole(1 | 2)), "at {moment}");
         }
         assert!(matches!(found(&storage.disk()), Found::Whole(_)), "at {moment}");

@@ -14,7 +14,8 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use super::Context;
-use super::commit::{remove_files, sync_directory};
+use super::commit::sync_directory;
+use super::removal::remove_files;
 use crate::error::IoContext;
 use crate::format::record::Frame;
 use crate::format::{Body, DType, FileInfo, Manifest, Parsed, Properties, Record, TensorInfo};
@@ -96,7 +97,7 @@ impl Writer {
             directory: directory.to_owned(),
             sync,
             segment_size: context.request_size(use_direct.load(Relaxed)),
-            pool: Pool::start(context, &use_direct, sync)?,
+            pool: Pool::start(context, directory, &use_direct, sync)?,
             use_direct,
             streams: Vec::new(),
             unclosed: 0,

@@ -12,7 +12,7 @@ use super::segment::Segment;
 use crate::engine::context::{Context, POLL, lock};
 use crate::error::IoContext;
 use crate::memory::Scratch;
-use crate::storage::{Access, DataFile, Storage};
+use crate::storage::{Access, DataFile, Medium, Storage};
 use crate::{Error, Result};
 
 /// A file that the first worker to need it creates, and the last one syncs and closes.
@@ -89,6 +89,8 @@ struct Shared {
     storage: Arc<dyn Storage>,
     use_direct: Arc<AtomicBool>,
     sync: bool,
+    /// NFS reports a failed write once, and if no sync comes first, to a `close` that nobody hears.
+    close_loses_errors: bool,
     sync_supported: AtomicBool,
 }
 
@@ -99,7 +101,12 @@ pub(super) struct Pool {
 }
 
 impl Pool {
-    pub fn start(context: &Context, use_direct: &Arc<AtomicBool>, sync: bool) -> Result<Self> {
+    pub fn start(
+        context: &Context,
+        directory: &Path,
+        use_direct: &Arc<AtomicBool>,
+        sync: bool,
+    ) -> Result<Self> {
         let shared = Arc::new(Shared {
             queue: Mutex::default(),
             submitted: Condvar::new(),
@@ -107,6 +114,7 @@ impl Pool {
             storage: context.storage.clone(),
             use_direct: use_direct.clone(),
             sync,
+            close_loses_errors: context.storage.medium(directory) == Medium::Remote,
             sync_supported: AtomicBool::new(true),
         });
         let mut pool = Self { shared, workers: Vec::new(), last_poll: Instant::now() };
@@ -191,8 +199,9 @@ impl Shared {
         let file = self.open(&output)?;
         segment.write(&file, scratch)?;
         drop(segment);
+        let must_ask_now = !output.stays_open && self.close_loses_errors;
         let is_last = Arc::into_inner(output).is_some();
-        if is_last && self.sync && !file.sync()? {
+        if (is_last || must_ask_now) && self.sync && !file.sync()? {
             self.sync_supported.store(false, Relaxed);
         }
         Ok(())

@@ -23,16 +23,25 @@ pub struct Attributes<'a> {
 pub fn parse(bytes: &[u8]) -> Parsed<Attributes<'_>> {
     let pickle = pickle::parse(if bytes.is_empty() { NOTHING } else { bytes })?;
     let graph = pickle.graph;
-    let named = |dict| {
-        let pairs = graph.pairs(dict)?;
-        pairs.iter().all(|pair| graph.text(pair[0]).is_some()).then(|| pairs.to_vec())
-    };
+    let named = |dict| named_pairs(&graph, dict).map(<[_]>::to_vec);
     let dicts = match graph.sequence(pickle.root) {
         Some(&[top, per_entry]) => named(top).zip(named(per_entry)),
         _ => None,
     };
     let (top, per_entry) = dicts.ok_or_else(|| malformed!("its attributes are not two dicts"))?;
+    let fields = per_entry.iter().map(|pair| graph.pairs(pair[1]).map_or(0, <[_]>::len));
+    if fields.sum::<usize>() > bytes.len() {
+        return Err(malformed!("its entries list more attributes than they describe"));
+    }
     Ok(Attributes { graph, top, per_entry })
+}
+
+/// The items of a dict whose keys are names. Python never pickles one twice, and a repeat would
+/// have its value worked on again for four bytes.
+fn named_pairs<'g>(graph: &'g Graph, dict: Value) -> Option<&'g [[Value; 2]]> {
+    let mut seen = HashSet::new();
+    let is_new = |pair: &[Value; 2]| graph.text(pair[0]).is_some_and(|name| seen.insert(name));
+    graph.pairs(dict).filter(|pairs| pairs.iter().all(is_new))
 }
 
 /// The same attributes, having passed the limits on nesting and size: safe to hand to Python.
@@ -45,8 +54,8 @@ pub fn vetted(bytes: &[u8]) -> Parsed<Vec<u8>> {
 pub fn merge(parts: &[&[u8]]) -> Parsed<Vec<u8>> {
     let parts = parts.iter().map(|bytes| parse(bytes)).collect::<Parsed<Vec<_>>>()?;
     let mut copiers: Vec<_> = parts.iter().map(|part| Copier::new(&part.graph)).collect();
-    let mappings: Option<Vec<_>> = parts.iter().map(planner_mappings).collect();
-    let mappings = mappings.filter(|mappings| mappings.len() > 1);
+    let mappings: Option<Vec<_>> =
+        if parts.len() > 1 { parts.iter().map(planner_mappings).collect() } else { None };
     let mut out = Pickler::new(4);
     let mut union = |dicts: Vec<&[[Value; 2]]>, skip: Option<&str>, out: &mut Pickler| {
         let mut seen: HashSet<_> = skip.into_iter().map(Some).collect();
@@ -72,7 +81,7 @@ pub fn merge(parts: &[&[u8]]) -> Parsed<Vec<u8>> {
 pub fn planner_mappings<'p>(part: &'p Attributes) -> Option<&'p [[Value; 2]]> {
     let graph = &part.graph;
     let pair = part.top.iter().find(|pair| graph.text(pair[0]) == Some("planner_data"))?;
-    graph.pairs(pair[1]).filter(|pairs| pairs.iter().all(|pair| graph.text(pair[0]).is_some()))
+    named_pairs(graph, pair[1])
 }
 
 /// Copies pairs into the dict on top of the stack.

@@ -3,12 +3,10 @@
 use std::cell::Cell;
 
 use crate::format::pickle::{Field, Graph, Value};
-use crate::format::{Body, Parsed, malformed, unsupported};
+use crate::format::{Body, MAX_NAME, Parsed, malformed, unsupported};
 use crate::geometry::Dims;
 
 pub(super) const CLASSES: &[&str] = &["ChunkStorageMetadata", "MetadataIndex", "_StorageInfo"];
-/// The longest key or file name. One string can be referred to many times over.
-pub(super) const MAX_NAME: usize = 4096;
 /// Fields of one object, each of which is compared with every name that is looked up.
 pub(super) const MAX_FIELDS: usize = 256;
 

@@ -6,17 +6,18 @@ use std::sync::mpsc;
 use std::thread;
 
 use super::attributes::set_items;
-use super::stock_chunks::{Decoder, Location, MAX_FIELDS, MAX_NAME};
+use super::stock_chunks::{Decoder, Location, MAX_FIELDS};
 use crate::format::pickle::opcode::*;
 use crate::format::pickle::{Copier, Graph, Pickle, Pickler, Value};
 use crate::format::{
-    FileInfo, Manifest, MemoryFormat, Parsed, Properties, Record, TensorInfo, malformed,
-    unsupported,
+    FileInfo, MAX_NAME, Manifest, MemoryFormat, Parsed, Properties, Record, TensorInfo, long_name,
+    malformed,
 };
 use crate::geometry::{Dims, Region};
 
 const METADATA_FIELDS: &[&str] = &["state_dict_metadata", "storage_data"];
 const TENSOR_FIELDS: &[&str] = &["properties", "size", "chunks"];
+const LEAST_CHUNK: usize = 16;
 /// Locations are decoded in batches, and if there are several, by a thread that runs ahead.
 const BATCH: usize = 1024;
 const BATCHES_AHEAD: usize = 256;
@@ -37,19 +38,14 @@ pub(super) fn read(pickle: &Pickle) -> Parsed<Manifest> {
         files: HashMap::new(),
         last_file: None,
         next_entry: 0,
+        unclaimed: *len,
     };
     thread::scope(|scope| {
         let (sender, ahead) = mpsc::sync_channel(BATCHES_AHEAD);
         let run_ahead = move || decoded().try_for_each(|batch| sender.send(batch).ok());
         let helper =
             (batches().len() > 1).then(|| thread::Builder::new().spawn_scoped(scope, run_ahead));
-        for &[key, entry] in entries {
-            reader.entry(key, entry)?;
-            // A real chunk takes dozens of bytes; only a list shared between keys can get here.
-            if reader.manifest.records().len() > len / 16 {
-                return Err(malformed!("it lists more chunks than it describes"));
-            }
-        }
+        entries.iter().try_for_each(|&[key, entry]| reader.entry(key, entry))?;
         match helper {
             Some(Ok(_)) => ahead.into_iter().try_for_each(|batch| reader.place(&batch?)),
             _ => decoded().try_for_each(|batch| reader.place(&batch?)),
@@ -66,6 +62,8 @@ struct Reader<'g> {
     /// Locations come file by file, and within a file in the order of the keys.
     last_file: Option<(&'g [u8], u32)>,
     next_entry: usize,
+    /// Bytes of the pickle that no key, field or chunk has accounted for yet.
+    unclaimed: usize,
 }
 
 impl<'g> Reader<'g> {
@@ -74,12 +72,21 @@ impl<'g> Reader<'g> {
         modest.then(|| self.graph.attribute(object, name))?.filter(|&value| value != Value::None)
     }
 
+    /// Each thing takes at least `bytes` in a real file. One that shares its keys or its chunks
+    /// could otherwise stand for a thousand times its size.
+    fn claim(&mut self, bytes: usize) -> Parsed<()> {
+        let left = self.unclaimed.checked_sub(bytes);
+        self.unclaimed = left.ok_or_else(|| malformed!("it lists more than it describes"))?;
+        Ok(())
+    }
+
     fn entry(&mut self, key: Value, entry: Value) -> Parsed<()> {
         let key = name(self.graph.raw_text(key))?;
         let bad = |what| malformed!("key {key:?} has no valid {what}");
         if self.graph.attributes(entry).len() > MAX_FIELDS {
             return Err(bad("description"));
         }
+        self.claim(key.len() + self.graph.attributes(entry).len())?;
         let class = self.graph.object(entry).and_then(|object| self.graph.global(object.callable));
         let Some(chunks) = self.field(entry, "chunks") else {
             class.filter(|class| class.1.contains("Bytes")).ok_or_else(|| bad("description"))?;
@@ -94,10 +101,12 @@ impl<'g> Reader<'g> {
                 .and_then(|size| self.graph.dims(size))
                 .ok_or_else(|| bad("size"))?,
         };
+        let chunks = self.graph.sequence(chunks).ok_or_else(|| bad("chunks"))?;
+        self.claim(chunks.len() * tensor.shape.len().max(LEAST_CHUNK))?;
         self.manifest.add_entry(key.to_owned(), Some(tensor))?;
         let (decoder, mut offsets, mut sizes) =
             (Decoder::new(self.graph), Dims::new(), Dims::new());
-        for &chunk in self.graph.sequence(chunks).ok_or_else(|| bad("chunks"))? {
+        for &chunk in chunks {
             if !decoder.chunk(chunk, &mut offsets, &mut sizes) {
                 return Err(bad("chunks"));
             }
@@ -126,7 +135,7 @@ impl<'g> Reader<'g> {
 
     fn dtype(&self, value: Value) -> Option<&'g str> {
         let (module, name) = self.graph.global(value)?;
-        (module == "torch" && name.len() <= MAX_NAME).then_some(name)
+        (module == "torch").then_some(name)
     }
 
     fn place(&mut self, locations: &[Location<'g>]) -> Parsed<()> {
@@ -163,7 +172,7 @@ impl<'g> Reader<'g> {
 
 fn name(text: Option<&[u8]>) -> Parsed<&str> {
     if text.is_some_and(|text| text.len() > MAX_NAME) {
-        return Err(unsupported!("it has a name longer than the limit of {MAX_NAME} bytes"));
+        return Err(long_name());
     }
     let name = text.and_then(|text| str::from_utf8(text).ok());
     name.ok_or_else(|| malformed!("it has a key or a file name that is not text"))

@@ -88,7 +88,7 @@ fn file_names_stay_inside_the_directory() {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig::with_cases(5_000))]
+    #![proptest_config(crate::seeded(5_000))]
 
     /// What a checksum cannot catch: a file that was made wrong on purpose.
     #[test]

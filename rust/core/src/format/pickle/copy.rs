@@ -34,8 +34,8 @@ const LEAF: Extent = Extent { height: 0, weight: 1 };
 pub struct Copier<'g> {
     graph: &'g Graph<'g>,
     written: HashMap<u32, (Memo, Extent)>,
-    /// Set if the values may hold tensors: the first new storage key, and the old keys in turn.
-    storages: Option<(usize, Vec<&'g str>)>,
+    /// Set if the values may hold tensors: the first new storage key, and each old key's turn.
+    storages: Option<(usize, HashMap<&'g str, usize>)>,
 }
 
 impl<'g> Copier<'g> {
@@ -45,12 +45,14 @@ impl<'g> Copier<'g> {
 
     /// For the values of a `torch.save` archive. Their storages get keys from `first_key` on.
     pub fn renumbering_storages(graph: &'g Graph<'g>, first_key: usize) -> Self {
-        Self { storages: Some((first_key, Vec::new())), ..Self::new(graph) }
+        Self { storages: Some((first_key, HashMap::new())), ..Self::new(graph) }
     }
 
     /// The old keys of the storages that were met, in the order of their new ones.
     pub fn into_storages(self) -> Vec<&'g str> {
-        self.storages.map(|(_, keys)| keys).unwrap_or_default()
+        let mut keys: Vec<_> = self.storages.into_iter().flat_map(|(_, keys)| keys).collect();
+        keys.sort_unstable_by_key(|&(_, turn)| turn);
+        keys.into_iter().map(|(key, _)| key).collect()
     }
 
     pub fn copy(&mut self, value: Value, out: &mut Pickler) -> Parsed<()> {
@@ -147,9 +149,8 @@ impl<'g> Copier<'g> {
             return Err(refusal());
         };
         let key = self.graph.text(key).ok_or_else(refusal)?;
-        let index = keys.iter().position(|&known| known == key).unwrap_or(keys.len());
-        keys.extend((index == keys.len()).then_some(key));
-        let new_key = (*first_key + index).to_string();
+        let next = keys.len();
+        let new_key = (*first_key + *keys.entry(key).or_insert(next)).to_string();
         self.parts(&[kind, class], out.ops(&[MARK]), depth, extent)?;
         self.parts(&[device, len], out.text(&new_key), depth, extent)?;
         out.ops(&[TUPLE]);

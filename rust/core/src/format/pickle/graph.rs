@@ -2,7 +2,7 @@
 
 use super::flat::{self, Field};
 use super::slots::Slots;
-use crate::format::{Parsed, malformed, reserve, unsupported};
+use crate::format::{MAX_NAME, Parsed, malformed, reserve, unsupported};
 use crate::geometry::{Dims, MAX_DIMS};
 
 /// The most nodes, and the most references to them, in one pickle.
@@ -264,8 +264,9 @@ impl<'a> Graph<'a> {
         Some(span.of(self.input))
     }
 
+    /// Text that is short enough for a name.
     pub fn text(&self, value: Value) -> Option<&'a str> {
-        str::from_utf8(self.raw_text(value)?).ok()
+        str::from_utf8(self.raw_text(value).filter(|text| text.len() <= MAX_NAME)?).ok()
     }
 
     /// The module and the name of a class, a function or a constant.
@@ -343,7 +344,7 @@ impl<'a> Graph<'a> {
             Some(Node::Container { kind: Container::Dict, items, .. }) => {
                 Some(items.of(&self.items).as_chunks().0)
             }
-            _ => self.call(value, "collections", "OrderedDict").map(|_| &[][..]),
+            _ => self.call(value, "collections", "OrderedDict")?.is_empty().then_some(&[]),
         }
     }
 

@@ -108,7 +108,7 @@ fn a_cycle_through_a_tuple_keeps_its_shape() {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig::with_cases(20_000))]
+    #![proptest_config(crate::seeded(20_000))]
 
     #[test]
     fn any_program_is_refused_or_rewritten_to_a_fixed_point(

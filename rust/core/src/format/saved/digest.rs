@@ -10,7 +10,8 @@ use crate::format::pickle::{MAX_DEPTH, Value, View};
 /// Bytes that are no such file stand for themselves.
 pub fn digest(bytes: &[u8], hasher: &RandomState) -> u64 {
     let of_contents = Opened::new(bytes).ok().and_then(|file| {
-        Digest { file: &file, hasher, known: HashMap::new() }.of(file.pickle.root, 0)
+        Digest { file: &file, hasher, known: HashMap::new(), storages: HashMap::new() }
+            .of(file.pickle.root, 0)
     });
     of_contents.unwrap_or_else(|| hasher.hash_one(bytes))
 }
@@ -19,6 +20,8 @@ struct Digest<'a> {
     file: &'a Opened<'a>,
     hasher: &'a RandomState,
     known: HashMap<u32, u64>,
+    /// Many tensors may view one.
+    storages: HashMap<&'a str, u64>,
 }
 
 impl Digest<'_> {
@@ -73,7 +76,9 @@ impl Digest<'_> {
             }
             View::Persistent(id) => {
                 let &[_, class, key, _device, _len] = graph.sequence(id)? else { return None };
-                let bytes = self.file.storage(graph.text(key)?).ok()?;
+                let key = graph.text(key)?;
+                let bytes = self.file.storage(key).ok()?;
+                let bytes = *self.storages.entry(key).or_insert_with(|| hasher.hash_one(bytes));
                 hasher.hash_one((self.of(class, depth + 1)?, bytes))
             }
         };

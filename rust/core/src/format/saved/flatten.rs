@@ -5,7 +5,7 @@ use super::extract;
 use crate::format::nesting::{Step, flat_key};
 use crate::format::pickle::{Graph, MAX_DEPTH, Pickle, Value, View};
 use crate::format::record::{Layout, plain_tensor};
-use crate::format::{Parsed, unsupported};
+use crate::format::{MAX_NAME, Parsed, unsupported};
 
 /// A part that is shared is flattened once for each use. This bounds the work, and the memory.
 const ALLOWANCE: usize = 16 << 20;
@@ -94,7 +94,9 @@ impl<'g> Walk<'g> {
                 self.flat.decorated.push(key);
             }
             return pairs.iter().try_for_each(|&[name, item]| {
-                let name = self.name(name).ok_or_else(|| unsupported!("a key is not UTF-8"))?;
+                let name = self.name(name).ok_or_else(|| {
+                    unsupported!("a key is not UTF-8, or is past the limit of {MAX_NAME} bytes")
+                })?;
                 self.enter(Step::Name(name), item)
             });
         }

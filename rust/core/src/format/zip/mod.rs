@@ -3,7 +3,9 @@
 mod read;
 mod write;
 
-pub use read::{Archive, Excerpt, Listed, Member, Verdict, check_whole, list};
+pub use read::{
+    Archive, Excerpt, Listed, Member, Verdict, check_distinct, check_whole, find_directory, list,
+};
 pub use write::{Alignment, Builder};
 
 const LOCAL_HEADER: u32 = 0x0403_4b50;

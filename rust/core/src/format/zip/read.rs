@@ -43,7 +43,7 @@ pub struct Member<'a> {
     pub name: &'a [u8],
     pub data: Range<u64>,
     pub crc: u32,
-    compressed: bool,
+    pub compressed: bool,
 }
 
 /// An entry as the directory lists it. Where its bytes start, only its own header says.
@@ -51,23 +51,18 @@ pub struct Listed<'a> {
     path: &'a [u8],
     header_at: u64,
     len: u64,
-    pub crc: u32,
-    pub compressed: bool,
+    crc: u32,
+    compressed: bool,
 }
 
 impl<'a> Listed<'a> {
-    /// Without the folder that torch puts every entry in.
-    pub fn name(&self) -> &'a [u8] {
-        self.path.splitn(2, |&byte| byte == b'/').last().unwrap_or(self.path)
-    }
-
-    /// The offset and the length of what [`Self::data`] needs.
+    /// The offset and the length of what [`Self::member`] needs.
     pub fn header(&self) -> (u64, u64) {
         (self.header_at, LOCAL_HEADER_LEN + self.path.len() as u64)
     }
 
-    /// Where its bytes lie in an archive of `archive_len` bytes.
-    pub fn data(&self, header: &[u8], archive_len: u64) -> Parsed<Range<u64>> {
+    /// Finds its bytes in an archive of `archive_len` bytes.
+    pub fn member(&self, header: &[u8], archive_len: u64) -> Parsed<Member<'a>> {
         let (at, len) = self.header();
         let mut header = Cursor::new(header);
         expect(&mut header, LOCAL_HEADER, "entry header")?;
@@ -77,8 +72,27 @@ impl<'a> Listed<'a> {
             return Err(malformed!("its zip directory and an entry's header disagree"));
         }
         let start = at.saturating_add(len + u64::from(padding));
-        Ok(start..end_within(start, self.len, archive_len)?)
+        Ok(Member {
+            name: self.path.splitn(2, |&byte| byte == b'/').last().unwrap_or(self.path),
+            data: start..end_within(start, self.len, archive_len)?,
+            crc: self.crc,
+            compressed: self.compressed,
+        })
     }
+}
+
+/// Refuses entries that share bytes, or a name: another reader might take the other one. It leaves
+/// them in the order of their names.
+pub fn check_distinct(members: &mut [Member]) -> Parsed<()> {
+    members.sort_unstable_by_key(|member| (member.data.start, member.data.end));
+    if members.windows(2).any(|pair| pair[0].data.end > pair[1].data.start) {
+        return Err(malformed!("its zip entries overlap"));
+    }
+    members.sort_unstable_by_key(|member| member.name);
+    if members.windows(2).any(|pair| pair[0].name == pair[1].name) {
+        return Err(malformed!("its zip directory lists a name twice"));
+    }
+    Ok(())
 }
 
 fn end_within(at: u64, len: u64, archive_len: u64) -> Parsed<u64> {
@@ -88,6 +102,7 @@ fn end_within(at: u64, len: u64, archive_len: u64) -> Parsed<u64> {
 
 pub struct Archive<'a> {
     source: Excerpt<'a>,
+    /// In the order of their names.
     members: Vec<Member<'a>>,
 }
 
@@ -103,7 +118,8 @@ macro_rules! in_excerpt {
 
 /// The directory alone. `None` if it lies outside the excerpt.
 pub fn list(source: Excerpt<'_>) -> Parsed<Option<Vec<Listed<'_>>>> {
-    let (count, mut directory) = in_excerpt!(find_directory(source));
+    let Directory { count, at, len } = in_excerpt!(find_directory(source));
+    let mut directory = in_excerpt!(source.field(at, len));
     let listed = (0..count).map(|_| listed(&mut directory)).collect::<Parsed<_>>()?;
     if !directory.rest().is_empty() {
         return Err(malformed!("its zip directory has more entries than it says"));
@@ -115,25 +131,16 @@ impl<'a> Archive<'a> {
     /// `None` if the directory or a header lies outside the excerpt.
     pub fn parse(source: Excerpt<'a>) -> Parsed<Option<Self>> {
         let mut members = Vec::new();
-        for entry @ Listed { crc, compressed, .. } in in_excerpt!(list(source)) {
+        for entry in in_excerpt!(list(source)) {
             let (at, len) = entry.header();
-            let data = entry.data(in_excerpt!(source.field(at, len)).rest(), source.len)?;
-            members.push(Member { name: entry.name(), data, crc, compressed });
+            members.push(entry.member(in_excerpt!(source.field(at, len)).rest(), source.len)?);
         }
-        let mut spans: Vec<_> = members.iter().map(|member| member.data.clone()).collect();
-        spans.sort_by_key(|span| (span.start, span.end));
-        if spans.windows(2).any(|pair| pair[0].end > pair[1].start) {
-            return Err(malformed!("its zip entries overlap"));
-        }
+        check_distinct(&mut members)?;
         Ok(Some(Self { source, members }))
     }
 
-    pub fn members(&self) -> &[Member<'a>] {
-        &self.members
-    }
-
     pub fn find(&self, name: &[u8]) -> Option<&Member<'a>> {
-        self.members.iter().find(|member| member.name == name)
+        self.members.get(self.members.binary_search_by_key(&name, |member| member.name).ok()?)
     }
 
     /// `None` if the entry is compressed or lies outside the excerpt.
@@ -193,8 +200,15 @@ fn expect(cursor: &mut Cursor, signature: u32, what: &str) -> Parsed<()> {
     if cursor.u32()? == signature { Ok(()) } else { Err(malformed!("its zip {what} is missing")) }
 }
 
-/// The number of entries, and their headers.
-fn find_directory(source: Excerpt<'_>) -> Parsed<Option<(u64, Cursor<'_>)>> {
+/// What the end records say.
+pub struct Directory {
+    count: u64,
+    pub at: u64,
+    len: u64,
+}
+
+/// `None` if the end records lie outside the excerpt.
+pub fn find_directory(source: Excerpt) -> Parsed<Option<Directory>> {
     let end_at = source.len.saturating_sub(END_LEN);
     let mut end = in_excerpt!(source.field(end_at, END_LEN));
     expect(&mut end, END, "end record")?;
@@ -210,7 +224,8 @@ fn find_directory(source: Excerpt<'_>) -> Parsed<Option<(u64, Cursor<'_>)>> {
             (count, len, at) = (end.u64()?, end.u64()?, end.u64()?);
         }
     }
-    Ok(source.field(at, len)?.map(|directory| (count, directory)))
+    end_within(at, len, source.len)?;
+    Ok(Some(Directory { count, at, len }))
 }
 
 fn listed<'a>(directory: &mut Cursor<'a>) -> Parsed<Listed<'a>> {

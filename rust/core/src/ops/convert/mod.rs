@@ -158,7 +158,7 @@ pub(super) fn convert_within(
         contents: contents(source, &items),
         copied_files: side_files,
         left_out,
-        notes: notes(source, &items),
+        notes: notes(source, &items, pumped.as_ref()),
         unverifiable: pumped.map(|pumped| pumped.unverifiable),
     })
 }
@@ -245,7 +245,7 @@ fn contents(source: &Source, items: &[Item]) -> Contents {
     contents
 }
 
-fn notes(source: &Source, items: &[Item]) -> Vec<String> {
+fn notes(source: &Source, items: &[Item], pumped: Option<&Pumped>) -> Vec<String> {
     let mut notes = source.notes.clone();
     let mut note = |what: &str, applies: &dyn Fn(&Item) -> bool| {
         let keys: Vec<_> = items.iter().filter(|item| applies(item)).map(|it| &it.key).collect();
@@ -263,5 +263,10 @@ fn notes(source: &Source, items: &[Item]) -> Vec<String> {
             "{ranks} ranks' parts were merged; of a key that each stored whole, rank 0's is kept"
         )
     }));
+    if pumped.is_some_and(|pumped| !pumped.sync_supported) {
+        notes.push(
+            "this file system cannot fsync, so the result may not survive a power cut".into(),
+        );
+    }
     notes
 }

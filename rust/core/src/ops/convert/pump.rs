@@ -6,13 +6,13 @@
 use std::collections::HashSet;
 use std::ops::Range;
 use std::path::Path;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use super::select::Item;
-use crate::engine::{Content, Context, FileId, Piece, Reader, Writer};
+use crate::engine::{Content, Context, FileId, Piece, Reader, Writer, lock};
 use crate::error::IoContext;
 use crate::format::record::LARGE_PAYLOAD;
-use crate::format::{Body, checksum};
+use crate::format::{Body, Manifest, checksum};
 use crate::geometry::row_major_strides;
 use crate::memory::Scratch;
 use crate::ops::bands::{Carver, Chunks, Cuboid, bands, stored_rows};
@@ -133,6 +133,17 @@ pub(super) struct Pump<'a> {
 pub(super) struct Pumped {
     pub foreign: HashSet<usize>,
     pub unverifiable: usize,
+    /// Known once the sink's files are finished.
+    pub sync_supported: bool,
+}
+
+impl Pumped {
+    /// Makes the sink's files durable, and reports what is in them.
+    pub fn finish(&mut self, writer: Writer) -> Result<Manifest> {
+        let (report, stats) = writer.finish()?;
+        self.sync_supported = stats.sync_supported;
+        Ok(report)
+    }
 }
 
 impl<'a> Pump<'a> {
@@ -161,7 +172,12 @@ impl<'a> Pump<'a> {
             for (number, band) in bands(item.entry.shape(), limit).enumerate() {
                 let cost = match width {
                     Some(width) => band.volume() * width,
-                    None => item.entry.rows.clone().map(|row| self.source.record_len(row)).sum(),
+                    None => item
+                        .entry
+                        .rows
+                        .clone()
+                        .map(|row| self.source.record_len(row))
+                        .fold(0, u64::saturating_add),
                 };
                 if batch.cost.saturating_add(cost) > capacity && !batch.bands.is_empty() {
                     done += self.pass(std::mem::take(&mut batch), sink)?;
@@ -179,7 +195,11 @@ impl<'a> Pump<'a> {
         }
         progress(done + self.pass(batch, sink)?, total);
         self.reader.settle()?;
-        Ok(Pumped { unverifiable: self.reader.stats().unverifiable, foreign: self.foreign })
+        Ok(Pumped {
+            unverifiable: self.reader.stats().unverifiable,
+            foreign: self.foreign,
+            sync_supported: false,
+        })
     }
 
     /// Returns the bytes of elements that it read.
@@ -273,7 +293,7 @@ impl<'a> Pump<'a> {
             }
         }
         self.context.for_each(&jobs, |(cast, source, target)| {
-            cast.apply(source, &mut target.lock().unwrap_or_else(PoisonError::into_inner));
+            cast.apply(source, &mut lock(target));
             Ok(())
         })?;
         Ok(foreign)

@@ -39,6 +39,9 @@ pub(super) fn find(
     for name in found.into_iter().filter(|name| !own.contains(name)) {
         let reason = match DataFile::buffered(&*context.storage, &root.join(&name), Access::Read) {
             _ if names::is_data_file(&name) => "no metadata names this data file",
+            Err(error) if error.is_not_found() && name.contains(char::REPLACEMENT_CHARACTER) => {
+                "its name is not UTF-8"
+            }
             Err(error) if error.is_not_found() || error.os_code().is_none() => {
                 "it is no regular file"
             }

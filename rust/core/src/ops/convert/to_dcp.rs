@@ -66,10 +66,10 @@ pub(super) fn write(job: &Job, directory: &Path, before_commit: Step) -> Result<
     let pump = job.pump()?;
     let writer = Writer::create(context, directory, true)?;
     let mut sink = DcpSink { source, items, writer, token, files: vec![None; world_size as usize] };
-    let pumped = pump.run(&mut sink, job.progress)?;
+    let mut pumped = pump.run(&mut sink, job.progress)?;
     let plan = plan(job, &pumped.foreign, token).map_err(|e| Error::format(&source.path, e))?;
     before_commit()?;
-    let (report, _) = sink.writer.finish()?;
+    let report = pumped.finish(sink.writer)?;
     let options = CommitOptions {
         origin: Origin {
             writer: VERSION.to_owned(),

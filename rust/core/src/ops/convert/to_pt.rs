@@ -96,10 +96,10 @@ pub(super) fn write(
     let mut sink =
         PtSink { job, writer, file, packer, leaves: Vec::new(), left_out, crc: 0, remaining: 0 };
     sink.put(head)?;
-    let pumped = pump.run(&mut sink, job.progress)?;
+    let mut pumped = pump.run(&mut sink, job.progress)?;
     let PtSink { mut writer, packer, leaves, .. } = sink;
     let pickle = saved::nest(&leaves).map_err(|cause| Error::format(&job.source.path, cause))?;
     write_bare(&mut writer, file, Arc::new(packer.finish(&pickle)))?;
-    writer.finish()?;
+    pumped.finish(writer)?;
     Ok(pumped)
 }

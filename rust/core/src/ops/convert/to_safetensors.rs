@@ -106,7 +106,7 @@ pub(super) fn write(job: &Job, directory: &Path, volumes: &[Volume]) -> Result<P
     let writer = Writer::create(job.context, directory, true)?;
     let mut sink =
         SafetensorsSink { job, volumes: volumes.iter().peekable(), metadata, writer, file: None };
-    let pumped = pump.run(&mut sink, job.progress)?;
+    let mut pumped = pump.run(&mut sink, job.progress)?;
     if volumes.len() > 1 {
         let places = volumes.iter().flat_map(|volume| {
             job.items[volume.items.clone()].iter().map(|item| (&*item.key, &*volume.name))
@@ -116,6 +116,6 @@ pub(super) fn write(job: &Job, directory: &Path, volumes: &[Volume]) -> Result<P
         let file = sink.writer.open_file(HUB_INDEX.to_owned());
         write_bare(&mut sink.writer, file, Arc::new(index))?;
     }
-    sink.writer.finish()?;
+    pumped.finish(sink.writer)?;
     Ok(pumped)
 }

@@ -106,7 +106,7 @@ impl Source {
         let is_imported = import.is_some();
         let Import { manifest, notes, layouts, values } = import.unwrap_or_default();
         let checkpoint = Arc::new(match is_imported {
-            true => part_of(directory, manifest),
+            true => Checkpoint::of(directory, manifest),
             false => Checkpoint::open(context, &directory, 0)?,
         });
         Ok(Self { format, path, is_folder, index, checkpoint, notes, layouts, values })
@@ -135,13 +135,7 @@ impl Source {
 
     /// Tells a reader what it needs to know of these rows.
     pub fn introduce(&self, reader: &mut Reader, rows: &[usize]) {
-        reader.adopt(rows.iter().filter_map(|row| {
-            let PlainRecord { layout, payload, crc } = self.layouts.get(row)?;
-            Some((
-                *row,
-                PlainRecord { layout: layout.clone(), payload: payload.clone(), crc: *crc },
-            ))
-        }));
+        reader.adopt(rows.iter().filter_map(|row| Some((*row, self.layouts.get(row)?.clone()))));
     }
 
     /// Rows that are no plain tensors, checked, each as a record of a DCP checkpoint.
@@ -167,9 +161,4 @@ impl Source {
     pub fn has_checked_value(&self, row: usize) -> Option<bool> {
         self.values.get(&row).map(|value| value.is_checked)
     }
-}
-
-/// A manifest that was not read from `.metadata`, in the form that a reader takes.
-pub(super) fn part_of(directory: PathBuf, manifest: Manifest) -> Checkpoint {
-    Checkpoint { directory, manifest, fingerprint: String::new(), local_ranks: None }
 }

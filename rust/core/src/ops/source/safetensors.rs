@@ -22,7 +22,9 @@ pub(super) fn open(context: &Context, directory: &Path, name: String) -> Result<
     let mut weight_map = None;
     if is_index(&name) {
         let file = DataFile::buffered(&*context.storage, &path, Access::Read)?;
-        let json = file.read_vec(0, file.size()?.min(MAX_HEADER_LEN))?;
+        let len = file.size()?;
+        safetensors::check_len(len).map_err(blame)?;
+        let json = file.read_vec(0, len)?;
         weight_map = Some(safetensors::parse_index(&json).map_err(blame)?);
     }
     let names = weight_map.as_ref().map_or([&name].into(), |map| BTreeSet::from_iter(map.values()));

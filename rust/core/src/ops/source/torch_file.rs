@@ -8,11 +8,11 @@ use super::Import;
 use crate::engine::{Checkpoint, Context};
 use crate::format::record::PlainRecord;
 use crate::format::saved::{self, Flat, Leaf};
-use crate::format::zip::{self, Excerpt};
+use crate::format::zip::{self, Excerpt, Member};
 use crate::format::{
     Body, FileInfo, Parsed, Record, checksum, malformed, metadata, nesting, pickle, unsupported,
 };
-use crate::geometry::{Region, reach};
+use crate::geometry::Region;
 use crate::ops::some_of;
 use crate::storage::{Access, DataFile};
 use crate::{Error, Result};
@@ -95,30 +95,35 @@ fn read_directory(
     len: u64,
 ) -> Result<HashMap<Vec<u8>, Stored>> {
     let blame = |cause| Error::format(file.path(), cause);
-    let mut wanted = FIRST_TAIL;
-    while wanted <= MAX_TAIL {
-        let tail = &file.read_vec(len.saturating_sub(wanted), wanted.min(len))?;
-        wanted *= 4;
-        let Some(listed) = zip::list(Excerpt { head: &[], tail, len }).map_err(blame)? else {
-            continue;
-        };
-        let has_checksums = listed.iter().any(|entry| entry.crc != 0);
-        let entries = context.map(&listed, |entry| {
-            if entry.compressed {
-                return Err(blame(unsupported!("it is compressed. Save it again with torch")));
-            }
-            let (at, header_len) = entry.header();
-            let header = file.read_vec(at.min(len), header_len.min(len.saturating_sub(at)))?;
-            let bytes = entry.data(&header, len).map_err(blame)?;
-            Ok((entry.name().to_vec(), Stored { bytes, crc: has_checksums.then_some(entry.crc) }))
-        })?;
-        let by_name: HashMap<_, _> = entries.into_iter().collect();
-        return match by_name.len() == listed.len() {
-            true => Ok(by_name),
-            false => Err(blame(malformed!("its zip directory lists a name twice"))),
-        };
+    let read_tail = |wanted: u64| file.read_vec(len - wanted.min(len), wanted.min(len));
+    let lost = || blame(malformed!("its zip end records are not at its end"));
+    let mut tail = read_tail(FIRST_TAIL)?;
+    let directory = zip::find_directory(Excerpt { head: &[], tail: &tail, len }).map_err(blame)?;
+    match len - directory.ok_or_else(lost)?.at {
+        ..=FIRST_TAIL => {}
+        needed @ ..=MAX_TAIL => tail = read_tail(needed)?,
+        _ => {
+            return Err(blame(unsupported!(
+                "its zip directory is past the limit of {MAX_TAIL} bytes"
+            )));
+        }
     }
-    Err(blame(unsupported!("its zip directory is past the limit of {MAX_TAIL} bytes")))
+    let listed =
+        zip::list(Excerpt { head: &[], tail: &tail, len }).map_err(blame)?.ok_or_else(lost)?;
+    let mut members = context.map(&listed, |entry| {
+        let (at, header_len) = entry.header();
+        let header = file.read_vec(at.min(len), header_len.min(len.saturating_sub(at)))?;
+        entry.member(&header, len).map_err(blame)
+    })?;
+    if members.iter().any(|member| member.compressed) {
+        return Err(blame(unsupported!("it is compressed. Save it again with torch")));
+    }
+    zip::check_distinct(&mut members).map_err(blame)?;
+    let has_checksums = members.iter().any(|member| member.crc != 0);
+    let stored = |Member { name, data, crc, .. }| {
+        (name.to_vec(), Stored { bytes: data, crc: has_checksums.then_some(crc) })
+    };
+    Ok(members.into_iter().map(stored).collect())
 }
 
 fn import(
@@ -143,8 +148,7 @@ fn import(
         match leaf {
             Leaf::Tensor(layout, name) => {
                 let storage = storage(name)?;
-                let needed = reach(&layout.shape, &layout.strides, layout.dtype.size);
-                if needed.is_none_or(|needed| needed > storage.len().saturating_sub(layout.start)) {
+                if !layout.fits(storage.len()) {
                     return Err(malformed!("{key:?} reaches past its bytes"));
                 }
                 let plain = PlainRecord { layout, payload: 0..storage.len(), crc: storage.crc };

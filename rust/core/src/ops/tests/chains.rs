@@ -1,7 +1,6 @@
 //! Slabs of a few elements, so that every way for a band to meet a chunk comes up.
 
 use proptest::prelude::*;
-use proptest::test_runner::RngSeed;
 
 use super::*;
 
@@ -24,7 +23,7 @@ fn options(link: &Link, shapes: &[Vec<u64>]) -> Options {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(4), ..ProptestConfig::with_cases(100) })]
+    #![proptest_config(crate::seeded(100))]
 
     #[test]
     fn any_chain_gives_back_the_same_bytes(

@@ -140,7 +140,7 @@ impl Scenario {
         let returned = self.run(storage).is_ok();
         let (mut broken, mut verdicts) = (Vec::new(), self.verdicts.borrow_mut());
         let mut check = |moment: &str, disk: &Disk, allowed: &[Found]| {
-            for left in disk.after_power_cut().into_iter().chain([disk.clone()]).map(Simulated::new)
+            for left in Disk::remains_of(std::slice::from_ref(disk)).into_iter().map(Simulated::new)
             {
                 let found = *verdicts.entry(self.files(&left)).or_insert_with(|| self.found(&left));
                 if !allowed.contains(&found) {

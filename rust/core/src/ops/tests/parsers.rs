@@ -4,7 +4,6 @@ use std::hash::RandomState;
 
 use proptest::prelude::*;
 use proptest::sample::Index;
-use proptest::test_runner::RngSeed;
 
 use super::*;
 use crate::ErrorKind;
@@ -42,7 +41,7 @@ fn edits(byte: impl Strategy<Value = u8>) -> impl Strategy<Value = Vec<(Index, u
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(8), ..ProptestConfig::with_cases(2000) })]
+    #![proptest_config(crate::seeded(2000))]
 
     #[test]
     fn a_header_that_parses_accounts_for_every_byte(
@@ -99,6 +98,18 @@ fn every_truncation_is_refused() {
 }
 
 #[test]
+fn a_zip_directory_that_is_longer_than_the_first_read() {
+    let many = model(&vec![vec![1]; 5000], 1);
+    let pt = converted("/in.safetensors", &many, "/out.pt").unwrap();
+    let storage = Simulated::new(Disk::default());
+    put(&storage, "/in.pt", &pt);
+    assert_eq!(
+        inspect(&context(&storage), "/in.pt".as_ref()).unwrap().contents.tensors.len(),
+        5000
+    );
+}
+
+#[test]
 fn malformed_headers_are_refused() {
     let field = |dtype, shape, offsets| {
         format!(r#"{{"dtype": "{dtype}", "shape": {shape}, "data_offsets": {offsets}}}"#)
@@ -113,12 +124,21 @@ fn malformed_headers_are_refused() {
         (field("U8", "[-1]", "[4, 5]"), "no valid description"),
         (field("F6_E2M3", "[4]", "[4, 7]"), "unknown dtype"),
         (field("F4", "[2, 1]", "[4, 5]"), "half a byte"),
-        ("[".repeat(100_000), "recursion limit"),
+        ("[".repeat(100_000), "damaged"),
+        ("[".repeat(100_000) + &"]".repeat(100_000), "past the limit"),
+        (format!(r#"{first}, "a": {first}"#), "twice"),
     ] {
         let json = format!(r#"{{"a": {first}, "b": {second}}}"#);
         let error = safetensors::parse_header(json.as_bytes()).unwrap_err();
         assert!(error.to_string().contains(message), "{error}");
     }
+}
+
+#[test]
+fn a_dict_whose_items_are_its_arguments_is_not_taken_for_an_empty_one() {
+    let pickled = b"\x80\x02ccollections\nOrderedDict\n]X\x01\0\0\0aK\x01\x86a\x85R.";
+    let error = converted("/in.pt", &saved::pack(pickled, &[]), "/out.pt").unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Unsupported);
 }
 
 #[test]
