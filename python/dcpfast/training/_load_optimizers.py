@@ -85,8 +85,8 @@ class OptimizerLoad:
             reading.warn(f"optimizer {position} has no parameter that a saved optimizer had")
         # Newer versions of an optimizer add switches, but no hyperparameters.
         needed = [k for k, v in optimizer.defaults.items() if not isinstance(v, bool | None)]
-        for saved in filter(None, loaded.settings):
-            if lacking := [setting for setting in needed if setting not in saved]:
+        for saved in loaded.settings:
+            if saved and (lacking := [setting for setting in needed if setting not in saved]):
                 reading.report.mismatched[f"{self._key}.param_groups"] = (
                     f"saved by another kind of optimizer than {type(optimizer).__name__}, with no "
                     f"{_names.listed(lacking)}"
