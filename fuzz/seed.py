@@ -5,14 +5,16 @@ import io
 import json
 import pickle
 import sys
+import tempfile
 import zipfile
 from collections import OrderedDict
 from pathlib import Path
 
 import torch
+import torch.distributed.checkpoint as dcp
 
 CORPUS = Path(__file__).parent / "corpus"
-LARGEST = 32 << 10
+LARGEST = 8 << 10
 
 
 def keep(target: str, seed: bytes) -> None:
@@ -59,6 +61,17 @@ def made_here() -> None:
         torch.save(state, archive := io.BytesIO())
         keep_archive(archive.getvalue(), "zip", "pt")
     keep("pickle", pickle.dumps([{1}, frozenset("a"), bytearray(b"b"), OrderedDict(a=1)], 5))
+    attributes = {
+        "planner_data": {"a.0": ("a", 0), "b": ("b",)},
+        "safetensors_metadata": {"k": "v"},
+    }
+    keep("pickle", pickle.dumps((attributes, {"b": {"extra": 1}}), 4))
+    # Enough keys for some objects to take the parser's short cut for flat ones.
+    for count in 2, 16:
+        with tempfile.TemporaryDirectory() as folder:
+            state = {"a": [matrix] * count, "b": 1}
+            dcp.save(state, storage_writer=dcp.FileSystemWriter(folder), no_dist=True)
+            from_metadata(Path(folder, ".metadata").read_bytes())
     header = {
         "__metadata__": {"format": "pt"},
         "a": {"dtype": "BF16", "shape": [2, 3], "data_offsets": [0, 12]},

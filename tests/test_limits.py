@@ -230,7 +230,8 @@ def test_only_torchs_planner_runs_what_a_value_holds(path, tmp_path):
             dcpfast.load(source, torch.nn.Identity(), state={"value": None}, strict=False)
     assert not sprung.exists()
 
-    load({"value": None}, path)
+    # Asking for a tensor is no protection.
+    load({"value": torch.zeros(2)}, path)
     assert sprung.exists()
 
 

@@ -95,6 +95,24 @@ fn another_job_saving_at_any_moment_never_mixes_with_it() {
     }
 }
 
+/// Their ranks name their own files, so nothing keeps two such jobs apart.
+#[test]
+fn node_local_saves_that_race_on_one_disk_are_whole_or_refused() {
+    let alone = Simulated::new(Disk::default());
+    node_local(1).run(&context(&alone, 1)).unwrap();
+    for moment in 0..alone.ops().len() {
+        let storage = Simulated::new(Disk::default());
+        let other = context(&storage, 1);
+        let raced = storage.with_faults(move |n, _, _| {
+            (n == moment).then(|| node_local(2).run(&other));
+            None
+        });
+        let _ = node_local(1).run(&context(&raced, 1));
+        let left = found(&storage.disk());
+        assert!(matches!(left, Found::Whole(_) | Found::Broken(ErrorKind::Corrupt)), "{left:?}");
+    }
+}
+
 #[test]
 fn a_file_system_with_no_hard_links_gets_renames() {
     let storage = Simulated::new(remains())
