@@ -14,6 +14,7 @@ from dcpfast import CheckpointError
 from support import checkpoints
 from support.checkpoints import assert_same
 from support.ranks import run_ranks
+from support.sharding import locals_of, striped
 from support.training import build, recipe_state, started, weights, wrap
 from torch import nn
 from torch.distributed.tensor import DTensor
@@ -268,6 +269,10 @@ def test_sharded_state_is_resharded_even_if_it_does_not_exist_yet(path):
         for name, tensor in lazy.items():
             assert isinstance(state["lazy"][name], DTensor)
             assert_same(state["lazy"][name].to_local(), tensor.to_local())
+        stripes = striped(torch.zeros(4, 2), 1)
+        dcpfast.save(path, model, state={"old": [striped(torch.eye(4, 2), 1)]})
+        dcpfast.load(path, model, state={"old": [stripes]})
+        assert_same(locals_of(stripes), locals_of(striped(torch.eye(4, 2), 1)))
         with pytest.raises(CheckpointError, match="distributed tensor"):
             dcpfast.save(path, model, per_rank={"lazy": lazy})
 

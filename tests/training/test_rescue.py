@@ -299,9 +299,12 @@ def test_after_a_crash_the_same_process_cannot_save_but_can_resume(tmp_path):
     expected = weights(ClearingLate("plain").run(STEPS).model)
     run, checkpointer = crashing(tmp_path / "rescued")
     assert checkpointer.resume() == CRASH_IN
-    checkpointer.save()
-    checkpointer.wait()
-    assert_same(weights(run.run(STEPS).model), expected)
+    with checkpointer:
+        checkpointer.save()
+        assert_same(weights(run.run(STEPS, checkpointer.step).model), expected)
+        run.loss().backward()
+        assert checkpointer.resume() == CRASH_IN
+        assert_same(weights(run.run(STEPS, checkpointer.step).model), expected)
 
     _, checkpointer = crashing(tmp_path / "nothing", rescue=False)
     with pytest.raises(CheckpointError, match="no longer at its start"):

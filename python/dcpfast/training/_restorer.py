@@ -62,8 +62,8 @@ class Restorer:
         if id(entry) in self._refilled or not all(map(self._claim, own)):
             return False
         self._refilled[id(entry)] = entry
-        with torch.inference_mode(entry.is_inference()), torch.no_grad():
-            for target, source in zip(own, compat.local_tensors(saved), strict=True):
+        for target, source in zip(own, _local_arrays(saved), strict=True):
+            with torch.inference_mode(target.is_inference()):
                 target.copy_(source)
         return True
 

@@ -119,12 +119,20 @@ class Checkpointer:
         self.wait()
         if self._guard is not None:
             self._guard.rescue.mark = None
+        has_trained = self._step > 0 or self._left_mid_step or self._has_updated_since_step()
         # A load that fails can leave anything in the weights.
         self._must_resume = True
         options = loading.Options(strict, weights_only, on_world_change)
-        self._step, self.report = self._load_newest(options)
-        if self._left_mid_step or self._has_unused_gradients:
-            # They would be added to those of the first step.
+        step, report = self._load_newest(options)
+        if has_trained and report is None:
+            raise CheckpointError(
+                f"{self._root} has no checkpoint, and this run is no longer at its start. To start "
+                "again, build the model, the optimizer and the Checkpointer again",
+                str(self._root),
+            )
+        self._step, self.report = step, report
+        if has_trained:
+            # Gradients that were left would be added to those of the next step.
             for optimizer in _optimizers.given(self._run.optimizer):
                 optimizer.zero_grad()
         self._must_resume = self._left_mid_step = self._has_unused_gradients = False
@@ -152,12 +160,6 @@ class Checkpointer:
         if damage is not None:
             message = f"{self._root}: none of its checkpoints loads. To start again, move them away"
             raise type(damage)("\n  ".join([message, *skipped]), str(self._root))
-        if self._step or self._left_mid_step:
-            raise CheckpointError(
-                f"{self._root} has no checkpoint, and this run is no longer at its start. To start "
-                "again, build the model, the optimizer and the Checkpointer again",
-                str(self._root),
-            )
         return 0, None
 
     def step(self) -> None:
