@@ -1,5 +1,6 @@
 """The example that is killed at random moments, under the real torchrun."""
 
+import logging
 import multiprocessing
 import os
 import re
@@ -20,6 +21,7 @@ def torchrun(folder, wrapper, crashes):
     def launch():
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
         sys.stdout = sys.stderr = log.open("a", buffering=1)
+        logging.basicConfig(force=True)
         options = f"--standalone --local-addr 127.0.0.1 --nproc-per-node 2 --max-restarts {crashes}"
         script = [str(EXAMPLE), str(folder), "--steps=50", f"--crashes={crashes}"]
         script.append(f"--wrapper={wrapper}")
@@ -35,14 +37,13 @@ def torchrun(folder, wrapper, crashes):
 
 
 @pytest.mark.parametrize("wrapper", ["fsdp2", "fsdp1", "ddp"])
-def test_a_run_that_keeps_dying_ends_on_the_same_weights(tmp_path, capfd, wrapper):
+def test_a_run_that_keeps_dying_ends_on_the_same_weights(tmp_path, wrapper):
     if wrapper == "fsdp2" and OLD_FSDP2:
         pytest.skip("this torch cannot train under FSDP2 on the CPU")
     calm, rough = torchrun(tmp_path / "calm", wrapper, 0), torchrun(tmp_path / "rough", wrapper, 3)
     (digest,) = re.findall(r"final weights: \w+", calm)
     assert digest in rough
-    # Older versions of torchrun report to the original stderr.
-    assert "out of memory in backward" in rough + capfd.readouterr().err
+    assert "after MemoryError" in rough
     starts = [int(step) for step in re.findall(r"starting at step (\d+)", rough)]
     assert len(starts) == 4
     # The exception and the SIGTERM lose no completed step. The SIGKILL may.
