@@ -74,14 +74,15 @@ $(UV):
 	$(PYTHON) -m venv .tools
 	.tools/bin/pip install --quiet uv
 
+# Where Python may not write bytecode, each test that starts a process would compile torch again.
 $(VENV)/.installed: pyproject.toml | $(UV)
 	$(UV) venv --quiet --allow-existing --python $(PYTHON) $(VENV)
-	$(UV) pip install --quiet --python $(VENV) -r pyproject.toml --group dev
+	$(UV) pip install --quiet --compile-bytecode --python $(VENV) -r pyproject.toml --group dev
 	touch $@
 
 .venv-oldest/.installed: pyproject.toml | $(UV)
 	$(UV) venv --quiet --clear --python $(OLDEST_PYTHON) .venv-oldest
-	$(UV) pip install --quiet --python .venv-oldest $(OLDEST_TORCH) --group test
+	$(UV) pip install --quiet --compile-bytecode --python .venv-oldest $(OLDEST_TORCH) --group test
 	touch $@
 
 $(COMMANDS): $(SOURCES)
