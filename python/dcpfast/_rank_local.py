@@ -1,25 +1,10 @@
 """Names a save with `use_collectives=False`, so that parts of two saves are never taken for one."""
 
-import contextlib
-import contextvars
 import uuid
-from collections.abc import Iterator
 
 import torch.distributed as dist
 
 from . import _compat
-
-_given: contextvars.ContextVar[str | None] = contextvars.ContextVar("save_id", default=None)
-
-
-@contextlib.contextmanager
-def named(name: str | None) -> Iterator[None]:
-    """For a save whose ranks have agreed on a name already, and may have lost each other."""
-    token = _given.set(name)
-    try:
-        yield
-    finally:
-        _given.reset(token)
 
 
 def save_id(caller: _compat.Caller) -> str:
@@ -28,8 +13,6 @@ def save_id(caller: _compat.Caller) -> str:
     It takes one small broadcast, on the group on which DCP ends such a save with a barrier. The
     job's store would not do: it outlives a restart, after which old parts would pass for new.
     """
-    if (given := _given.get()) is not None:
-        return given
     names = [str(uuid.uuid4())]
     if caller.world_size > 1:
         first = dist.get_global_rank(caller.group, 0) if caller.group else 0

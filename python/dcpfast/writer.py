@@ -134,7 +134,8 @@ class FastWriter(StorageWriter, AsyncStager):
         caller = _compat.dcp_caller() or _compat.Caller(rank or 0, world_size, None)
         path = self.path.absolute()
         if alone:
-            self.save_id = _rank_local.save_id(caller)
+            # Ranks that may have lost each other bring a name that they agreed on before.
+            self.save_id = kwargs.get("save_id") or _rank_local.save_id(caller)
         destination = _native.Destination(
             path,
             _options.settings(self.thread_count, self.direct_io),

@@ -8,7 +8,7 @@ environment() {
     local venv=.venv-$1 list=tests/integrations/$1.txt
     if [ ! "$venv/.installed" -nt "$list" ]; then
         .tools/bin/uv venv --quiet --allow-existing --python .venv/bin/python "$venv"
-        .tools/bin/uv pip install --quiet --python "$venv" -r "$list" --group test
+        .tools/bin/uv pip install --quiet --compile-bytecode --python "$venv" -r "$list" --group test
         touch "$venv/.installed"
     fi
 }

@@ -10,7 +10,6 @@ import torch
 from torch.distributed.checkpoint.planner import SavePlan
 from torch.distributed.checkpoint.storage import WriteResult
 
-from .. import _rank_local
 from .._options import PathLike
 from ..writer import FastWriter
 from . import _agreement, _planners
@@ -58,8 +57,9 @@ class _Save:
         rank, size, is_alone = self._ranks.rank, self._ranks.size, self._alone_as is not None
         contents = Contents(snapshot, agreement, rank, size)
         self._writer = FastWriter(path)
-        with _rank_local.named(self._alone_as):
-            self._writer.set_up_storage_writer(rank == 0, rank=rank, use_collectives=not is_alone)
+        self._writer.set_up_storage_writer(
+            rank == 0, rank=rank, use_collectives=not is_alone, save_id=self._alone_as
+        )
         self._planner = _planners.SavePlanner(contents.paths, self._ranks.group)
         self._planner.set_up_planner(contents.values, is_coordinator=is_alone or rank == 0)
         return self._writer.prepare_local_plan(self._planner.create_local_plan())
