@@ -3,9 +3,9 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use dcpfast_core::VERSION;
 use dcpfast_core::engine::{self, CommitOptions, Context};
-use dcpfast_core::format::{Manifest, Origin, metadata};
-use dcpfast_core::{Error, VERSION};
+use dcpfast_core::format::Origin;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 
@@ -68,7 +68,7 @@ impl Destination {
         let mut plan = manifest_of(entries)?;
         plan.attributes = attributes;
         detached(py, || {
-            let reports = self.unpack(&reports)?;
+            let reports = packed(&reports);
             let mut committed =
                 engine::commit(&self.context, &self.directory, plan, &reports, &self.options)?;
             committed.attributes = Vec::new();
@@ -78,17 +78,12 @@ impl Destination {
 
     fn discard(&self, py: Python<'_>, reports: Vec<PyBackedBytes>) -> PyResult<()> {
         detached(py, || {
-            engine::discard(&self.context, &self.directory, &self.unpack(&reports)?);
+            engine::discard(&self.context, &self.directory, &packed(&reports));
             Ok(())
         })
     }
 }
 
-impl Destination {
-    fn unpack(&self, reports: &[PyBackedBytes]) -> dcpfast_core::Result<Vec<Manifest>> {
-        let unpack = |report: &PyBackedBytes| {
-            metadata::unpack(report).map_err(|cause| Error::invalid(&self.directory, cause))
-        };
-        self.context.map(reports, unpack)
-    }
+fn packed(reports: &[PyBackedBytes]) -> Vec<&[u8]> {
+    reports.iter().map(|report| &**report).collect()
 }

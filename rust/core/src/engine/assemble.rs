@@ -1,20 +1,45 @@
 //! Joins what was planned with what the ranks report that they wrote.
 
+use std::borrow::Borrow;
 use std::path::Path;
 
 use super::checkpoint::check_coverage;
-use crate::format::{Body, Entry, Manifest};
+use crate::format::{Body, Entry, Manifest, Parsed, metadata};
 use crate::{Error, Result};
 
 const FIX_THE_PLAN: &str = "Nothing was committed. Check that every rank saves its shards, \
     and that the planner hands out what it planned";
 
+/// What one rank wrote: a manifest, or one that is still packed.
+pub trait Report {
+    fn open(&self) -> Parsed<impl Borrow<Manifest>>;
+}
+
+impl Report for Manifest {
+    fn open(&self) -> Parsed<impl Borrow<Manifest>> {
+        Ok(self)
+    }
+}
+
+/// A thousand unpacked reports would take more memory than the checkpoint's own manifest.
+impl Report for &[u8] {
+    fn open(&self) -> Parsed<impl Borrow<Manifest>> {
+        metadata::unpack(self)
+    }
+}
+
 /// Fills in where each planned row is stored, and refuses a save that leaves any out.
-pub(super) fn assemble(plan: &mut Manifest, reports: &[Manifest], directory: &Path) -> Result<()> {
+pub(super) fn assemble(
+    plan: &mut Manifest,
+    reports: &[impl Report],
+    directory: &Path,
+) -> Result<()> {
     let mut retyped = vec![false; plan.entries().len()];
     // Planners list chunks in the order of the ranks, so each is likely to follow the last.
     let mut placed_so_far = vec![0; plan.entries().len()];
     for report in reports {
+        let report = report.open().map_err(|cause| Error::invalid(directory, cause))?;
+        let report: &Manifest = report.borrow();
         let first_file = plan.add_files_of(report);
         let mut expected = 0;
         for written in report.entries() {

@@ -5,7 +5,7 @@ use std::io::{self, IoSlice};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use super::assemble::assemble;
+use super::assemble::{Report, assemble};
 use super::checkpoint::read_part;
 use super::context::POLL;
 use super::removal::{discard, obsolete_files, remove_files};
@@ -90,7 +90,7 @@ pub fn commit(
     context: &Context,
     directory: &Path,
     mut plan: Manifest,
-    reports: &[Manifest],
+    reports: &[impl Report],
     options: &CommitOptions,
 ) -> Result<Manifest> {
     plan.origin = Some(options.origin.clone());
@@ -175,7 +175,7 @@ struct Commit<'a> {
 
 impl Commit<'_> {
     /// Everything before the rename. Returns the files to remove after it.
-    fn prepare(&self, plan: &mut Manifest, reports: &[Manifest]) -> Result<Vec<String>> {
+    fn prepare(&self, plan: &mut Manifest, reports: &[impl Report]) -> Result<Vec<String>> {
         let Self { context, directory, options, .. } = *self;
         assemble(plan, reports, directory)?;
         context.storage.create_directory(directory).during("create it", directory)?;

@@ -15,6 +15,7 @@ mod stock_names;
 mod tests;
 mod write;
 
+pub use assemble::Report;
 pub use checkpoint::Checkpoint;
 pub(crate) use checkpoint::read_part;
 pub use commit::{CommitOptions, check_destination, commit};

@@ -1,5 +1,7 @@
 //! Our index: a whole [`Manifest`] as columns, each a 64-bit byte length and little-endian items.
 
+use std::ops::Range;
+
 use crate::format::cursor::Cursor;
 use crate::format::{
     Body, FileInfo, Manifest, MemoryFormat, Origin, Parsed, Properties, Record, TensorInfo,
@@ -155,6 +157,25 @@ pub fn decode(bytes: &[u8]) -> Parsed<Manifest> {
         return Err(malformed!("the columns of its index differ in length"));
     }
     Ok(manifest)
+}
+
+/// Reads only the first columns of the index at `place`.
+pub(super) fn file_names(
+    mut place: Range<u64>,
+    read: impl Fn(u64, u64) -> Option<Vec<u8>>,
+) -> Option<Vec<String>> {
+    let mut take = |len: u64| {
+        let end = place.start.checked_add(len).filter(|&end| end <= place.end)?;
+        read(std::mem::replace(&mut place.start, end), len)
+    };
+    let next = |_| take(8).and_then(|len| take(Cursor::new(&len).u64().ok()?));
+    let bytes: Vec<_> = (0..Column::FileSizes as usize).map(next).collect::<Option<_>>()?;
+    let mut columns = Columns(bytes.iter().map(|column| Cursor::new(column)).collect());
+    let mut names = Vec::new();
+    while columns.has_more(Column::FileNames) {
+        names.push(columns.string(Column::FileNames).ok().filter(|name| !name.is_empty())?);
+    }
+    Some(names)
 }
 
 fn decode_entry(columns: &mut Columns, manifest: &mut Manifest) -> Parsed<()> {

@@ -61,14 +61,35 @@ pub fn decode(bytes: &[u8]) -> Parsed<Manifest> {
     Ok(manifest)
 }
 
+/// The data files of one of ours, which has `len` bytes, from a few calls of `read(offset, len)`.
+/// Nothing is verified. `None` for any other file.
+pub fn file_names(len: u64, read: impl Fn(u64, u64) -> Option<Vec<u8>>) -> Option<Vec<String>> {
+    check_len(len).ok()?;
+    let end = len.checked_sub(FOOTER_LEN as u64)?;
+    let footer = Footer::parse(&read(end, FOOTER_LEN as u64)?)?;
+    let start = end.checked_sub(footer.index_len).filter(|_| footer.version == FORMAT_VERSION)?;
+    index::file_names(start..end, read)
+}
+
+struct Footer {
+    index_len: u64,
+    version: u32,
+    crc: u32,
+}
+
+impl Footer {
+    fn parse(bytes: &[u8]) -> Option<Self> {
+        let mut footer = Cursor::new(bytes);
+        let (index_len, version) = (footer.u64().ok()?, footer.u32().ok()?);
+        footer.array().ok().filter(|&magic| magic == MAGIC)?;
+        Some(Self { index_len, version, crc: footer.u32().ok()? })
+    }
+}
+
 fn find_index(bytes: &[u8]) -> Parsed<Option<&[u8]>> {
     let Some((body, footer)) = bytes.split_last_chunk::<FOOTER_LEN>() else { return Ok(None) };
-    let mut footer = Cursor::new(footer);
-    let (index_len, version) = (footer.u64()?, footer.u32()?);
-    if footer.array()? != MAGIC {
-        return Ok(None);
-    }
-    if footer.u32()? != checksum::crc(&bytes[..bytes.len() - 4]) {
+    let Some(Footer { index_len, version, crc }) = Footer::parse(footer) else { return Ok(None) };
+    if crc != checksum::crc(&bytes[..bytes.len() - 4]) {
         return Err(malformed!("it fails its checksum"));
     }
     if version != FORMAT_VERSION {

@@ -70,6 +70,22 @@ fn every_cut_is_malformed_but_the_one_that_leaves_the_pickle() {
 }
 
 #[test]
+fn file_names_come_from_the_head_of_the_index_and_no_damage_reads_past_the_file() {
+    let names = |bytes: &[u8]| {
+        file_names(bytes.len() as u64, |at, len| Some(bytes[at as usize..][..len as usize].into()))
+    };
+    let good = encode(&sample()).unwrap();
+    let expected: Vec<_> = sample().files().iter().map(|file| file.name.clone()).collect();
+    assert_eq!(names(&good).as_ref(), Some(&expected));
+    assert_eq!(names(&stock_write::write(&sample()).unwrap()), None);
+    for bit in 0..8 * good.len() {
+        let mut bytes = good.clone();
+        bytes[bit / 8] ^= 1 << (bit % 8);
+        assert!(names(&bytes).is_none_or(|found| found.len() == expected.len()), "bit {bit}");
+    }
+}
+
+#[test]
 fn a_later_format_asks_for_an_upgrade() {
     let mut bytes = encode(&sample()).unwrap();
     let version_at = bytes.len() - 16;
