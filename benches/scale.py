@@ -126,12 +126,13 @@ def prepare_load(reader, planner, folder, ranks, tensors):
 
 
 def read_metadata(folder, with_pickle):
-    kept = []
+    # Either takes less than this.
+    kept, memory = [], 12 * (folder / ".metadata").stat().st_size
     if not with_pickle:
-        return measure(lambda: kept.append(FastReader(folder).read_metadata()))
+        return measure(lambda: kept.append(FastReader(folder).read_metadata()), memory)
     gc.disable()
     with open(folder / ".metadata", "rb") as stream:
-        return measure(lambda: kept.append(pickle.load(stream)))
+        return measure(lambda: kept.append(pickle.load(stream)), memory)
 
 
 def measurements(side, folder, size, saves):

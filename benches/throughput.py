@@ -64,7 +64,8 @@ def compete(root, medium, workload, world_size, options):
     corners = [local(tensor)[-1] for tensor in state.values()]
     expected = [corner.clone() for corner in corners]
     entrants = lineup(state, medium == "disk", world_size)
-    entrants = {n: e for n, e in entrants.items() if n.startswith(("raw", *options.only))}
+    if options.only:
+        entrants = {n: e for n, e in entrants.items() if n.startswith("raw") or n in options.only}
     costs = {name: ([], []) for name in entrants}
     folder, order = root / "checkpoint", random.Random(0)
     for _ in range(options.rounds + 1):
@@ -127,7 +128,7 @@ def main():
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--media", nargs="+", choices=["disk", "tmpfs"], default=["disk", "tmpfs"])
     parser.add_argument("--ranks", nargs="+", type=int, default=[1, 2])
-    parser.add_argument("--only", nargs="+", default=[""], help="contenders, besides raw I/O")
+    parser.add_argument("--only", nargs="+", help="contenders by name, besides raw I/O")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--scale", type=float, default=1, help="times the usual size")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
