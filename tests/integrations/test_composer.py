@@ -1,17 +1,22 @@
 """Composer's Trainer under FSDP1, with local folders and with its local object store."""
 
 import errno
+import itertools
+import multiprocessing
 import os
 import shutil
+import sys
 
 import composer
 import dcpfast
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from composer.utils import LibcloudObjectStore, checkpoint
 from dcpfast import FastWriter
-from support.checkpoints import assert_same, damage, listing
+from dcpfast.integrations._composer import ComposerReader, ComposerWriter
+from support.checkpoints import assert_same, damage, listing, loaded_like
 from support.frameworks import (
     LAST,
     SAVED_AT,
@@ -212,3 +217,27 @@ def test_the_patch_raises_if_the_validating_reader_has_gone(monkeypatch):
     monkeypatch.delattr(checkpoint, "FileSystemReaderWithValidation")
     with pytest.raises(dcpfast.NotSupported, match="FileSystemReaderWithValidation does not exist"):
         dcpfast.patch()
+
+
+def test_an_overwrite_that_stops_at_any_change_of_names_leaves_the_old_or_the_new(tmp_path):
+    def save_dying(path, fatal):
+        def count(event, _):
+            changes = ("os.link", "os.remove", "os.mkdir", "os.rmdir")
+            if event in changes and next(calls) == fatal:
+                os._exit(1)
+
+        calls = itertools.count()
+        sys.addaudithook(count)
+        dcp.save(new, storage_writer=ComposerWriter(path, stock_file_names=True))
+
+    old, new, outcomes = {"w": torch.zeros(9)}, {"w": torch.ones(9)}, []
+    for fatal in itertools.count():
+        path = tmp_path / str(fatal)
+        dcp.save(old, storage_writer=ComposerWriter(path, stock_file_names=True))
+        saver = multiprocessing.get_context("fork").Process(target=save_dying, args=(path, fatal))
+        saver.start(), saver.join()
+        outcomes.append(loaded_like(old, path, ComposerReader)["w"].tolist())
+        if saver.exitcode == 0:
+            break
+    assert [values for values, _ in itertools.groupby(outcomes)] == [[0.0] * 9, [1.0] * 9]
+    assert len(outcomes) > 8

@@ -122,7 +122,7 @@ def test_a_power_cut_after_any_operation(tmp_path):
 
 
 def sync_nothing(patch):
-    patch.setattr(_catalog, "_sync", lambda directory: None)
+    patch.setattr(_catalog, "sync_directory", lambda directory: None)
 
 
 def delete_before_the_commit(patch, begin=_catalog.begin_save):

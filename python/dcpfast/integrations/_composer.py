@@ -13,13 +13,14 @@ from torch.distributed.checkpoint.planner import LoadPlan, SavePlan
 from torch.distributed.checkpoint.storage import WriteResult
 
 from .._compat import patching as points
+from .._directories import sync_directory
 from ..stats import logger
 from ._routed import RoutedReader, RoutedWriter
 
 _MODULE, _VALIDATING = "composer.utils.checkpoint", "FileSystemReaderWithValidation"
 _METADATA = ".metadata"
 # Inside a checkpoint's directory: the checkpoint that a save is replacing.
-_REPLACED = "replaced"
+_REPLACED = "dcpfast-replaced"
 
 
 def check() -> None:
@@ -91,10 +92,10 @@ def _put_aside(directory: Path) -> None:
         logger.warning("%s: the checkpoint cannot be put aside: %s", directory, error)
         _remove_replaced(directory)
         return
-    _sync(aside)
-    _sync(directory)
+    sync_directory(aside)
+    sync_directory(directory)
     (directory / names.pop()).unlink()
-    _sync(directory)
+    sync_directory(directory)
     for name in names:
         (directory / name).unlink()
 
@@ -105,11 +106,3 @@ def _remove_replaced(directory: Path) -> None:
         for file in [aside / _METADATA, *aside.glob("*.distcp")]:
             file.unlink(missing_ok=True)
         aside.rmdir()
-
-
-def _sync(directory: Path) -> None:
-    descriptor = os.open(directory, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -6,7 +6,6 @@ never lead to a fresh start. So it holds a marker for as long as it has files an
 """
 
 import contextlib
-import errno
 import os
 import re
 from collections.abc import Iterable
@@ -14,6 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .. import _names
+from .._directories import sync_directory
 from ..errors import CheckpointError, IncompleteCheckpoint
 from ..reader import FastReader
 
@@ -23,7 +23,6 @@ _DIRECTORY = re.compile(r"step-(\d{6,})|rescue-(\d{6,})-([0-9a-f]{8})")
 _PART = re.compile(r"__\d+\.metadata")
 _REFUSAL = re.compile(r"__(\d+)\.refused")
 _WRITERS_FILE = re.compile(r"__\d+_\d+\.[0-9a-f]{16}\.distcp|\.metadata\.[0-9a-f]{16}\.tmp")
-_CANNOT_SYNC = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP)
 
 
 class Entry(NamedTuple):
@@ -105,7 +104,7 @@ def _first_refusal(path: Path) -> str | None:
 def begin_save(path: Path) -> None:
     path.mkdir(parents=True, exist_ok=True)
     (path / _MARKER).touch()
-    _sync(path)
+    sync_directory(path)
 
 
 def end_save(path: Path) -> None:
@@ -118,11 +117,11 @@ def delete(path: Path) -> None:
     with contextlib.suppress(FileNotFoundError):
         os.rename(path / _METADATA, path / _MARKER)
     _unlink(path, _matching(path, _PART))
-    _sync(path)
+    sync_directory(path)
     _unlink(path, _matching(path, _WRITERS_FILE, _REFUSAL))
     # Beside someone else's files, the marker stays to say that no checkpoint was lost.
     if set(os.listdir(path)) <= {_MARKER}:
-        _sync(path)
+        sync_directory(path)
         _unlink(path, [_MARKER])
         path.rmdir()
 
@@ -134,14 +133,3 @@ def _matching(path: Path, *patterns: re.Pattern[str]) -> list[str]:
 def _unlink(path: Path, names: Iterable[str]) -> None:
     for name in names:
         (path / name).unlink(missing_ok=True)
-
-
-def _sync(directory: Path) -> None:
-    descriptor = os.open(directory, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno not in _CANNOT_SYNC:
-            raise
-    finally:
-        os.close(descriptor)
