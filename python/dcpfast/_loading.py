@@ -14,6 +14,7 @@ from torch.distributed.checkpoint.planner import LoadItemType, LoadPlanner, Read
 from . import _native, _ring, _tensors
 from ._casts import is_lossy
 from ._devices import Copies
+from ._garbage import collector_paused
 from ._layouts import check_layouts
 from ._lending import inherits, lent_tensors
 from .errors import CheckpointError, NotSupported
@@ -27,6 +28,9 @@ class Source(NamedTuple):
     row: int
     dtype: str | None
     length: int
+
+
+_Direct = tuple[ReadItem, Source, torch.Tensor]
 
 
 @dataclasses.dataclass
@@ -62,6 +66,19 @@ class Loading:
 
     def read(self, items: Iterable[tuple[ReadItem, Source]]) -> None:
         check_layouts(self._planner)
+        values, direct, staged = self._sort(items)
+        self._read_values(values)
+        self._read_direct(direct)
+        try:
+            self._read_staged(staged)
+        finally:
+            self._copies.fence()()
+            self._ring.drain()
+
+    @collector_paused()
+    def _sort(
+        self, items: Iterable[tuple[ReadItem, Source]]
+    ) -> tuple[list[tuple[ReadItem, Source]], list[_Direct], list[_Staged]]:
         lent = lent_tensors(self._planner)
         values, direct, staged = [], [], []
         # Staged items are filled last, so a later key that shares memory with one must be too.
@@ -78,13 +95,7 @@ class Loading:
                 else:
                     staged.append(_Staged(item, source, target))
                     staged_memory.add(target.data_ptr() if _tensors.is_array(target) else 0)
-        self._read_values(values)
-        self._read_direct(direct)
-        try:
-            self._read_staged(staged)
-        finally:
-            self._copies.fence()()
-            self._ring.drain()
+        return values, direct, staged
 
     def _resolve(self, item: ReadItem, shard: torch.Tensor | None = None) -> torch.Tensor:
         if shard is None or shard.shape != item.lengths:
@@ -115,8 +126,9 @@ class Loading:
                     problem = f"its record cannot be decoded ({error!r})"
                     raise self._core.damage(source.row, problem) from None
 
-    def _read_direct(self, direct: list[tuple[ReadItem, Source, torch.Tensor]]) -> None:
-        requests = [_request(s.row, item.storage_offsets, target) for item, s, target in direct]
+    def _read_direct(self, direct: list[_Direct]) -> None:
+        with collector_paused():
+            requests = [_request(s.row, item.storage_offsets, to) for item, s, to in direct]
         foreign = set(self._core.read(requests))
         for item, source, target in direct:
             if source.row in foreign:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from torch.distributed.checkpoint.storage import WriteResult
 
 from . import _native
+from ._garbage import collector_paused
 from ._lazy import LazyList, stored_items
 from .errors import CheckpointError, IncompleteCheckpoint
 
@@ -25,6 +26,7 @@ class Results(LazyList):
         results.report = report
         return results
 
+    @collector_paused()
     def unpack(self) -> list[Any]:
         # No class of ours is in them, so a stock coordinator would still commit a sound checkpoint.
         report, results = tuple(self.report), []
