@@ -148,14 +148,12 @@ class Loading:
                 self._deliver(slot, batch)
                 self._deliver_foreign(staged)
                 continue
-            done = 0
             for offsets, sizes in _tensors.pieces(lengths, _ring.piece_limit(dtype)):
-                while slot is None or (room := slot.take(dtype, sizes, done)) is None:
+                while slot is None or (room := slot.take(dtype, sizes)) is None:
                     self._deliver(slot, batch)
                     slot = self._ring.next_slot()
                 batch.append(_Piece(staged, offsets, room))
-                done += room.nbytes
-            self.bytes += done
+                self.bytes += room.nbytes
         self._deliver(slot, batch)
 
     def _deliver(self, slot: _ring.Slot | None, batch: list[_Piece]) -> None:

@@ -11,15 +11,12 @@ from ._tensors import Dims
 
 SLOTS = 4
 SLOT_BYTES = 32 << 20
-_PAGE = 4096
-# The core puts a large payload this far into a page of its file.
-_PAYLOAD_SKEW = 64
-_LARGE = 256 << 10
+_CACHE_LINE = 64
 
 
 def piece_limit(dtype: torch.dtype) -> int:
-    """The most elements that fit an empty slot, wherever in a page they have to start."""
-    return (SLOT_BYTES - _PAGE) // dtype.itemsize
+    """The most elements that fit an empty slot."""
+    return SLOT_BYTES // dtype.itemsize
 
 
 class Slot:
@@ -34,14 +31,10 @@ class Slot:
         self.release()
         self._used = 0
 
-    def take(self, dtype: torch.dtype, shape: Dims, payload_offset: int) -> torch.Tensor | None:
-        """Room for a piece, placed so that direct I/O can use it; None if the slot is too full."""
+    def take(self, dtype: torch.dtype, shape: Dims) -> torch.Tensor | None:
+        """Room for a piece; None if the slot is too full."""
         size = math.prod(shape) * dtype.itemsize
-        address = self._buffer.data_ptr() + self._used
-        gap = (
-            (_PAYLOAD_SKEW + payload_offset - address) % _PAGE if size >= _LARGE else -address % 64
-        )
-        start = self._used + gap
+        start = self._used + -self._used % _CACHE_LINE
         if start + size > SLOT_BYTES:
             return None
         self._used = start + size

@@ -112,18 +112,15 @@ class Saving:
             self._add_copy(key, header, tensor)
 
     def _add_copy(self, key: str, header: object, tensor: torch.Tensor) -> None:
-        done = 0
+        start: tuple[str | None, object] = key, header
         for offsets, sizes in _tensors.pieces(tensor.shape, _ring.piece_limit(tensor.dtype)):
-            while (
-                self._slot is None or (room := self._slot.take(tensor.dtype, sizes, done)) is None
-            ):
+            while self._slot is None or (room := self._slot.take(tensor.dtype, sizes)) is None:
                 if self._slot is not None:
                     self._send()
                 self._slot = self._ring.next_slot()
             self._copies.start(room, _tensors.narrow(tensor, offsets, sizes))
-            start = (None, None) if done else (key, header)
             self._steps.append((*start, room, (room.data_ptr(), room.nbytes)))
-            done += room.nbytes
+            start = None, None
 
     def _add_serialized(self, key: str, header: object, stream: io.BytesIO) -> None:
         record = stream.getvalue()

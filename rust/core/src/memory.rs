@@ -16,13 +16,10 @@ use crate::geometry::{
 pub const PAGE: u64 = 4096;
 const HUGE_PAGE: usize = 2 << 20;
 
-/// The whole pages within a range; possibly none.
-pub(crate) fn whole_pages(range: Range<u64>) -> Range<u64> {
-    let start = range.start.next_multiple_of(PAGE);
-    start..(range.end / PAGE * PAGE).max(start)
-}
-
 /// A page-aligned buffer that is mapped on first use, and costs memory only where it is touched.
+///
+/// All direct I/O goes through one, at the price of a copy. Its huge pages make one device request
+/// of what, from a tensor's own scattered pages, would be several of hundreds of segments each.
 #[derive(Default)]
 pub struct Scratch(Option<MmapMut>);
 
@@ -31,7 +28,6 @@ impl Scratch {
         let map = match self.0.take().filter(|map| map.len() >= len) {
             Some(map) => map,
             None => {
-                // Huge pages make one device request of what would be hundreds of segments.
                 let map = MmapMut::map_anon(len.max(1).next_multiple_of(HUGE_PAGE))?;
                 #[cfg(target_os = "linux")]
                 let _ = map.advise(memmap2::Advice::HugePage);

@@ -4,14 +4,9 @@ use std::ops::Range;
 
 use super::pickle::opcode::*;
 use super::pickle::{self, Graph, Pickler, Value, View};
-use super::zip::{Alignment, Archive, Builder, Excerpt};
-use super::{DType, Parsed, checksum, malformed};
+use super::zip::{Archive, Builder, Excerpt};
+use super::{DType, Parsed, malformed};
 use crate::geometry::{Dims, reach, row_major_strides, volume};
-
-/// torch puts a large CPU tensor 64 bytes into a page. With its payload placed likewise in the
-/// file, direct I/O can use the tensor's own memory.
-pub const LARGE_PAYLOAD: Alignment = Alignment { modulus: 4096, remainder: 64 };
-const SMALL_PAYLOAD: Alignment = Alignment { modulus: 64, remainder: 0 };
 
 /// What surrounds the row-major bytes of a chunk to make a record.
 pub struct Frame {
@@ -23,7 +18,6 @@ impl Frame {
     /// For a record that starts at `origin` in its file. The shape's volume must be in range.
     pub fn new(dtype: &DType, shape: &[u64], origin: u64) -> Self {
         let len = volume(shape).unwrap_or(0) * dtype.size;
-        let alignment = if len >= checksum::BLOCK { LARGE_PAYLOAD } else { SMALL_PAYLOAD };
         let mut zip = Builder::new(origin);
         let mut out = Pickler::new(2);
         pickle_tensor(&mut out, dtype, shape, "0");
@@ -31,7 +25,7 @@ impl Frame {
             zip.entry("archive/data.pkl", &out.finish()),
             zip.entry("archive/byteorder", b"little"),
             zip.entry("archive/version", b"3\n"),
-            zip.open("archive/data/0", len, alignment),
+            zip.open("archive/data/0", len),
         ];
         Self { head: head.concat(), zip }
     }
@@ -191,6 +185,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+    use crate::format::checksum;
     use crate::format::zip::{Verdict, check_whole};
 
     fn record(dtype: &DType, shape: &[u64], payload: &[u8]) -> Vec<u8> {
@@ -211,10 +206,10 @@ mod tests {
     }
 
     #[test]
-    fn a_large_payload_starts_64_bytes_into_a_page() {
-        for origin in 0..4200 {
+    fn a_payload_starts_at_a_multiple_of_64_in_its_file() {
+        for origin in 0..200 {
             let frame = Frame::new(DType::named("uint8").unwrap(), &[checksum::BLOCK], origin);
-            assert_eq!((origin + frame.head().len() as u64) % 4096, 64);
+            assert_eq!((origin + frame.head().len() as u64) % 64, 0);
         }
     }
 

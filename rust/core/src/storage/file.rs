@@ -134,12 +134,9 @@ impl DataFile {
 
     /// `None` means: try again.
     fn settle(&self, outcome: io::Result<usize>, mode: IoMode) -> io::Result<Option<usize>> {
-        // EFAULT: the kernel cannot pin this memory, as with some drivers' host buffers.
-        let refuses =
-            |e: &io::Error| is_unsupported(e) || Errno::from_io_error(e) == Some(Errno::FAULT);
         match outcome {
             Err(error) if error.kind() == io::ErrorKind::Interrupted => Ok(None),
-            Err(error) if mode == IoMode::Direct && refuses(&error) => {
+            Err(error) if mode == IoMode::Direct && is_unsupported(&error) => {
                 self.use_direct.store(false, Relaxed);
                 Ok(None)
             }

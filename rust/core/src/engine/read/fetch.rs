@@ -20,7 +20,7 @@ use crate::engine::{Checkpoint, Context};
 use crate::error::IoContext;
 use crate::format::zip::Excerpt;
 use crate::format::{Body, checksum};
-use crate::memory::{PAGE, Scratch, whole_pages};
+use crate::memory::{PAGE, Scratch};
 use crate::storage::{Access, DataFile, Storage};
 
 /// Below this, copying costs less than one more buffer in the request.
@@ -47,7 +47,7 @@ pub(super) struct Worker {
     pub bytes_read: u64,
 }
 
-/// The part of a task that is read straight into its target.
+/// The part of a task that a buffered read puts straight into its target.
 struct InPlace<'a> {
     /// Within the file.
     start: u64,
@@ -116,7 +116,8 @@ impl Worker {
         let (start, end) = (first.range.start / unit * unit, last.range.end);
         let scratch = self.scratch.get((end.next_multiple_of(unit) - start) as usize);
         let scratch = scratch.during("get a buffer", file.path())?;
-        let mut in_place: Vec<_> = tasks.iter().map(|task| in_place(task, direct)).collect();
+        let in_place = tasks.iter().map(|task| if direct { None } else { in_place(task) });
+        let mut in_place: Vec<_> = in_place.collect();
         file.read_to(&mut scatter(scratch, start, &mut in_place), start, end).map_err(blame)?;
         self.bytes_read += end - start;
 
@@ -143,16 +144,12 @@ impl Worker {
     }
 }
 
-fn in_place<'a>(task: &Task<'a>, direct: bool) -> Option<InPlace<'a>> {
+fn in_place<'a>(task: &Task<'a>) -> Option<InPlace<'a>> {
     let Work::Blocks(payload @ Payload { signs: None, .. }) = task.work else { return None };
     let [Transfer { copy, target }] = &payload.transfers[..] else { return None };
     let run = copy.as_single_run()?;
     let run_start = payload.start + run.source;
-    let mut range = task.range.start.max(run_start)..task.range.end.min(run_start + run.len);
-    if direct {
-        let in_step = target.addresses().start.wrapping_sub(run_start).is_multiple_of(PAGE);
-        range = in_step.then(|| whole_pages(range))?;
-    }
+    let range = task.range.start.max(run_start)..task.range.end.min(run_start + run.len);
     let len = range.end.checked_sub(range.start).filter(|&len| len >= WORTH_READING_IN_PLACE)?;
     // SAFETY: these bytes of the run come from this task's range, so no other task has them, and
     // `deliver` copies only what lies before and after them.

@@ -70,33 +70,15 @@ fn a_box_outside_its_chunk_is_refused() {
     assert_eq!(read_part(&disk, u64::MAX, 2).unwrap_err().kind(), ErrorKind::Invalid);
 }
 
-/// Bytes that start `skew` into a page.
-struct Skewed(Vec<u8>, std::ops::Range<usize>);
-
-impl Skewed {
-    fn new(bytes: &[u8], skew: usize) -> Self {
-        let mut room = vec![0; bytes.len() + 4096];
-        let start = skew.wrapping_sub(room.as_ptr().addr()) % 4096;
-        room[start..start + bytes.len()].copy_from_slice(bytes);
-        Self(room, start..start + bytes.len())
-    }
-}
-
-impl AsRef<[u8]> for Skewed {
-    fn as_ref(&self) -> &[u8] {
-        &self.0[self.1.clone()]
-    }
-}
-
 proptest! {
     #![proptest_config(crate::seeded(48))]
 
-    /// Records in pieces of any size, at addresses that direct I/O can and cannot use.
+    /// Records in pieces of any size, read back to any address.
     #[test]
     fn any_pieces_make_valid_records_and_any_box_reads_back(
         shapes in prop::collection::vec((0..1500u64, prop_oneof![1..9u64, 500..2000u64]), 1..5),
         piece_len in prop_oneof![3000..9000usize, 100_000..3_000_000usize],
-        (skew, wait, direct) in (prop_oneof![Just(64usize), 0..4096usize], any::<bool>(), any::<bool>()),
+        (skew, wait, direct) in (0..4096usize, any::<bool>(), any::<bool>()),
         corners in any::<[u64; 4]>(),
         threads in prop_oneof![1..4usize, Just(64)],
     ) {
@@ -108,8 +90,8 @@ proptest! {
         for (n, &(rows, columns)) in shapes.iter().enumerate() {
             let (key, region) = (n.to_string(), Region { offsets: &[0, 0], sizes: &[rows, columns] });
             writer.begin(Item { key: &key, content: Content::Dense { dtype: uint8(), region } })?;
-            for (i, bytes) in pattern(n as u8, rows * columns).chunks(piece_len).enumerate() {
-                let piece = Arc::new(Skewed::new(bytes, skew + i * piece_len));
+            for bytes in pattern(n as u8, rows * columns).chunks(piece_len) {
+                let piece = Arc::new(bytes.to_vec());
                 writer.append(piece.clone())?;
                 writer.wait_until(|| !wait || Arc::strong_count(&piece) == 1)?;
             }

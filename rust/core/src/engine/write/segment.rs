@@ -8,11 +8,8 @@ use super::Piece;
 use super::tally::Tally;
 use crate::Result;
 use crate::error::IoContext;
-use crate::memory::{PAGE, Scratch, whole_pages};
+use crate::memory::{PAGE, Scratch};
 use crate::storage::DataFile;
-
-/// Below this, copying costs less than one more buffer in the request.
-const WORTH_BORROWING: u64 = 64 << 10;
 
 #[derive(Clone)]
 enum Source {
@@ -124,42 +121,18 @@ impl Segment {
     }
 
     pub fn write(&self, file: &DataFile, scratch: &mut Scratch) -> Result<()> {
-        let mut buffers = if file.is_direct() {
-            self.aligned(scratch.get(self.len as usize).during("get a buffer", file.path())?)
-        } else {
-            self.parts.iter().map(|part| IoSlice::new(part.bytes())).collect()
-        };
-        file.write_all(&mut buffers, self.offset)
-    }
-
-    /// The segment as page-aligned buffers. Pages that lie in memory as they do in the file are
-    /// borrowed, and the rest is copied to its own place in `scratch`.
-    fn aligned<'a>(&'a self, scratch: &'a mut [u8]) -> Vec<IoSlice<'a>> {
-        let mut borrowed = Vec::new();
+        let parts = self.parts.iter().map(Part::bytes);
+        if !file.is_direct() {
+            return file.write_all(&mut parts.map(IoSlice::new).collect::<Vec<_>>(), self.offset);
+        }
+        let scratch = scratch.get(self.len as usize).during("get a buffer", file.path())?;
         let mut at = 0;
-        for bytes in self.parts.iter().map(Part::bytes) {
-            let pages = whole_pages(at as u64..(at + bytes.len()) as u64);
-            let in_step = bytes.as_ptr().addr().wrapping_sub(at).is_multiple_of(PAGE as usize);
-            let place = &mut scratch[at..at + bytes.len()];
-            if in_step && pages.end - pages.start >= WORTH_BORROWING {
-                let (from, to) = (pages.start as usize - at, pages.end as usize - at);
-                place[..from].copy_from_slice(&bytes[..from]);
-                place[to..].copy_from_slice(&bytes[to..]);
-                borrowed.push((at + from, &bytes[from..to]));
-            } else {
-                place.copy_from_slice(bytes);
-            }
+        for bytes in parts {
+            scratch[at..][..bytes.len()].copy_from_slice(bytes);
             at += bytes.len();
         }
-        let mut buffers = Vec::with_capacity(2 * borrowed.len() + 2);
-        let mut done = 0;
-        for (start, pages) in borrowed {
-            buffers.extend([&scratch[done..start], pages]);
-            done = start + pages.len();
-        }
         // Only a file's last segment ends within a page, which then goes through the page cache.
-        let whole = scratch.len() - scratch.len() % PAGE as usize;
-        buffers.extend([&scratch[done..whole], &scratch[whole..]]);
-        buffers.into_iter().filter(|buffer| !buffer.is_empty()).map(IoSlice::new).collect()
+        let (pages, rest) = scratch.split_at((self.len / PAGE * PAGE) as usize);
+        file.write_all(&mut [pages, rest].map(IoSlice::new), self.offset)
     }
 }

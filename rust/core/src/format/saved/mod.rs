@@ -10,12 +10,11 @@ pub use flatten::{Flat, Leaf, flatten};
 pub use nest::{Stored, nest};
 
 use super::pickle::{self, Copier, Graph, Pickle, Pickler, Value};
-use super::zip::{Alignment, Archive, Builder, Excerpt};
+use super::zip::{Archive, Builder, Excerpt};
 use super::{Parsed, checksum, malformed, unsupported};
 
 /// What `torch.save` uses, and the only one that `weights_only=True` takes.
 const PROTOCOL: u8 = 2;
-const STORAGE: Alignment = Alignment { modulus: 64, remainder: 0 };
 
 /// Lays out a file front to back, with its pickle last. Each method returns the next bytes.
 pub struct Packer {
@@ -39,7 +38,7 @@ impl Packer {
     /// The caller writes `len` bytes next, and then closes the storage.
     pub fn open_storage(&mut self, len: u64) -> Vec<u8> {
         self.storages += 1;
-        self.zip.open(&format!("archive/data/{}", self.storages - 1), len, STORAGE)
+        self.zip.open(&format!("archive/data/{}", self.storages - 1), len)
     }
 
     pub fn close_storage(&mut self, crc: u32) -> Vec<u8> {

@@ -8,13 +8,8 @@ const HAS_DESCRIPTOR: u16 = 1 << 3;
 const PADDING_EXTRA: [u8; 2] = *b"FB";
 /// 1980-01-01, the earliest valid date, so that equal content gives equal bytes.
 const DATE: u16 = 0x21;
-
-/// Data starts at a position that is `remainder` modulo `modulus`.
-#[derive(Clone, Copy)]
-pub struct Alignment {
-    pub modulus: u64,
-    pub remainder: u64,
-}
+/// Of a large entry's data in its file, as torch aligns it.
+const ALIGNMENT: u64 = 64;
 
 #[derive(Clone)]
 struct Written {
@@ -59,16 +54,15 @@ impl Builder {
     }
 
     /// The header of an entry whose `len` bytes the caller writes next, and then [`Self::close`]s.
-    pub fn open(&mut self, name: &str, len: u64, alignment: Alignment) -> Vec<u8> {
+    pub fn open(&mut self, name: &str, len: u64) -> Vec<u8> {
         let entry = self.next(name, HAS_DESCRIPTOR, len, 0);
         let mut extra = Vec::new();
         if entry.is_large() {
             put!(extra, ZIP64_EXTRA, 16u16, 0u64, 0u64);
         }
         let unpadded = LOCAL_HEADER_LEN + (name.len() + extra.len() + 4) as u64;
-        let Alignment { modulus, remainder } = alignment;
-        let misplaced = (self.origin + self.position + unpadded) % modulus;
-        let padding = ((remainder + modulus - misplaced) % modulus) as u16;
+        let start = self.origin + self.position + unpadded;
+        let padding = (start.next_multiple_of(ALIGNMENT) - start) as u16;
         extra.extend_from_slice(&PADDING_EXTRA);
         put!(extra, padding);
         extra.resize(extra.len() + usize::from(padding), 0);

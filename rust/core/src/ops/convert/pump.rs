@@ -11,9 +11,7 @@ use std::sync::{Arc, Mutex};
 use super::select::Item;
 use crate::engine::{Content, Context, FileId, Piece, Reader, Writer, lock};
 use crate::error::IoContext;
-use crate::format::record::LARGE_PAYLOAD;
-use crate::format::{Body, Manifest, checksum};
-use crate::geometry::row_major_strides;
+use crate::format::{Body, Manifest};
 use crate::memory::Scratch;
 use crate::ops::bands::{Carver, Chunks, Cuboid, bands, stored_rows};
 use crate::ops::source::Source;
@@ -254,8 +252,8 @@ impl<'a> Pump<'a> {
 
     /// Reads a batch into the first slab. Returns the rows that only torch can decode.
     fn fill(&mut self, batch: &Batch) -> Result<Vec<usize>> {
-        // Room for the padding, so that a slab is mapped once.
-        let room = batch.used.max(self.capacity + self.capacity / 32) as usize;
+        // All that it may come to hold, so that a slab is mapped once.
+        let room = batch.used.max(self.capacity) as usize;
         let slab = Arc::get_mut(&mut self.slabs[0]).ok_or_else(|| misuse("a buffer is in use"))?;
         let slab = slab.get(room).during("get a buffer", Path::new(""))?;
         let uncast = self.uncast.get(batch.read.max(self.capacity) as usize);
@@ -301,20 +299,12 @@ impl<'a> Pump<'a> {
 }
 
 impl Batch {
-    /// Gives each part of a band its place in the slab. A large one lies there as it will in its
-    /// file, modulo a page, so that it is written with no copy.
+    /// Gives each part of a band its place in the slab.
     fn lay_out(&mut self, item: &Item, band: &Cuboid) -> Vec<Part> {
         let element = item.dtype.map_or(0, |dtype| dtype.size);
         let part = |(shard, whole): (usize, &Cuboid)| {
             let cuboid = band.intersect(whole.region())?;
             let len = cuboid.volume() * element;
-            if len >= checksum::BLOCK {
-                let steps = cuboid.offsets.iter().zip(&whole.offsets).map(|(at, start)| at - start);
-                let strides = row_major_strides(&whole.sizes, element);
-                let skipped: u64 = steps.zip(strides).map(|(steps, stride)| steps * stride).sum();
-                let wanted = LARGE_PAYLOAD.remainder + skipped;
-                self.used += wanted.wrapping_sub(self.used) % LARGE_PAYLOAD.modulus;
-            }
             self.used += len;
             Some(Part { shard, cuboid, range: (self.used - len) as usize..self.used as usize })
         };
