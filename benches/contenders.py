@@ -76,7 +76,7 @@ class Safetensors:
 
 
 class Raw:
-    """The limit: as many bytes, from and to one page-aligned buffer, a file for each thread."""
+    """The limit: as many bytes, from and to one buffer of huge pages, a file for each thread."""
 
     def __init__(self, buffer, threads, request, direct):
         self._buffer, self._threads, self._request = memoryview(buffer), threads, request
@@ -86,6 +86,7 @@ class Raw:
     def buffer_for(state):
         size = min(local_bytes(state), RAW_BUFFER_LIMIT)
         buffer = mmap.mmap(-1, size - size % (16 * PAGE), flags=mmap.MAP_PRIVATE)
+        buffer.madvise(mmap.MADV_HUGEPAGE)
         torch.frombuffer(buffer, dtype=torch.int64).random_()
         return buffer
 

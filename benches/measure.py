@@ -72,6 +72,14 @@ def _warm_free_memory(size):
         barrier()
 
 
+def scatter_free_memory(size):
+    """While the result is held, no two of the next `size` bytes' pages are neighbours."""
+    held = mmap.mmap(-1, 2 * size, flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE)
+    for start in range(0, len(held), 2 * mmap.PAGESIZE):
+        held.madvise(mmap.MADV_DONTNEED, start, mmap.PAGESIZE)
+    return held
+
+
 def evict(folder):
     """Drop a folder's synced files from the page cache."""
     for file in folder.iterdir():

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from contenders import Raw, Safetensors, local
 from dcpfast import _native
-from measure import barrier, evict, measure, on_ranks, print_table, typical
+from measure import barrier, evict, measure, on_ranks, print_table, scatter_free_memory, typical
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
 
@@ -59,6 +59,7 @@ def lineup(state, direct, world_size):
 
 def compete(root, medium, workload, world_size, options):
     """For each contender, the typical cost of its save and of its load. Also the bytes."""
+    _held = options.scatter and scatter_free_memory(int(1e9 * options.scale) // world_size)
     state = make_state(workload, options.scale, options.device)
     size = sum(tensor.numel() * tensor.itemsize for tensor in state.values())
     corners = [local(tensor)[-1] for tensor in state.values()]
@@ -131,6 +132,7 @@ def main():
     parser.add_argument("--only", nargs="+", help="contenders by name, besides raw I/O")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--scale", type=float, default=1, help="times the usual size")
+    parser.add_argument("--scatter", action="store_true", help="put the state in fragmented memory")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--disk", type=Path, default=Path(), help="a folder on the disk to measure")
     parser.add_argument("--tmpfs", type=Path, default=Path("/dev/shm"))
