@@ -32,15 +32,6 @@ class FastLoadPlanner(DefaultLoadPlanner):
     """
 
     @collector_paused()
-    def set_up_planner(
-        self,
-        state_dict: dict[str, Any],
-        metadata: Metadata | None = None,
-        is_coordinator: bool = False,
-    ) -> None:
-        super().set_up_planner(state_dict, metadata, is_coordinator)
-
-    @collector_paused()
     def create_local_plan(self) -> LoadPlan:
         metadata = self.metadata
         assert metadata is not None
