@@ -46,7 +46,9 @@ def make_state(workload, scale, device):
 
 def lineup(state, direct, world_size):
     buffer, share = Raw.buffer_for(state), max(CORES // world_size, 1)
-    raw_settings = [(4, 4 << 20), (2, 16 << 20)] if direct else [(share, 1 << 20), (4, 1 << 20)]
+    raw_settings = [(share, 1 << 20), (4, 1 << 20)]
+    if direct:
+        raw_settings = [(2, 16 << 20), (4, 4 << 20), (max(16 // world_size, 8), 4 << 20)]
     return {
         **{f"raw {n}": Raw(buffer, *how, direct) for n, how in enumerate(raw_settings)},
         "dcpfast": contenders.fast(),

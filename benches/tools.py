@@ -45,7 +45,7 @@ def read(name):
     while os.readv(file, [buffer]) == len(buffer):
         pass
 started = time.perf_counter()
-list(concurrent.futures.ThreadPoolExecutor(4).map(read, sys.argv[1:]))
+list(concurrent.futures.ThreadPoolExecutor(8).map(read, sys.argv[1:]))
 print("seconds", time.perf_counter() - started)
 """
 TORCH_CONVERT = """

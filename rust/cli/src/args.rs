@@ -136,7 +136,7 @@ pub struct Common {
     /// Print the report, or the error, as JSON
     #[arg(long, global = true, help_heading = "General")]
     pub json: bool,
-    /// Threads that read, and as many that write [default: 4 to 16, by the cores]
+    /// Threads that read, and as many that write [default: 4 to 16]
     #[arg(long, global = true, value_name = "N", help_heading = "General")]
     pub threads: Option<NonZeroUsize>,
 }

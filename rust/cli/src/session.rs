@@ -41,11 +41,9 @@ impl Session {
                 .and_then(|_| flag::register_usize(number, signal.clone(), number as usize))
                 .and_then(|_| flag::register(number, stopping.clone()));
         }
-        let defaults = Context::local(1);
         let context = Context {
-            threads: common.threads.map_or(defaults.threads, usize::from),
             should_stop: Arc::new(move || stopping.load(Relaxed)),
-            ..defaults
+            ..Context::local(1).with_threads(common.threads.map(usize::from))
         };
         let style =
             ProgressStyle::with_template(BAR).unwrap_or_else(|_| ProgressStyle::default_bar());

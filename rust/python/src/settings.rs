@@ -15,12 +15,10 @@ pub struct Settings(pub Context);
 impl Settings {
     #[new]
     fn new(threads: Option<usize>, local_ranks: usize, direct_io: Option<bool>) -> Self {
-        let defaults = Context::local(local_ranks);
         Self(Context {
-            threads: threads.unwrap_or(defaults.threads),
             mode: direct_io.map(|direct| if direct { IoMode::Direct } else { IoMode::Buffered }),
             should_stop: Arc::new(crate::errors::signal_raised),
-            ..defaults
+            ..Context::local(local_ranks).with_threads(threads)
         })
     }
 }

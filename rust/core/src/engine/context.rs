@@ -15,6 +15,8 @@ use crate::{Error, Result};
 pub(super) const POLL: Duration = Duration::from_millis(50);
 /// All the threads of one pipeline together hold at most this much in their buffers.
 const SCRATCH_BUDGET: u64 = 64 << 20;
+/// Readers that keep a local disk busy, though some are checking and copying what they have read.
+const DISK_READERS: usize = 16;
 
 /// A panic on another thread fails the whole operation anyway, so poisoning adds nothing.
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -25,6 +27,8 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 pub struct Context {
     pub storage: Arc<dyn Storage>,
     pub threads: usize,
+    /// In place of `threads`, for reads that bypass the page cache and so get no read-ahead.
+    pub direct_readers: usize,
     /// `None` chooses by the file system.
     pub mode: Option<IoMode>,
     /// Called on the caller's own thread while it waits. True ends the operation.
@@ -34,7 +38,7 @@ pub struct Context {
 impl Context {
     pub const MAX_THREADS: usize = 64;
 
-    /// For one of `ranks` processes that share this machine's cores.
+    /// For one of `ranks` processes that share this machine's cores and disk.
     pub fn local(ranks: usize) -> Self {
         let cores = thread::available_parallelism().map_or(1, usize::from);
         // A thread that waits for a disk needs no core, and a disk needs several requests.
@@ -42,13 +46,24 @@ impl Context {
         Self {
             storage: Arc::new(LocalStorage),
             threads,
+            direct_readers: threads.max(DISK_READERS / ranks.max(1)),
             mode: None,
             should_stop: Arc::new(|| false),
         }
     }
 
+    /// With just so many threads in every pipeline. `None` leaves them as they are.
+    pub fn with_threads(self, count: Option<usize>) -> Self {
+        let Some(threads) = count else { return self };
+        Self { threads, direct_readers: threads, ..self }
+    }
+
     pub(super) fn thread_count(&self) -> usize {
         self.threads.clamp(1, Self::MAX_THREADS)
+    }
+
+    pub(super) fn reader_count(&self, direct: bool) -> usize {
+        if direct { self.direct_readers.clamp(1, Self::MAX_THREADS) } else { self.thread_count() }
     }
 
     pub(super) fn direct_flag(&self, directory: &Path) -> Arc<AtomicBool> {
@@ -62,7 +77,7 @@ impl Context {
     /// The most bytes in one request; a power of two. A device wants large ones. A copy to or from
     /// the page cache wants the bytes to be still in the CPU's cache when they are checksummed.
     pub(super) fn request_size(&self, direct: bool) -> u64 {
-        let share = SCRATCH_BUDGET / self.thread_count().next_power_of_two() as u64;
+        let share = SCRATCH_BUDGET / self.reader_count(direct).next_power_of_two() as u64;
         share.min(if direct { 4 << 20 } else { 1 << 20 })
     }
 

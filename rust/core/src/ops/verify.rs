@@ -17,7 +17,6 @@ use crate::{Error, ErrorKind, Result};
 /// A batch that fails is read again record by record. Progress is reported between batches.
 const BATCH_BYTES: u64 = 256 << 20;
 const BATCH_RECORDS: usize = 1 << 14;
-const MAX_DOUBLED: usize = 16;
 
 #[derive(Debug, Default, Serialize)]
 pub struct Verification {
@@ -55,9 +54,6 @@ fn damage(error: &Error, directory: &Path) -> Option<Damage> {
 }
 
 pub fn verify(context: &Context, path: &Path, progress: Progress) -> Result<Verification> {
-    // Nothing is written, so the writers' threads read too: the device works while others checksum.
-    let threads = context.threads.saturating_mul(2).min(MAX_DOUBLED).max(context.threads);
-    let context = &Context { threads, ..context.clone() };
     let location = locate(context, path)?;
     let mut report = Verification { path: shown(&location.path), ..Verification::default() };
     let directory = &location.directory.clone();

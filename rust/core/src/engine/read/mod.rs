@@ -65,7 +65,7 @@ impl Reader {
         let use_direct = context.direct_flag(&checkpoint.directory);
         let worker = |_| Worker::new(context, &checkpoint, &use_direct, verify);
         Self {
-            workers: (0..context.thread_count()).map(worker).collect(),
+            workers: (0..context.reader_count(use_direct.load(Relaxed))).map(worker).collect(),
             context: context.clone(),
             checkpoint,
             verify,

@@ -25,7 +25,7 @@ fn directory() -> &'static Path {
 }
 
 fn context(storage: &Simulated, threads: usize) -> Context {
-    Context { storage: Arc::new(storage.clone()), threads, ..Context::local(1) }
+    Context { storage: Arc::new(storage.clone()), ..Context::local(1).with_threads(Some(threads)) }
 }
 
 fn uint8() -> &'static DType {

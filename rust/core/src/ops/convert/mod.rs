@@ -110,7 +110,7 @@ pub(super) fn convert_within(
     options: &Options,
     progress: Progress,
 ) -> Result<Conversion> {
-    let context = &Context { threads, ..context.clone() };
+    let context = &context.clone().with_threads(Some(threads));
     let mesh = options.mesh.as_deref().unwrap_or(&[1]);
     let world_size = place::world_size(mesh)?;
     let source = &Source::open(context, source)?;

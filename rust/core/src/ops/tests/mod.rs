@@ -19,7 +19,7 @@ use crate::storage::simulated::{Disk, Simulated};
 use crate::storage::{Access, DataFile};
 
 fn context(storage: &Simulated) -> Context {
-    Context { storage: Arc::new(storage.clone()), threads: 1, ..Context::local(1) }
+    Context { storage: Arc::new(storage.clone()), ..Context::local(1).with_threads(Some(1)) }
 }
 
 /// As a safetensors file.
