@@ -4,6 +4,7 @@ import collections
 import gc
 import itertools
 import math
+import os
 
 import dcpfast
 import pytest
@@ -176,6 +177,8 @@ def test_a_rank_holds_only_its_own_part(tmp_path, kind):
     torch.save(big().state_dict(), tmp_path / "model.pt")
 
     def job(rank):
+        # As on a crowded node, so that the threads and their buffers are few on any machine.
+        os.environ["LOCAL_WORLD_SIZE"] = "1000"
         model = wrap(big(), kind)
         growth = []
         for call, name in [

@@ -28,7 +28,9 @@ impl Scratch {
         let map = match self.0.take().filter(|map| map.len() >= len) {
             Some(map) => map,
             None => {
-                let map = MmapMut::map_anon(len.max(1).next_multiple_of(HUGE_PAGE))?;
+                // A whole huge page would double what many threads with small requests hold.
+                let unit = if len <= HUGE_PAGE / 2 { HUGE_PAGE / 2 } else { HUGE_PAGE };
+                let map = MmapMut::map_anon(len.max(1).next_multiple_of(unit))?;
                 #[cfg(target_os = "linux")]
                 let _ = map.advise(memmap2::Advice::HugePage);
                 map

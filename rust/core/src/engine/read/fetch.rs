@@ -42,7 +42,7 @@ pub(super) struct Worker {
     verify: bool,
     /// Jobs come in file order, so one open file is enough however many there are.
     file: Option<(u32, Arc<DataFile>)>,
-    scratch: Scratch,
+    pub scratch: Scratch,
     findings: Findings,
     pub bytes_read: u64,
 }

@@ -19,7 +19,7 @@ use crate::format::record::{Layout, PlainRecord};
 use crate::format::zip::Verdict;
 use crate::format::{Body, checksum};
 use crate::geometry::{Dims, Region};
-use crate::memory::Target;
+use crate::memory::{PAGE, Target};
 use crate::storage::{IoMode, zeroed};
 use crate::{Error, Result};
 use fetch::{Findings, Worker};
@@ -206,6 +206,11 @@ impl Reader {
         }
     }
 
+    #[cfg(test)]
+    pub(super) fn largest_buffer(&self) -> usize {
+        self.workers.iter().map(|worker| worker.scratch.as_ref().len()).max().unwrap_or(0)
+    }
+
     fn check_row(&self, row: usize) -> Result<()> {
         let Checkpoint { manifest, directory, .. } = &*self.checkpoint;
         match manifest.records().get(row).map(|record| record.body) {
@@ -288,7 +293,10 @@ fn run<'a>(
     payloads: &'a [Payload<'a>],
     mut tasks: Vec<Task<'a>>,
 ) -> Result<Findings> {
-    let size = context.request_size(use_direct.load(Relaxed));
+    let direct = use_direct.load(Relaxed);
+    // A direct request is widened to whole pages. Past the size, it would take another huge page,
+    // and the kernel would split it.
+    let size = context.request_size(direct) - if direct { 2 * PAGE } else { 0 };
     payloads.iter().for_each(|payload| payload.add_tasks(size, &mut tasks));
     let outcome =
         context.run(workers, &plan::merge(&mut tasks, size), |worker, job| worker.run(job));

@@ -70,6 +70,27 @@ fn a_box_outside_its_chunk_is_refused() {
     assert_eq!(read_part(&disk, u64::MAX, 2).unwrap_err().kind(), ErrorKind::Invalid);
 }
 
+#[test]
+fn the_ranks_of_a_node_share_its_direct_readers_unless_told_how_many() {
+    let counts = |context: Context| (context.reader_count(true), context.reader_count(false));
+    assert_eq!(Context::local(1).reader_count(true), 16);
+    assert_eq!(counts(Context::local(1000)), (4, 4));
+    assert_eq!(counts(Context::local(1).with_threads(Some(2))), (2, 2));
+}
+
+#[test]
+fn readers_hold_64_mib_between_them_however_many_they_are() {
+    let save = large_save();
+    let storage = Simulated::new(save.on(Disk::default()));
+    for threads in [16, 32, 64] {
+        let context = Context { mode: Some(IoMode::Direct), ..context(&storage, threads) };
+        let checkpoint = Arc::new(Checkpoint::open(&context, directory(), 0).unwrap());
+        let mut reader = Reader::new(&context, checkpoint, true);
+        reader.audit(&[0]).unwrap();
+        assert_eq!(reader.largest_buffer() * threads, 64 << 20);
+    }
+}
+
 proptest! {
     #![proptest_config(crate::seeded(48))]
 
