@@ -29,7 +29,7 @@ from support.checkpoints import (
 )
 from support.ranks import run_ranks
 from support.sharding import locals_of, sharded, striped
-from torch.distributed.checkpoint import ChunkStorageMetadata
+from torch.distributed.checkpoint import ChunkStorageMetadata, WriteItem
 from torch.distributed.device_mesh import init_device_mesh
 
 
@@ -235,6 +235,66 @@ def test_no_object_is_made_for_a_chunk_that_nobody_asks_for(path):
     assert chunk_objects() == before
     assert len(received.state_dict_metadata["w3"].chunks) == 30
     assert chunk_objects() == before + 30
+
+
+def mixed_state():
+    return {
+        "plain": random_bits((2, 3)),
+        "same shape": torch.nn.Parameter(torch.ones(2, 3, dtype=torch.bfloat16)),
+        "scalar": torch.tensor(1.5),
+        "empty": torch.ones(0, 3),
+        "boxes": boxed(random_bits((4, 3)), [([0, 0], [1, 3]), ([1, 0], [3, 3])]),
+        "step": 3,
+    }
+
+
+def test_a_finished_plan_has_the_default_planners_items_wherever_it_is_sent():
+    def outline(items):
+        return [
+            (item.type, item.index, item.tensor_data and item.tensor_data.size) for item in items
+        ]
+
+    (expected,) = Simulation([mixed_state()], dcp.DefaultSavePlanner).plan().plans
+    (plan,) = Simulation([mixed_state()]).plan().plans
+    message = pickle.dumps(plan.items)
+    assert plan.items.parcel.body.table in message
+    assert outline(plan.items) == outline(pickle.loads(message)) == outline(expected.items)
+    properties = plan.items[1].tensor_data.properties
+    assert (properties.dtype, properties.requires_grad) == (torch.bfloat16, True)
+
+
+def test_a_plain_tensor_gets_an_item_only_if_a_hook_is_to_see_it(path, monkeypatch):
+    class Doubling(FastSavePlanner):
+        def transform_object(self, item, value):
+            return super().transform_object(item, 2 * value)
+
+    made, init = [], WriteItem.__init__
+
+    def counted(item, index, *args, **kwargs):
+        made.append(index.fqn)
+        init(item, index, *args, **kwargs)
+
+    monkeypatch.setattr(WriteItem, "__init__", counted)
+    state = {"a": torch.ones(2), "b": torch.ones(2), "step": 3}
+    save(state, path, planner=FastSavePlanner())
+    assert made == ["step"]
+    save(state, path, planner=Doubling())
+    assert made == ["step", "step", "a", "b"]
+    assert_same(loaded_like(state, path), {key: 2 * value for key, value in state.items()})
+
+
+def test_a_subclass_may_edit_its_finished_plan(path):
+    class Reversing(FastSavePlanner):
+        def finish_plan(self, new_plan):
+            plan = super().finish_plan(new_plan)
+            plan.items.reverse()
+            return plan
+
+    state = {key: random_bits((5,), torch.float32, n) for n, key in enumerate("abc")}
+    save(state, path, planner=Reversing())
+    places = stock_metadata(path).storage_data
+    assert [index.fqn for index in sorted(places, key=lambda i: places[i].offset)] == [*"cba"]
+    assert_same(loaded_like(state, path), state)
 
 
 def test_what_finish_leaves_pickles_copies_and_compares(path):

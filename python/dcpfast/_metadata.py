@@ -21,6 +21,9 @@ from ._lazy import Columns, LazyTensor, StorageTable, stored_items, unbuilt_rows
 from ._tensors import short_name
 from .errors import CheckpointError, CorruptCheckpoint
 
+Fields = tuple[str, str, bool, int, bool]
+"""Those of `TensorProperties`."""
+
 _MEMORY_FORMATS = (torch.contiguous_format, torch.channels_last, torch.preserve_format)
 _TABLES = frozenset({"state_dict_metadata", "storage_data"})
 _ENTRY_FIELDS = frozenset({"properties", "size", "chunks", "_rows"})
@@ -48,7 +51,7 @@ def _constant(name: str, kind: type) -> Any:
     return found if isinstance(found, kind) else _inert.inert_class("torch", name)
 
 
-def properties_of(fields: tuple[str, str, bool, int, bool]) -> TensorProperties:
+def properties_of(fields: Fields) -> TensorProperties:
     dtype, layout, requires_grad, memory_format, pin_memory = fields
     return TensorProperties(
         _constant(dtype, torch.dtype),
@@ -59,10 +62,15 @@ def properties_of(fields: tuple[str, str, bool, int, bool]) -> TensorProperties:
     )
 
 
-def fields_of(p: TensorProperties) -> tuple[str, str, bool, int, bool]:
+def fields_of(p: TensorProperties) -> Fields:
     dtype, layout = short_name(p.dtype), short_name(p.layout)
     memory_format = _MEMORY_FORMATS.index(p.memory_format)
     return dtype, layout, bool(p.requires_grad), memory_format, bool(p.pin_memory)
+
+
+def fields_of_shard(shard: torch.Tensor, requires_grad: bool) -> Fields:
+    """DCP calls every tensor contiguous, whatever its strides."""
+    return short_name(shard.dtype), short_name(shard.layout), requires_grad, 0, shard.is_pinned()
 
 
 @collector_paused()

@@ -2,6 +2,8 @@
 
 import functools
 import io
+import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +15,8 @@ from ._devices import Copies, Fence
 from ._layouts import check_layouts
 from ._lending import lent_tensors
 from .errors import CheckpointError
+from .planners._packed import Items
+from .planners._shards import Box
 
 # Small enough that the core starts early, and writes while Python prepares more.
 _BATCH_STEPS = 256
@@ -26,14 +30,24 @@ class _Batch(NamedTuple):
     copied: Fence
 
 
-def write_order(items: list[WriteItem]) -> list[WriteItem]:
-    """Large chunks first, so that the files end together. Small ones keep their order."""
+_Write = tuple[str, ChunkStorageMetadata | Box | None, int]
+"""A key, its chunk if it is a tensor, and the position of its item."""
 
-    def weight(item: WriteItem) -> int:
-        data = item.tensor_data
-        return 0 if data is None else torch.Size(data.chunk.sizes).numel() // _LARGE_ELEMENTS
 
-    return sorted(items, key=weight, reverse=True)
+def _writes_of(items: Any) -> tuple[list[_Write], Callable[[int], WriteItem]]:
+    """With the way to an item. Of a packed plan, only those are made that a planner must see."""
+    if isinstance(items, Items) and items.is_untouched:
+        entries = ((n, items.entries[n]) for n in items.positions())
+        return [(key, tensor and tensor[2][0], n) for n, (key, tensor) in entries], items.item_at
+    items = list(items)
+    chunks = ((item.index.fqn, item.tensor_data and item.tensor_data.chunk) for item in items)
+    return [(key, chunk, n) for n, (key, chunk) in enumerate(chunks)], items.__getitem__
+
+
+def _weight(write: _Write) -> int:
+    """Large chunks go first, so that the files end together. Small ones keep their order."""
+    chunk = write[1]
+    return 0 if chunk is None else math.prod(chunk.sizes) // _LARGE_ELEMENTS
 
 
 class Saving:
@@ -50,22 +64,23 @@ class Saving:
         self._bytes_sent = 0
         self._serialized = 0
         self._borrowed: list[tuple[str, torch.Tensor, int]] = []
-        self.bytes = 0
+        self.bytes = self.records = 0
 
     def write(self, items: list[WriteItem], planner: SavePlanner) -> None:
         check_layouts(planner)
         lent = lent_tensors(planner)
-        for item in items:
-            key = item.index.fqn
-            shard = None if item.tensor_data is None else lent.get(key)
-            data = planner.resolve_data(item) if shard is None else shard
-            if item.tensor_data is None and isinstance(data, io.BytesIO):
+        writes, item_at = _writes_of(items)
+        self.records = len(writes)
+        for key, chunk, position in sorted(writes, key=_weight, reverse=True):
+            shard = None if chunk is None else lent.get(key)
+            data = planner.resolve_data(item_at(position)) if shard is None else shard
+            if chunk is None and isinstance(data, io.BytesIO):
                 self._add_serialized(key, None, data)
-            elif item.tensor_data is not None and isinstance(data, torch.Tensor):
-                self._add_tensor(key, item.tensor_data.chunk, data, key in lent)
+            elif chunk is not None and isinstance(data, torch.Tensor):
+                self._add_tensor(key, chunk, data, key in lent)
             else:
                 raise CheckpointError(
-                    f"key {key!r}: the planner resolved a {item.type.name} item to a "
+                    f"key {key!r}: the planner resolved a {item_at(position).type.name} item to a "
                     f"{type(data).__name__}. If it caches plans, the state has changed under it",
                     key=key,
                 )
@@ -88,7 +103,7 @@ class Saving:
                 )
 
     def _add_tensor(
-        self, key: str, chunk: ChunkStorageMetadata, tensor: torch.Tensor, lent: bool
+        self, key: str, chunk: ChunkStorageMetadata | Box, tensor: torch.Tensor, lent: bool
     ) -> None:
         tensor = _tensors.unwrapped(tensor)
         # An empty shard may have any empty shape.

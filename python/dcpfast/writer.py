@@ -20,7 +20,7 @@ from torch.futures import Future
 from . import _compat, _metadata, _native, _options, _rank_local
 from ._options import PathLike
 from ._results import Report, Results, check_whole, count_results
-from ._saving import Saving, write_order
+from ._saving import Saving
 from ._staging import Stager
 from .errors import CheckpointError, NotSupported
 from .planners import FastSavePlanner
@@ -169,11 +169,10 @@ class FastWriter(StorageWriter, AsyncStager):
         save, stats = self._current_save(), self.stats
         stats.seconds["plan"] = time.perf_counter() - save.started
         rank = _compat.rank_of_prefix(plan.storage_data) if save.rank is None else save.rank
-        items = write_order(plan.items)
         core = _native.Writer(save.destination, rank or 0, not self.single_file_per_rank)
         with timed(stats, "write"), contextlib.closing(core):
             saving = Saving(core)
-            saving.write(items, planner)
+            saving.write(plan.items, planner)
             saving.check_unchanged()
             table, stats.files, stats.io_mode, synced = core.finish()
         stats.bytes = saving.bytes
@@ -186,10 +185,10 @@ class FastWriter(StorageWriter, AsyncStager):
         if not save.commits:
             self._end(save)
 
-        results: Any = Results.of(Report(table, len(items)))
+        results: Any = Results.of(Report(table, saving.records))
         done: Future[list[WriteResult]] = Future()
         # With no item there is no result to carry the report, which may still name a file.
-        stays_packed = isinstance(planner, FastSavePlanner) or not items
+        stays_packed = isinstance(planner, FastSavePlanner) or not saving.records
         done.set_result(results if stays_packed else list(results))
         return done
 

@@ -1,10 +1,12 @@
 """A rank's save plan as it travels: packed, or, if the other side has it, only its digest."""
 
+import functools
 import hashlib
 import pickle
 import weakref
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -12,8 +14,13 @@ from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 
 from .. import _metadata, _native
+from .._garbage import collector_paused
 from .._lazy import LazyDict, LazyList
 from ..errors import CheckpointError
+from ._shards import Box
+
+Entry = tuple[str, tuple[_metadata.Fields, torch.Size, list[Any]] | None]
+"""A `WriteItem` as the core takes it: a key and, of a tensor, its properties, shape and chunk."""
 
 _bodies: "weakref.WeakValueDictionary[bytes, Body]" = weakref.WeakValueDictionary()
 
@@ -28,27 +35,21 @@ class Body:
         return _intern, (self.digest, self.table, self.kinds, self.mappings)
 
     @staticmethod
-    def of(items: Sequence[WriteItem], mappings: object) -> "Body":
-        parts = (
-            _native.Table.pack([_entry(item) for item in items]),
-            bytes(item.type.value for item in items),
-            zlib.compress(pickle.dumps(mappings), 1),
-        )
+    def of(entries: list[Entry], kinds: bytes, mappings: object) -> "Body":
+        parts = _native.Table.pack(entries), kinds, zlib.compress(pickle.dumps(mappings), 1)
         digest = hashlib.sha256(b"".join(hashlib.sha256(part).digest() for part in parts)).digest()
         return _intern(digest, *parts)
 
-    def items(self) -> list[WriteItem]:
-        table, items = _native.Table(self.table), []
-        for n, (key, properties, shape) in enumerate(table.entries()):
-            index, data = MetadataIndex(key), None
-            if properties is not None:
-                chunk = ChunkStorageMetadata(*map(torch.Size, table.chunks(n)[0]))
-                index = MetadataIndex(key, chunk.offsets)
-                data = TensorWriteData(
-                    chunk, _metadata.properties_of(properties), torch.Size(shape)
-                )
-            items.append(WriteItem(index, WriteItemType(self.kinds[n]), tensor_data=data))
-        return items
+    def entries(self) -> list[Entry]:
+        table = _native.Table(self.table)
+
+        def boxes(n: int) -> list[Box]:
+            return [Box(*map(torch.Size, chunk)) for chunk in table.chunks(n)]
+
+        return [
+            (key, fields and (fields, torch.Size(shape), boxes(n)))
+            for n, (key, fields, shape) in enumerate(table.entries())
+        ]
 
 
 def unpack_mappings(packed: bytes) -> dict[str, Any]:
@@ -59,10 +60,10 @@ def _intern(digest: bytes, table: bytes, kinds: bytes, mappings: bytes) -> Body:
     return _bodies.setdefault(digest, Body(digest, table, kinds, mappings))
 
 
-def _entry(item: WriteItem) -> Any:
-    data = item.tensor_data
-    tensor = data and (_metadata.fields_of(data.properties), data.size, [data.chunk])
-    return item.index.fqn, tensor
+def entry_of(item: WriteItem) -> Entry:
+    if (data := item.tensor_data) is None:
+        return item.index.fqn, None
+    return item.index.fqn, (_metadata.fields_of(data.properties), data.size, [data.chunk])
 
 
 class Parcel:
@@ -95,7 +96,8 @@ class Items(LazyList):
     assigned: bytes | None = None
     """A bit for each item."""
     receipt: Any = None
-    originals: list[WriteItem] | None = None
+    originals: Mapping[int, WriteItem] = MappingProxyType({})
+    """By position, those that torch or a tensor's own hook made, which an entry may not tell."""
 
     @classmethod
     def of(cls, parcel: Parcel, **attributes: Any) -> "Items":
@@ -104,13 +106,34 @@ class Items(LazyList):
         return items
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"originals": None}
+        return {name: it for name, it in vars(self).items() if name not in ("entries", "originals")}
 
-    def unpack(self) -> list[Any]:
-        items = self.parcel.body.items() if self.originals is None else self.originals
+    @functools.cached_property
+    def entries(self) -> list[Entry]:
+        return self.parcel.body.entries()
+
+    def positions(self) -> Sequence[int]:
+        """Of its items, among the entries."""
+        every = range(len(self.entries))
         if (bits := self.assigned) is None:
-            return list(items)
-        return [item for n, item in enumerate(items[: 8 * len(bits)]) if bits[n >> 3] >> n % 8 & 1]
+            return every
+        return [n for n in every[: 8 * len(bits)] if bits[n >> 3] >> n % 8 & 1]
+
+    def item_at(self, position: int) -> WriteItem:
+        if position in self.originals:
+            return self.originals[position]
+        key, tensor = self.entries[position]
+        kind = WriteItemType(self.parcel.body.kinds[position])
+        if tensor is None:
+            return WriteItem(MetadataIndex(key), kind)
+        fields, shape, (box,) = tensor
+        chunk = ChunkStorageMetadata(box.offsets, box.sizes)
+        data = TensorWriteData(chunk, _metadata.properties_of(fields), shape)
+        return WriteItem(MetadataIndex(key, box.offsets), kind, tensor_data=data)
+
+    @collector_paused()
+    def unpack(self) -> list[Any]:
+        return [*map(self.item_at, self.positions())]
 
 
 class Mappings(LazyDict):

@@ -1,29 +1,40 @@
 """Where this rank's shard of a tensor lies in the whole."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
 
 from .. import _compat
 from .._compat.dtensor import layout_of
 from .._layouts import check_layout
 
 
+class Box(NamedTuple):
+    """A `ChunkStorageMetadata` that cannot change, so that tensors can share one."""
+
+    offsets: torch.Size
+    sizes: torch.Size
+
+
 class Shards:
     """torch takes long over a DTensor, and a model has few layouts, so each is worked out once."""
 
     def __init__(self) -> None:
-        self._known: dict[Any, list[tuple[torch.Size, torch.Size]]] = {}
+        self._known: dict[Any, list[Box]] = {}
 
-    def of(self, key: str, tensor: Any) -> list[ChunkStorageMetadata]:
+    def of(self, key: str, tensor: Any) -> list[Box]:
         """The chunk of a plain tensor or a DTensor; none on a rank outside its mesh."""
-        if not isinstance(tensor, _compat.DTensor):
-            return [ChunkStorageMetadata(torch.Size((0,) * tensor.dim()), tensor.shape)]
-        layout = layout_of(tensor)
-        if layout not in self._known:
-            check_layout(key, tensor)
-            on_mesh = tensor.device_mesh.get_coordinate() is not None
-            chunks = tensor.__create_chunk_list__() if on_mesh else []
-            self._known[layout] = [(chunk.offsets, chunk.sizes) for chunk in chunks]
-        return [ChunkStorageMetadata(*box) for box in self._known[layout]]
+        layout = layout_of(tensor) if type(tensor) is _compat.DTensor else tensor.shape
+        boxes = self._known.get(layout)
+        if boxes is None:
+            boxes = self._known[layout] = _boxes(key, tensor)
+        return boxes
+
+
+def _boxes(key: str, tensor: Any) -> list[Box]:
+    if type(tensor) is not _compat.DTensor:
+        return [Box(torch.Size((0,) * tensor.dim()), tensor.shape)]
+    check_layout(key, tensor)
+    on_mesh = tensor.device_mesh.get_coordinate() is not None
+    chunks = tensor.__create_chunk_list__() if on_mesh else []
+    return [Box(chunk.offsets, chunk.sizes) for chunk in chunks]

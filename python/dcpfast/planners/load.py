@@ -1,7 +1,9 @@
 """The load planner."""
 
 import dataclasses
+import functools
 import marshal
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -22,7 +24,10 @@ from .._garbage import collector_paused
 from .._layouts import check_layout
 from .._lazy import LazyList, unbuilt_rows
 from .._lending import sole_shard
-from ._shards import Shards
+from ._shards import Box, Shards
+
+# Items share what cannot change, since the garbage collector visits every object.
+_size = functools.lru_cache(maxsize=1024)(torch.Size)
 
 
 class FastLoadPlanner(DefaultLoadPlanner):
@@ -70,7 +75,9 @@ class FastLoadPlanner(DefaultLoadPlanner):
             self.metadata = metadata
 
 
-def _local_chunks(key: str, value: Any, shards: Shards) -> list[ChunkStorageMetadata] | None:
+def _local_chunks(
+    key: str, value: Any, shards: Shards
+) -> Sequence[ChunkStorageMetadata | Box] | None:
     """None for a kind of value that is left to torch."""
     if sole_shard(value) is not None:
         return shards.of(key, value)
@@ -87,13 +94,15 @@ def _local_chunks(key: str, value: Any, shards: Shards) -> list[ChunkStorageMeta
 
 def _item(*fields: Any) -> ReadItem:
     key, chunk, n, to, stored_key, stored_chunk, m, start, lengths = fields
+    index = MetadataIndex(key, chunk, n)
+    is_same = n == m and chunk == stored_chunk and key == stored_key
     return ReadItem(
         LoadItemType.BYTE_IO if chunk is None else LoadItemType.TENSOR,
-        MetadataIndex(key, chunk, n),
-        torch.Size(to),
-        MetadataIndex(stored_key, stored_chunk, m),
-        torch.Size(start),
-        torch.Size(lengths),
+        index,
+        _size(to),
+        index if is_same else MetadataIndex(stored_key, stored_chunk, m),
+        _size(start),
+        _size(lengths),
     )
 
 

@@ -10,11 +10,9 @@ from torch.distributed.checkpoint.default_planner import (
 )
 from torch.distributed.checkpoint.metadata import (
     Metadata,
-    MetadataIndex,
     StorageMeta,
-    TensorProperties,
 )
-from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, WriteItem, WriteItemType
+from torch.distributed.checkpoint.planner import SavePlan, WriteItem, WriteItemType
 
 from .. import _compat, _metadata
 from .._garbage import collector_paused
@@ -22,7 +20,7 @@ from .._layouts import check_layout
 from .._lazy import Columns
 from .._lending import sole_shard
 from . import _memory
-from ._packed import Body, Items, Mappings, Parcel
+from ._packed import Body, Entry, Items, Mappings, Parcel, entry_of
 from ._shards import Shards
 
 
@@ -77,11 +75,11 @@ class FastSavePlanner(DefaultSavePlanner):
 
     @collector_paused()
     def create_local_plan(self) -> SavePlan:
-        items = self._local_items()
-        body = Body.of(items, self.mappings)
+        entries, kinds, originals = self._local_entries()
+        body = Body.of(entries, kinds, self.mappings)
         self._memory = _memory.of_group(self._process_group()) if self.enable_plan_caching else None
         parcel = Parcel(body, self._memory is not None and self._memory.take_delivery(body.digest))
-        self._own = Items.of(parcel, originals=items)
+        self._own = Items.of(parcel, entries=entries, originals=originals)
         self.plan = self._plan_of(self._own)
         return self.plan
 
@@ -106,12 +104,16 @@ class FastSavePlanner(DefaultSavePlanner):
 
     def finish_plan(self, new_plan: SavePlan) -> SavePlan:
         reply, own = new_plan.items, self._own
+        items: Any = None
         if own is not None and isinstance(reply, Items) and reply.is_untouched:
             if reply.parcel.digest == own.parcel.digest:
-                reply.originals = own.originals
+                whole = Parcel(own.parcel.body, known_there=False)
+                items = Items.of(
+                    whole, assigned=reply.assigned, entries=own.entries, originals=own.originals
+                )
             if self._memory is not None and reply.receipt is not None:
                 self._memory.note_delivery(reply.parcel.digest, reply.receipt)
-        self.plan = dataclasses.replace(new_plan, items=list(reply))
+        self.plan = dataclasses.replace(new_plan, items=list(reply) if items is None else items)
         return self.plan
 
     def _process_group(self) -> dist.ProcessGroup | None:
@@ -119,22 +121,25 @@ class FastSavePlanner(DefaultSavePlanner):
         caller = _compat.dcp_caller()
         return caller.group if caller else None
 
-    def _local_items(self) -> list[WriteItem]:
-        items, shards = [], Shards()
+    def _local_entries(self) -> tuple[list[Entry], bytes, dict[int, WriteItem]]:
+        """With the type of each, and the items that were left to torch."""
+        entries: list[Entry] = []
+        kinds, originals, shards = bytearray(), {}, Shards()
+        plain, sharded = WriteItemType.TENSOR.value, WriteItemType.SHARD.value
         for key, value in self.state_dict.items():
-            if (shard := sole_shard(value)) is None:
-                if isinstance(value, _compat.DTensor):
-                    check_layout(key, value)
-                items += create_default_local_save_plan({key: value}, self.is_coordinator).items
+            if (shard := sole_shard(value)) is not None:
+                if boxes := shards.of(key, value):
+                    fields = _metadata.fields_of_shard(shard, value.requires_grad)
+                    entries.append((key, (fields, value.shape, boxes)))
+                    kinds.append(plain if shard is value else sharded)
                 continue
-            kind = WriteItemType.TENSOR if shard is value else WriteItemType.SHARD
-            for chunk in shards.of(key, value):
-                properties = TensorProperties(
-                    shard.dtype, shard.layout, value.requires_grad, pin_memory=shard.is_pinned()
-                )
-                data = TensorWriteData(chunk, properties, value.shape)
-                items.append(WriteItem(MetadataIndex(key, chunk.offsets), kind, tensor_data=data))
-        return items
+            if isinstance(value, _compat.DTensor):
+                check_layout(key, value)
+            for item in create_default_local_save_plan({key: value}, self.is_coordinator).items:
+                originals[len(entries)] = item
+                entries.append(entry_of(item))
+                kinds.append(item.type.value)
+        return entries, bytes(kinds), originals
 
     def _plan_of(self, items: Any, like: SavePlan | None = None) -> SavePlan:
         mappings = Mappings(items.parcel) if self.flatten_state_dict else None
