@@ -37,7 +37,7 @@ class FastReader(StorageReader):
         path: A local or mounted directory.
         verify: Check checksums. Files, sizes and coverage are checked either way.
         thread_count: By default this rank's share of the cores, from 4 to 16. Under direct I/O,
-            the ranks of a node have at least 16 between them.
+            it has at least its share of 16.
         direct_io: Whether to bypass the page cache. By default, on local disks only.
         trusted_classes: Classes that a planner put in the metadata, to be rebuilt for real.
             Objects of any other class come back as inert stand-ins.
