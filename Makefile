@@ -51,6 +51,8 @@ lint: build
 	$(RUN)/ruff check
 	$(RUN)/ruff format --check
 	$(RUN)/mypy
+	$(RUN)/lint-imports --no-cache --no-logo
+	tests/layers.sh
 	$(RUN)/stubtest dcpfast._native --allowlist tests/stubtest.txt --ignore-unused-allowlist
 	cargo fmt --all --check
 	PYO3_PYTHON=$(abspath $(RUN)/python) cargo clippy --locked --workspace --all-targets -- -D warnings

@@ -27,4 +27,4 @@ def path(tmp_path):
 @pytest.fixture
 def small_ring(monkeypatch):
     """Slots of 8 KiB, so that small tensors are cut into pieces and the ring goes round."""
-    monkeypatch.setattr("dcpfast._ring.SLOT_BYTES", 8192)
+    monkeypatch.setattr("dcpfast._tensors.ring.SLOT_BYTES", 8192)

@@ -3,7 +3,8 @@
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from dcpfast import CorruptCheckpoint, FastWriter, _devices, _ring
+from dcpfast import CorruptCheckpoint, FastWriter
+from dcpfast._tensors import devices, ring
 from support.checkpoints import (
     WRITERS,
     assert_same,
@@ -48,7 +49,7 @@ class SlowEvent:
 @pytest.fixture
 def device(monkeypatch, small_ring):
     double = SlowDevice()
-    monkeypatch.setattr(_devices, "link_to", lambda device: double)
+    monkeypatch.setattr(devices, "link_to", lambda device: double)
     return double
 
 
@@ -63,7 +64,7 @@ def turned(seed, sizes=((90, 70), (3, 2), (2, 5000), (40, 9), (7, 7), (200, 31))
 
 def test_a_save_waits_for_each_copy_while_the_next_is_under_way(path, device):
     save(turned(10), path)
-    assert len(device.events) > 2 * _ring.SLOTS and device.most_events_pending == 2
+    assert len(device.events) > 2 * ring.SLOTS and device.most_events_pending == 2
     assert_same(loaded_like(turned(10), path, dcp.FileSystemReader), turned(10))
 
 
@@ -72,7 +73,7 @@ def test_a_load_reads_ahead_and_ends_with_every_copy_landed(path, device, writer
     save(turned(10), path, writer)
     found = turned(50)
     load(found, path)
-    assert device.most_events_pending == _ring.SLOTS and device.landed == len(device.queue)
+    assert device.most_events_pending == ring.SLOTS and device.landed == len(device.queue)
     assert_same(found, turned(10))
 
 

@@ -49,7 +49,7 @@ class Simulation:
 
     def sent_whole(self):
         """For each rank, whether its message holds its table."""
-        tables = (plan.items.parcel.body.table for plan in self.local_plans)
+        tables = (plan.items.message.plan.table for plan in self.local_plans)
         return [table in message for table, message in zip(tables, self.messages, strict=True)]
 
     def plan(self):
@@ -257,7 +257,7 @@ def test_a_finished_plan_has_the_default_planners_items_wherever_it_is_sent():
     (expected,) = Simulation([mixed_state()], dcp.DefaultSavePlanner).plan().plans
     (plan,) = Simulation([mixed_state()]).plan().plans
     message = pickle.dumps(plan.items)
-    assert plan.items.parcel.body.table in message
+    assert plan.items.message.plan.table in message
     assert outline(plan.items) == outline(pickle.loads(message)) == outline(expected.items)
     properties = plan.items[1].tensor_data.properties
     assert (properties.dtype, properties.requires_grad) == (torch.bfloat16, True)

@@ -8,7 +8,7 @@ use std::hash::RandomState;
 use dcpfast_core::engine::Context;
 use dcpfast_core::format::saved;
 use dcpfast_core::ops;
-use dcpfast_core::storage::IoMode;
+use dcpfast_core::store::{IoMode, Location, Options};
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let storages = [(0..=255).collect(), vec![1; 64], Vec::new()];
@@ -18,9 +18,11 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     _ = saved::unpack(&file);
 
     let on_disk = tempfile::NamedTempFile::new().unwrap();
-    let path = on_disk.path();
-    std::fs::write(path, &file).unwrap();
-    let context = Context { threads: 1, mode: Some(IoMode::Buffered), ..Context::local(1) };
+    std::fs::write(on_disk.path(), &file).unwrap();
+    let options = Options { mode: Some(IoMode::Buffered), sync: false };
+    let path = &Location::parse(on_disk.path().as_os_str(), options).unwrap();
+    let context = Context::local(1).with_threads(Some(1));
+    _ = ops::TorchFile::open(&context, path);
     let Ok(found) = ops::inspect(&context, path) else { return };
     // A stride of 0 lets a few bytes stand for any number.
     if found.contents.tensors.values().all(|tensor| tensor.bytes < Some(1 << 16)) {

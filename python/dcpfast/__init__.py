@@ -4,8 +4,8 @@ import importlib
 import warnings
 from typing import TYPE_CHECKING, Any
 
-from . import _native
-from .errors import (
+from dcpfast import _native
+from dcpfast.errors import (
     CheckpointError,
     CheckpointExists,
     CorruptCheckpoint,
@@ -14,17 +14,17 @@ from .errors import (
     NotSupported,
     ResumeWarning,
 )
-from .tools import clean, convert, diff, inspect, reshard, verify
+from dcpfast.tools import clean, convert, diff, inspect, reshard, verify
 
 if TYPE_CHECKING:
-    from .integrations.patching import patch
-    from .planners import FastLoadPlanner, FastSavePlanner
-    from .reader import FastReader
-    from .training.checkpointer import Checkpointer
-    from .training.loading import load
-    from .training.report import LoadReport
-    from .training.saving import save
-    from .writer import FastWriter
+    from dcpfast.integrations.patching import patch
+    from dcpfast.planners import FastLoadPlanner, FastSavePlanner
+    from dcpfast.reader import FastReader
+    from dcpfast.training.checkpointer import Checkpointer
+    from dcpfast.training.loading import load
+    from dcpfast.training.report import LoadReport
+    from dcpfast.training.saving import save
+    from dcpfast.writer import FastWriter
 
 __version__ = _native.VERSION
 __all__ = [

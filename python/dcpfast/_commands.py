@@ -3,7 +3,7 @@
 import signal
 import sys
 
-from . import _native
+from dcpfast import _native
 
 
 def _run(name: str) -> int:

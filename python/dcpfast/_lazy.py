@@ -13,8 +13,9 @@ from torch.distributed.checkpoint.metadata import (
     TensorStorageMetadata,
 )
 
-from . import _compat, _native
-from ._garbage import collector_paused
+from dcpfast import _native
+from dcpfast._compat.dcp import storage_info
+from dcpfast._io.garbage import collector_paused
 
 
 class Columns(NamedTuple):
@@ -114,12 +115,15 @@ class StorageTable(LazyDict):
 def stored_items(table: _native.Table) -> list[tuple[MetadataIndex, Any]]:
     """The index and the `_StorageInfo` of each row that is stored."""
     indexes = (
-        MetadataIndex(key, offsets, n) if properties else MetadataIndex(key)
-        for entry, (key, properties, _) in enumerate(table.entries())
-        for n, (offsets, _) in enumerate(table.chunks(entry))
+        MetadataIndex(entry.key, offsets, n) if entry.properties else MetadataIndex(entry.key)
+        for number, entry in enumerate(table.entries())
+        for n, (offsets, _) in enumerate(table.chunks(number))
     )
-    rows = zip(indexes, table.locations(), strict=True)
-    return [(index, _compat.storage_info(*place)) for index, place in rows if place]
+    return [
+        (index, storage_info(record.file, record.offset, record.length, record.is_compressed))
+        for index, record in zip(indexes, table.records(), strict=True)
+        if record
+    ]
 
 
 class LazyList(collections.UserList[Any]):

@@ -3,7 +3,7 @@
 import collections
 from collections.abc import Collection, Iterable
 
-from .errors import CheckpointError
+from dcpfast.errors import CheckpointError
 
 WRAPPERS = frozenset({"_orig_mod", "module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"})
 

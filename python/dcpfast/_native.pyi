@@ -3,37 +3,86 @@
 A *row* is one stored thing: a chunk of a tensor, or a non-tensor value.
 """
 
-import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, Literal, TypeAlias, final
+
+from dcpfast._io.native import Entry, Piece, Request
+from dcpfast._tensors.shards import AnyBox
 
 VERSION: str
 DEBUG_BUILD: bool
 DTYPES: list[str]
 """The dtypes whose records the core makes and parses."""
 
-_Dims: TypeAlias = Sequence[int]
+_Dims: TypeAlias = tuple[int, ...]
 _Mode: TypeAlias = Literal["direct", "buffered"]
-_Properties: TypeAlias = tuple[str, str, bool, int, bool]
-"""dtype, layout, requires_grad, memory format, pin_memory."""
-_Location: TypeAlias = tuple[str, int, int, bool]
-"""File, offset, length, whether it is compressed."""
-_Row: TypeAlias = tuple[int, str | None, int]
-"""Its number, its dtype if it is a chunk, and the length of its record."""
-_Step: TypeAlias = tuple[str | None, tuple[str, _Dims, _Dims] | None, Any, tuple[int, int] | None]
-"""(key, (dtype, offsets, sizes), owner, (address, length)).
 
-A key starts a record; None continues the last. A value has no chunk. With an address, the bytes
-are a chunk's elements; without, the owner is the `bytes` of a whole record.
-"""
-_Request: TypeAlias = tuple[int, _Dims, int, _Dims, _Dims, int]
-"""Row, offsets in its chunk; the destination's address, sizes, strides and element size."""
+@final
+class Location:
+    """A path in a store, with the options of its use. It pickles, and its `str` is the path."""
 
-_Entry: TypeAlias = tuple[str, tuple[_Properties, _Dims, list[Any] | tuple[Table, int]] | None]
-"""A key and, of a tensor, its properties, shape and chunks: as a list, or as a table's entry."""
-_Overlap: TypeAlias = tuple[int, _Dims, int, _Dims, _Dims, _Dims]
-"""A wanted chunk's number and the offsets in it; a stored chunk's number, its offsets and the
-offsets in it; the lengths."""
+    def __new__(cls, text: str, direct_io: bool | None = None, sync: bool = True) -> Location: ...
+    @property
+    def path(self) -> Path: ...
+    def with_options(self, *, direct_io: bool | None, sync: bool) -> Location: ...
+    def absolute(self) -> Location: ...
+    def is_file(self) -> bool: ...
+
+@final
+class Context:
+    """The threads that an operation may use."""
+
+    def __new__(cls, *, threads: int | None, node_ranks: int) -> Context: ...
+
+@final
+class Properties:
+    """The fields of torch's `TensorProperties`, by their names in `torch`."""
+
+    dtype: str
+    layout: str
+    requires_grad: bool
+    memory_format: int
+    pin_memory: bool
+    def __new__(
+        cls, *, dtype: str, layout: str, requires_grad: bool, memory_format: int, pin_memory: bool
+    ) -> Properties: ...
+
+@final
+class TableEntry:
+    key: str
+    properties: Properties | None
+    """None for a value."""
+    shape: _Dims
+
+@final
+class Row:
+    number: int
+    dtype: str | None
+    """None for a value."""
+    length: int
+    """Of its record."""
+
+@final
+class Record:
+    file: str
+    offset: int
+    length: int
+    is_compressed: bool
+
+@final
+class Overlap:
+    """The box that a wanted box and a stored chunk have in common."""
+
+    wanted: int
+    """The wanted box's position among those that were given."""
+    in_wanted: _Dims
+    stored: int
+    """The chunk's position among those of its entry."""
+    stored_offsets: _Dims
+    in_stored: _Dims
+    sizes: _Dims
+    row: Row
 
 @final
 class Table:
@@ -41,22 +90,18 @@ class Table:
 
     def __new__(cls, packed: bytes) -> Table: ...
     @staticmethod
-    def pack(entries: Sequence[_Entry]) -> bytes: ...
-    def entries(self) -> list[tuple[str, _Properties | None, tuple[int, ...]]]:
-        """Key, properties and shape."""
+    def pack(entries: Sequence[Entry]) -> bytes: ...
+    def entries(self) -> list[TableEntry]: ...
+    def chunks(self, entry: int) -> list[list[_Dims]]:
+        """Returns the offsets and the sizes of each row of an entry."""
 
-    def chunks(self, entry: int) -> list[list[tuple[int, ...]]]:
-        """The offsets and sizes of each row of an entry."""
+    def records(self) -> list[Record | None]:
+        """Returns where each row is stored, if it is."""
 
-    def locations(self) -> list[_Location | None]: ...
-    def overlaps(self, entry: int, chunks: Sequence[Any]) -> list[_Overlap]: ...
+    def overlaps(self, entry: int, boxes: Sequence[AnyBox]) -> list[Overlap]: ...
 
 def plan_save(tables: list[bytes], to_lowest_rank: bool) -> tuple[Table, list[bytes]]:
     """Join the ranks' packed plans. Each rank gets a bit for each of its items, set to write it."""
-
-@final
-class Settings:
-    def __new__(cls, threads: int | None, local_ranks: int, direct_io: bool | None) -> Settings: ...
 
 @final
 class Destination:
@@ -64,48 +109,57 @@ class Destination:
 
     def __new__(
         cls,
-        directory: str | os.PathLike[str],
-        settings: Settings,
+        folder: Location,
+        context: Context,
         *,
         save_id: str,
         world_size: int,
         alone_as: int | None,
         overwrite: bool,
-        sync: bool,
         shared_filesystem: bool,
         visibility_timeout: float | None,
-        stock_file_names: bool = False,
+        stock_file_names: bool,
     ) -> Destination: ...
     def check(self) -> None:
         """Raise if it holds a checkpoint that this save may not replace."""
 
-    def commit(self, entries: list[_Entry], attributes: bytes, reports: list[bytes]) -> Table:
+    def commit(self, entries: list[Entry], attributes: bytes, reports: list[bytes]) -> Table:
         """Check the ranks' reports against the planned entries, and publish the metadata."""
 
     def discard(self, reports: list[bytes]) -> None:
         """Remove the files of a save that will not be committed."""
 
+    def discard_by_token(self, token: str) -> None:
+        """The same, for a save whose reports never arrived."""
+
+@final
+class WriteSummary:
+    report: bytes
+    """A packed table of what was written where."""
+    files: int
+    io_mode: _Mode
+    is_synced: bool
+    """False if the file system cannot sync."""
+
 @final
 class Writer:
     """One rank's data files. Closing it before `finish` has succeeded removes them."""
 
-    def __new__(cls, destination: Destination, rank: int, file_per_record: bool) -> Writer: ...
-    def write(self, steps: list[_Step]) -> int:
+    def __new__(
+        cls, destination: Destination, *, rank: int, token: str | None, file_per_record: bool
+    ) -> Writer: ...
+    def write(self, pieces: list[Piece]) -> int:
         """Start writing a batch, and return its number. Its memory must stay as it is."""
 
     def wait(self, batch: int) -> None:
         """Wait until the memory of this batch, and of all before it, may be used again."""
 
-    def finish(self) -> tuple[bytes, int, _Mode, bool]:
-        """Sync. Return the packed report, the file count, the mode, and whether syncing works."""
-
+    def finish(self) -> WriteSummary: ...
     def close(self) -> None: ...
 
 @final
 class Checkpoint:
-    def __new__(
-        cls, directory: str | os.PathLike[str], settings: Settings, own_rank: int
-    ) -> Checkpoint: ...
+    def __new__(cls, folder: Location, context: Context, own_rank: int) -> Checkpoint: ...
     @property
     def fingerprint(self) -> str:
         """Equal in two processes that opened the same save."""
@@ -117,8 +171,8 @@ class Checkpoint:
 
     @property
     def table(self) -> Table: ...
-    def find(self, key: str, offsets: _Dims | None, hint: int | None) -> _Row: ...
-    def describe(self, row: int) -> _Row | None: ...
+    def find(self, key: str, offsets: Sequence[int] | None, hint: int | None) -> Row: ...
+    def row(self, number: int) -> Row | None: ...
     def key_of(self, row: int) -> str | None: ...
     def broken_keys(self) -> list[str]:
         """Those whose chunks do not make up the tensor exactly."""
@@ -129,33 +183,88 @@ class Checkpoint:
     def check_files(self, rows: list[int]) -> None:
         """Raise if a file of these rows is missing or has the wrong size."""
 
+    def damage(self, row: int, problem: str) -> Exception:
+        """Makes the error for a damaged row, which names its file and its key."""
+
+@final
+class TorchFile:
+    """A `torch.save` file, of which only the zip's directory and the outline have been read."""
+
+    outline: bytes
+    """A verified `torch.save` archive of a pair: a list of stand-ins, and the file's state."""
+    tensors: Checkpoint
+    """An entry for each stand-in, in the same order."""
+    has_checksums: bool
+    def __new__(cls, location: Location, context: Context) -> TorchFile: ...
+
+@final
+class ReadSummary:
+    io_mode: _Mode
+    bytes_read: int
+    unverifiable: int
+    """How many records had no checksum."""
+
 @final
 class Reader:
     """Nothing that it has read may be trusted until `finish` has returned."""
 
-    def __new__(cls, checkpoint: Checkpoint, verify: bool) -> Reader: ...
-    def read(self, requests: list[_Request]) -> list[int]:
+    def __new__(cls, checkpoint: Checkpoint, rows: list[int], verify: bool) -> Reader: ...
+    def read(self, requests: list[Request]) -> list[int]:
         """Fill the destinations. Return the rows left out because only torch can decode them."""
 
     def read_records(self, rows: list[int]) -> list[bytes]: ...
-    def is_stock(self) -> bool: ...
-    def damage(self, row: int, problem: str) -> Exception:
-        """The error that blames a row's file and key."""
+    def finish(self) -> ReadSummary: ...
 
-    def finish(self) -> tuple[_Mode, int, int]:
-        """Return the mode, the bytes read, and how many records had no checksum."""
+@final
+class CatalogEntry:
+    """The folder of one periodic checkpoint or one rescue. It pickles."""
+
+    def __new__(cls, name: str) -> CatalogEntry: ...
+    @staticmethod
+    def of_step(step: int) -> CatalogEntry: ...
+    @staticmethod
+    def of_rescue(step: int, id: str) -> CatalogEntry: ...
+    @property
+    def name(self) -> str: ...
+    @property
+    def step(self) -> int: ...
+
+@final
+class Catalog:
+    """The folders of a run. `rust/core/src/catalog` documents each method."""
+
+    def __new__(cls, root: Location, context: Context) -> Catalog: ...
+    def location(self, entry: CatalogEntry) -> Location: ...
+    def entries(self) -> list[CatalogEntry]: ...
+    def has_checkpoints(self) -> bool: ...
+    def why_unfinished(self, entry: CatalogEntry, entries: list[CatalogEntry]) -> str | None: ...
+    def begin_save(self, step: int) -> None: ...
+    def end_save(self, step: int) -> None: ...
+    def record_refusal(self, rescue: CatalogEntry, rank: int, reason: str) -> None: ...
+    def committed_parts(self, rescue: CatalogEntry) -> int: ...
+    def apply_retention(
+        self, step: int, *, keep: int | None, keep_every: int | None, damaged: set[str]
+    ) -> list[str]:
+        """Returns the failures, each of which costs only space."""
+
+def put_aside(folder: Location) -> str | None:
+    """Moves a checkpoint into a subfolder, whole. Returns the reason if the store cannot."""
+
+def remove_aside(folder: Location) -> None: ...
+def find_aside(folder: Location) -> Location | None:
+    """Returns where the folder's checkpoint is, if its last save left it aside."""
 
 # The tools return their reports as JSON.
 
 def convert(
-    source: str | os.PathLike[str],
-    destination: str | os.PathLike[str],
-    settings: Settings,
+    source: Location,
+    destination: Location,
+    context: Context,
     request: dict[str, Any],
 ) -> str: ...
-def inspect(path: str | os.PathLike[str], settings: Settings) -> str: ...
-def verify(path: str | os.PathLike[str], settings: Settings) -> str: ...
-def diff(a: str | os.PathLike[str], b: str | os.PathLike[str], settings: Settings) -> str: ...
-def clean(path: str | os.PathLike[str], settings: Settings, remove: bool) -> str: ...
+def inspect(path: Location, context: Context) -> str: ...
+def verify(path: Location, context: Context) -> str: ...
+def diff(a: Location, b: Location, context: Context) -> str: ...
+def clean(path: Location, context: Context, remove: bool, older_than: str | None) -> str: ...
 def run_command(name: str, arguments: list[str]) -> int:
     """Run `reshard` or `dcpfast`, and return its exit status. It takes over SIGINT and SIGTERM."""

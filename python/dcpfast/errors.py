@@ -1,5 +1,8 @@
 """What dcpfast raises, besides OSError. All of it pickles, as errors must to reach other ranks."""
 
+import errno
+import pickle
+
 
 class CheckpointError(RuntimeError):
     """A save or a load cannot be done right. `path` and `key` say where, if that is known."""
@@ -24,6 +27,22 @@ class CheckpointExists(CheckpointError):
 
 class NotSupported(CheckpointError, ValueError):
     """An option, a location or a format that this release cannot handle."""
+
+
+# Where stock torch raises a class of its own, our error is of that class too.
+
+
+class _MissingCheckpointFile(IncompleteCheckpoint, FileNotFoundError):
+    errno = errno.ENOENT
+    filename = property(lambda self: self.path)
+
+
+class _SizeMismatch(CheckpointError, AssertionError):
+    pass
+
+
+class _RefusedPickle(NotSupported, pickle.UnpicklingError):
+    pass
 
 
 class LossyCastWarning(UserWarning):

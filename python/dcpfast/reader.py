@@ -1,29 +1,28 @@
-"""The storage reader."""
+"""`FastReader`: fits one rank's load to DCP's storage reader protocol."""
 
-import dataclasses
 import time
 import uuid
-import warnings
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch.distributed.checkpoint.metadata import Metadata
 from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner
 from torch.distributed.checkpoint.storage import StorageReader
 from torch.futures import Future
 
-from . import _compat, _metadata, _native, _options, _repairs
-from ._lazy import StorageTable
-from ._loading import Loading
-from ._options import PathLike
-from ._repairs import Repair
-from ._sources import Load
-from ._tensors import short_name
-from .errors import CheckpointError, LossyCastWarning, NotSupported
-from .stats import ReadStats, logger, timed
+from dcpfast import _native
+from dcpfast._compat.dcp import Caller, dcp_caller, stock_attributes
+from dcpfast._dcp.callers import ranks_of
+from dcpfast._dcp.metadata import Unreadable, to_torch
+from dcpfast._dcp.reads import PlanReader, fingerprint_of, with_fingerprint
+from dcpfast._dcp.repairs import Repair, Repairs, prepare_repairs
+from dcpfast._io.load import Load, different_saves, open_checkpoint
+from dcpfast._io.options import PathLike, ReaderOptions, is_local, locate, options_of
+from dcpfast._lazy import StorageTable
+from dcpfast.errors import CheckpointError, NotSupported
+from dcpfast.stats import ReadStats, timed
 
 __all__ = ["FastReader", "Repair"]
 
@@ -44,6 +43,7 @@ class FastReader(StorageReader):
         repair: Under `dcp.load` and a default planner, match keys across wrappers such as
             `_orig_mod.`, give fresh optimizer state to a parameter that was saved with none, and
             warn of saved optimizer state that is left unread.
+        process_group: The ranks that load. It is needed only where `dcp.load` is not the caller.
 
     Attributes:
         stats: What this rank did in the last load, and how far it was verified.
@@ -60,26 +60,42 @@ class FastReader(StorageReader):
         direct_io: bool | None = None,
         trusted_classes: Iterable[type] = (),
         repair: bool = True,
+        process_group: dist.ProcessGroup | None = None,
     ) -> None:
         if _extension_registry is not None:
             raise NotSupported(
                 "FastReader does not support _extension_registry. It reads stream.zstd without "
                 "one; for other extensions, use FileSystemReader"
             )
-        self.path = _options.local_path(path)
+        vars(self).update(stock_attributes("Reader"))
+        self._location = locate(path)
         self.verify = verify
-        self.thread_count = _options.check_thread_count(thread_count)
+        self.thread_count = thread_count
         self.direct_io = direct_io
         self.trusted_classes = tuple(trusted_classes)
         self.repair = repair
+        self.process_group = process_group
+        options_of(ReaderOptions, self)
         self.load_id = str(uuid.uuid4())
         self.stats = ReadStats()
         self.report: list[Repair] = []
-        self._load: Load | None = None
-        self._repairs: _repairs.Repairs | None = None
+        self.storage_data: Any = {}
+        self._caller: Caller | None = None
+        self._plans: PlanReader | None = None
+        self._repairs: Repairs | None = None
+        self._set_up_at = time.perf_counter()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_load": None, "_repairs": None}
+        of_a_load = dict.fromkeys(["_caller", "_plans", "_repairs", "process_group"])
+        return vars(self) | of_a_load | {"storage_data": {}}
+
+    @property
+    def path(self) -> Path:
+        return self._location.path
+
+    @path.setter
+    def path(self, path: PathLike) -> None:
+        self._location = locate(path)
 
     @property
     def checkpoint_id(self) -> PathLike:
@@ -87,114 +103,92 @@ class FastReader(StorageReader):
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: PathLike) -> bool:
-        return _options.is_local(checkpoint_id)
+        return is_local(checkpoint_id)
 
     def reset(self, checkpoint_id: PathLike | None = None) -> None:
         if checkpoint_id:
-            self.path = _options.local_path(checkpoint_id)
+            self._location = locate(checkpoint_id)
         self.load_id = str(uuid.uuid4())
-        self._load = None
+        self._plans, self.storage_data = None, {}
 
     # It takes no kwargs, or DCP would retry a failure by rank and leave the collectives.
     def read_metadata(self) -> Metadata:
-        """The checkpoint's metadata; of a rank-local save, the union. It executes nothing."""
-        self.stats = ReadStats()
+        """Reads the checkpoint's metadata; of a rank-local save, the union. It executes nothing."""
+        self.stats, caller = ReadStats(), dcp_caller()
         try:
             with timed(self.stats, "metadata"):
-                checkpoint = self._open()
-                metadata = _metadata.to_torch(checkpoint, self.path, self.trusted_classes)
+                load = self._load_of(self._open(caller))
+                metadata = to_torch(load)
         except (CheckpointError, OSError) as error:
             # dcp.load would turn the error into "metadata is None".
-            if _compat.dcp_caller() is None:
+            if caller is None:
                 raise
-            return _metadata.Unreadable(error)
+            return Unreadable(error)
         vars(metadata.storage_meta)["load_id"] = self.load_id
-        self._load = Load(self.path, checkpoint)
+        self._caller, self._plans = caller, PlanReader(load)
         return metadata
 
     def set_up_storage_reader(
         self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any
     ) -> None:
-        table = metadata.storage_data
+        caller, self._caller = self._caller or dcp_caller(), None
+        ranks_of(self.process_group, caller, warn_as="FastReader")
+        self.rank, self.use_collectives = kwargs.get("rank"), kwargs.get("use_collectives", True)
+        self.storage_data = table = metadata.storage_data
         if isinstance(table, StorageTable) and table.checkpoint is not None:
             checkpoint = table.checkpoint
         else:
-            checkpoint = self._open() if self._load is None else self._load.checkpoint
-        self._load = Load(self.path, checkpoint, table)
-        self.report = []
-        self._repairs = _repairs.prepare(metadata, is_coordinator) if self.repair else None
+            checkpoint = self._open(caller) if self._plans is None else self._plans.load.checkpoint
+        self.stats = ReadStats(seconds=dict(self.stats.seconds))
+        self._plans, self._set_up_at = (
+            PlanReader(self._load_of(checkpoint), table),
+            time.perf_counter(),
+        )
+        self.report, self._repairs = [], None
+        if self.repair and caller is not None:
+            self._repairs = prepare_repairs(caller.planner, metadata, is_coordinator)
 
     def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
         # An error here reaches every rank before any of them touches a tensor.
-        self._current_load().sources_of(plan.items)
+        self._plan_reader().rows_of(plan.items)
         return self._signed(plan)
 
     def _signed(self, plan: LoadPlan) -> LoadPlan:
-        """The plan, saying which save this rank has opened."""
-        return dataclasses.replace(plan, storage_data=self._current_load().checkpoint.fingerprint)
+        """Has the plan say which save this rank has opened."""
+        return with_fingerprint(plan, self._plan_reader().load.checkpoint.fingerprint)
+
+    def _is_of_another_save(self, plan: LoadPlan) -> bool:
+        return fingerprint_of(plan) not in (None, self._plan_reader().load.checkpoint.fingerprint)
 
     def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
-        own = self._current_load().checkpoint.fingerprint
-        if others := [n for n, plan in enumerate(plans) if plan.storage_data not in (None, own)]:
-            raise self._different_saves(f"the coordinator and ranks {others}")
+        if others := [rank for rank, plan in enumerate(plans) if self._is_of_another_save(plan)]:
+            raise different_saves(self.path, f"the coordinator and ranks {others}")
         # A planner may have dropped the ranks' own fingerprints. They then check for themselves.
-        return [dataclasses.replace(plan, storage_data=own) for plan in plans]
-
-    def _different_saves(self, who: str) -> CheckpointError:
-        return CheckpointError(
-            f"{self.path}: {who} opened different saves. Give every rank the same path; if "
-            "another job has just saved to it, load again",
-            str(self.path),
-        )
+        return [*map(self._signed, plans)]
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
-        load, stats = self._current_load(), self.stats
-        stats.seconds["plan"] = time.perf_counter() - load.started
-        with timed(stats, "read"):
-            if plan.storage_data not in (None, load.checkpoint.fingerprint):
-                raise self._different_saves("the coordinator and this rank")
-            # A shard that lies wholly in a hole has no item in the plan.
-            load.check_keys(getattr(planner, "state_dict", None) or ())
-            sources = load.sources_of(plan.items)
-            core = _native.Reader(load.checkpoint, bool(self.verify))
-            loading = Loading(core, planner)
-            loading.read(zip(plan.items, sources, strict=True))
-            stats.io_mode, stats.bytes_read, stats.unverifiable = core.finish()
-        stats.bytes = loading.bytes
-        if self.verify:
-            stats.verified = "checkpoint" if load.checkpoint.is_ours else "records"
-        if stats.unverifiable:
-            stats.verified = "partly"
-        logger.info("loaded from %s: %s", load.path, stats)
-        warn_of_casts(load.path, loading.lossy_casts)
+        reader = self._plan_reader()
+        self.stats.seconds["plan"] = time.perf_counter() - self._set_up_at
+        if self._is_of_another_save(plan):
+            raise different_saves(self.path, "the coordinator and this rank")
+        reader.read(plan.items, planner)
+        reader.load.log()
         if self._repairs is not None:
-            self.report, self._repairs = self._repairs.finish(load.path), None
+            self.report, self._repairs = self._repairs.finish(reader.load.path), None
         done: Future[None] = Future()
         done.set_result(None)
         return done
 
-    def _open(self) -> _native.Checkpoint:
-        caller = _compat.dcp_caller()
-        in_job = caller is not None and caller.world_size > 1
-        rank = caller.rank if caller and in_job else dist.get_rank() if dist.is_initialized() else 0
-        settings = _options.settings(self.thread_count, self.direct_io)
-        return _native.Checkpoint(self.path.absolute(), settings, rank)
+    def _open(self, caller: Caller | None) -> _native.Checkpoint:
+        # A rank that loads by itself still takes its own copies from a rank-local save.
+        in_a_job = caller if caller is not None and caller.world_size > 1 else None
+        rank = ranks_of(self.process_group, in_a_job).rank
+        return open_checkpoint(self._location, options_of(ReaderOptions, self), rank)
 
-    def _current_load(self) -> Load:
-        if self._load is None:
+    def _load_of(self, checkpoint: _native.Checkpoint) -> Load:
+        return Load(self.path, checkpoint, options_of(ReaderOptions, self), self.stats)
+
+    def _plan_reader(self) -> PlanReader:
+        if self._plans is None:
             raise CheckpointError("FastReader was used before set_up_storage_reader")
-        return self._load
-
-
-def warn_of_casts(path: Path, casts: dict[str, tuple[torch.dtype, torch.dtype]]) -> None:
-    by_kind: dict[tuple[torch.dtype, torch.dtype], list[str]] = {}
-    for key, kind in casts.items():
-        by_kind.setdefault(kind, []).append(key)
-    for (saved, wanted), keys in by_kind.items():
-        others = f" and {len(keys) - 1} more" if len(keys) > 1 else ""
-        warnings.warn(
-            f"{path}: {keys[0]!r}{others} went from {short_name(saved)} to {short_name(wanted)}, "
-            "which can lose information",
-            LossyCastWarning,
-            stacklevel=1,
-        )
+        return self._plans

@@ -3,14 +3,16 @@
 Each reads a DCP folder, a safetensors file or folder, or a `torch.save` file.
 """
 
+import datetime
 import json
+import os
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
-from . import _native, _options
-from ._options import PathLike
-from .errors import NotSupported
+from dcpfast import _native
+from dcpfast._io.options import PathLike, locate, native_context
+from dcpfast.errors import CheckpointError, NotSupported
 
 Report = dict[str, Any]
 Placement = str | int | Sequence[int | Literal["r"]]
@@ -101,7 +103,9 @@ def convert(
         "overwrite": bool(overwrite),
         "dry_run": bool(dry_run),
     }
-    report: Report = json.loads(_native.convert(src, dst, _settings(threads), request))
+    report: Report = json.loads(
+        _native.convert(_located(src), _located(dst), native_context(threads), request)
+    )
     left_out = [f"left out {found['name']!r}: {found['reason']}" for found in report["left_out"]]
     if remarks := left_out + report["notes"]:
         warnings.warn("\n".join([f"{report['destination']}:", *remarks]), stacklevel=2)
@@ -110,33 +114,46 @@ def convert(
 
 def inspect(path: PathLike) -> Report:
     """Describe a checkpoint from its metadata alone."""
-    report: Report = json.loads(_native.inspect(path, _settings(None)))
+    report: Report = json.loads(_native.inspect(_located(path), native_context(None)))
     return report
 
 
 def verify(path: PathLike, *, threads: int | None = None) -> Report:
     """Check every checksum, file size and tensor. Damage does not raise: look at `report["ok"]`."""
-    report: Report = json.loads(_native.verify(path, _settings(threads)))
+    report: Report = json.loads(_native.verify(_located(path), native_context(threads)))
     return report
 
 
 def diff(a: PathLike, b: PathLike, *, threads: int | None = None) -> Report:
     """Compare by value, whatever the formats and the sharding: look at `report["identical"]`."""
-    report: Report = json.loads(_native.diff(a, b, _settings(threads)))
+    report: Report = json.loads(_native.diff(_located(a), _located(b), native_context(threads)))
     return report
 
 
-def clean(path: PathLike, *, yes: bool = False) -> Report:
+def clean(
+    path: PathLike, *, yes: bool = False, older_than: datetime.timedelta | float | str | None = None
+) -> Report:
     """List, and with `yes` remove, what saves that never committed have left in a folder.
 
-    The files of a save that is still running look the same.
+    Args:
+        older_than: Remove nothing unless the newest leftover is this old: a `timedelta`, seconds,
+            or text such as "2h". Without it, the files of a running save are removed too.
     """
-    report: Report = json.loads(_native.clean(path, _settings(None), bool(yes)))
+    context, age = native_context(None), _age(older_than)
+    report: Report = json.loads(_native.clean(_located(path), context, bool(yes), age))
     return report
 
 
-def _settings(threads: int | None) -> _native.Settings:
-    return _options.settings(_options.check_thread_count(threads), None)
+def _located(path: PathLike) -> _native.Location:
+    # It is most often a variable that was not set, and must not mean the working directory.
+    if not os.fspath(path):
+        raise CheckpointError("a path is empty")
+    return locate(path)
+
+
+def _age(age: datetime.timedelta | float | str | None) -> str | None:
+    seconds = age.total_seconds() if isinstance(age, datetime.timedelta) else age
+    return f"{seconds:.3f}s" if isinstance(seconds, int | float) else _text(seconds)
 
 
 def _mesh(world_size: int | None, mesh: Sequence[int] | None) -> list[int] | None:

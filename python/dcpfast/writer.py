@@ -1,14 +1,11 @@
-"""The storage writer."""
+"""`FastWriter`: fits one rank's save to DCP's storage writer protocol."""
 
-import contextlib
 import dataclasses
 import threading
-import time
 import uuid
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch.distributed as dist
 from torch.distributed.checkpoint.metadata import Metadata, StorageMeta
@@ -17,28 +14,48 @@ from torch.distributed.checkpoint.staging import AsyncStager
 from torch.distributed.checkpoint.storage import StorageWriter, WriteResult
 from torch.futures import Future
 
-from . import _compat, _metadata, _native, _options, _rank_local
-from ._options import PathLike
-from ._results import Report, Results, check_whole, count_results
-from ._saving import Saving
-from ._staging import Stager
-from .errors import CheckpointError, NotSupported
-from .planners import FastSavePlanner
-from .stats import WriteStats, logger, timed
+from dcpfast import _native
+from dcpfast._compat.dcp import Caller, dcp_caller, rank_prefix, stock_attributes, take_prefix
+from dcpfast._dcp import unfinished
+from dcpfast._dcp.callers import agreed_save_id, ranks_of
+from dcpfast._dcp.metadata import attributes_of, planned_entries, record_storage
+from dcpfast._dcp.results import Report, Results, check_whole, count_results
+from dcpfast._dcp.writes import writes_of
+from dcpfast._io.options import PathLike, WriterOptions, is_local, locate, options_of
+from dcpfast._io.save import DCP_VERSION, Save, new_token
+from dcpfast._tensors.staging import Stager
+from dcpfast.errors import CheckpointError, NotSupported
+from dcpfast.planners import FastSavePlanner
+from dcpfast.stats import WriteStats, timed
 
 __all__ = ["FastWriter"]
 
-_LATEST = 0
+_choosing_an_id = threading.Lock()
 
 
-class _Save(NamedTuple):
-    """One save, as it was set up."""
+@dataclasses.dataclass
+class _Call:
+    """One save through a writer. Saves in the background may overlap, so each has its own."""
 
-    path: Path
-    destination: _native.Destination
-    rank: int | None
-    commits: bool
-    started: float
+    location: _native.Location
+    save_id: str
+    caller: Caller | None
+    save: Save = dataclasses.field(init=False)
+    rank: int | None = None
+    commits: bool = False
+    token: str | None = None
+    """What the coordinator has had all ranks put into the names of their files."""
+
+    @property
+    def is_set_up(self) -> bool:
+        return hasattr(self, "save")
+
+
+class _OnThisThread(threading.local):
+    next_location: _native.Location | None = None
+    """What `reset` gave. Another thread's `reset` must not redirect the save that follows."""
+    call: _Call | None = None
+    finishing: _Call | None = None
 
 
 class FastWriter(StorageWriter, AsyncStager):
@@ -61,9 +78,11 @@ class FastWriter(StorageWriter, AsyncStager):
         direct_io: Whether to bypass the page cache. By default, on local disks only.
         stock_file_names: Give each rank one file, `__{rank}_0.distcp`, for tools that go by that
             name. Such a save takes only a directory that holds no checkpoint.
+        process_group: The ranks that save. It is needed only where `dcp.save` is not the caller.
 
     Attributes:
         stats: What this rank did in the last save.
+        save_id: The id of the last save, or after `reset`, of the next.
     """
 
     def __init__(
@@ -82,6 +101,7 @@ class FastWriter(StorageWriter, AsyncStager):
         visibility_timeout: float | None = None,
         direct_io: bool | None = None,
         stock_file_names: bool = False,
+        process_group: dist.ProcessGroup | None = None,
     ) -> None:
         if _extensions:
             raise NotSupported("FastWriter does not support _extensions. Use FileSystemWriter")
@@ -90,12 +110,11 @@ class FastWriter(StorageWriter, AsyncStager):
                 f"FastWriter does not support serialization_format={serialization_format}. "
                 "Use FileSystemWriter"
             )
-        if visibility_timeout is not None and not visibility_timeout >= 0:
-            raise NotSupported(f"visibility_timeout must be 0 or more, not {visibility_timeout}")
-        self.path = _options.local_path(path)
+        vars(self).update(stock_attributes("Writer"))
+        self._location, self._thread = locate(path), _OnThisThread()
         self.single_file_per_rank = single_file_per_rank
         self.sync_files = sync_files
-        self.thread_count = _options.check_thread_count(thread_count)
+        self.thread_count = thread_count
         self.per_thread_copy_ahead = per_thread_copy_ahead
         self.cache_staged_state_dict = cache_staged_state_dict
         self.overwrite = overwrite
@@ -103,13 +122,28 @@ class FastWriter(StorageWriter, AsyncStager):
         self.visibility_timeout = visibility_timeout
         self.direct_io = direct_io
         self.stock_file_names = stock_file_names
+        self.process_group = process_group
+        options_of(WriterOptions, self)
         self.save_id = str(uuid.uuid4())
         self.stats = WriteStats()
         self._stager = Stager()
-        self._saves: dict[int, _Save] = {}
+        self._used_id: str | None = None
+        self._latest: _Call | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_saves": {}}
+        # Another process has groups of its own.
+        return vars(self) | {"_thread": None, "_latest": None, "process_group": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _thread=_OnThisThread())
+
+    @property
+    def path(self) -> Path:
+        return self._location.path
+
+    @path.setter
+    def path(self, path: PathLike) -> None:
+        self._location, self._thread.next_location = locate(path), None
 
     @property
     def checkpoint_id(self) -> PathLike:
@@ -117,110 +151,126 @@ class FastWriter(StorageWriter, AsyncStager):
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: PathLike) -> bool:
-        return _options.is_local(checkpoint_id)
+        return is_local(checkpoint_id)
 
     def reset(self, checkpoint_id: PathLike | None = None) -> None:
         if checkpoint_id:
-            self.path = _options.local_path(checkpoint_id)
+            self._location = self._thread.next_location = locate(checkpoint_id)
         self.save_id = str(uuid.uuid4())
 
     def storage_meta(self) -> StorageMeta:
+        call = self._thread.finishing
+        # This is the first that a writer hears of a `dcp.save`.
+        if call is None and (caller := dcp_caller()) is not None:
+            call = self._thread.call
+            if call is None or call.caller is None or call.caller.call != caller.call:
+                call = self._start(caller)
+        location, save_id = (
+            (call.location, call.save_id) if call else (self._location, self.save_id)
+        )
         # A string, since a path that Python 3.13 pickled does not load on older versions.
-        return StorageMeta(checkpoint_id=str(self.path), save_id=self.save_id)
+        return StorageMeta(checkpoint_id=str(location.path), save_id=save_id)
+
+    def _start(self, caller: Caller | None) -> _Call:
+        thread = self._thread
+        with _choosing_an_id:
+            save_id = str(uuid.uuid4()) if self.save_id == self._used_id else self.save_id
+            self.save_id = self._used_id = save_id
+        # The planner would keep the whole state alive.
+        caller = caller and caller._replace(planner=None)
+        thread.call = _Call(thread.next_location or self._location, save_id, caller)
+        thread.next_location = None
+        return thread.call
 
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
+        call = self._thread.call
+        if call is None or call.is_set_up:
+            call = self._start(dcp_caller())
         rank, alone = kwargs.get("rank"), not kwargs.get("use_collectives", True)
-        world_size = dist.get_world_size() if dist.is_initialized() else 1
-        caller = _compat.dcp_caller() or _compat.Caller(rank or 0, world_size, None)
-        path = self.path.absolute()
+        self.rank, self.use_collectives = rank, not alone
+        ranks = ranks_of(self.process_group, call.caller, warn_as="FastWriter")
+        call.rank = ranks.rank if rank is None and (call.caller or self.process_group) else rank
+        call.commits = is_coordinator or alone
         if alone:
-            # Ranks that may have lost each other bring a name that they agreed on before.
-            self.save_id = kwargs.get("save_id") or _rank_local.save_id(caller)
-        destination = _native.Destination(
-            path,
-            _options.settings(self.thread_count, self.direct_io),
-            save_id=self.save_id,
-            world_size=caller.world_size,
-            alone_as=caller.rank if alone else None,
-            overwrite=bool(self.overwrite),
-            sync=bool(self.sync_files),
-            shared_filesystem=bool(self.shared_filesystem),
-            visibility_timeout=self.visibility_timeout,
-            stock_file_names=bool(self.stock_file_names),
+            self.save_id = self._used_id = call.save_id = agreed_save_id(ranks)
+        call.save = Save(
+            call.location,
+            options_of(WriterOptions, self),
+            save_id=call.save_id,
+            world_size=ranks.world_size,
+            alone_as=(call.rank or 0) if alone else None,
         )
-        self.stats = WriteStats()
-        save = _Save(path, destination, rank, is_coordinator or alone, time.perf_counter())
-        self._saves[threading.get_ident()] = self._saves[_LATEST] = save
+        self.stats, self._latest = call.save.stats, call
 
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
-        save = self._current_save()
-        if save.commits or not self.shared_filesystem:
-            save.destination.check()
+        call = self._current_call()
+        if call.commits or not self.shared_filesystem:
+            call.save.destination.check()
         return plan
 
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
-        own_rank = self._current_save().rank if len(plans) == 1 else None
+        call = self._current_call()
+        # Only within `dcp.save` is it certain that a save has ended when the next one begins.
+        if len(plans) > 1 and call.caller is not None:
+            call.token = new_token()
+            unfinished.note_planned(call.token, call.save)
+        own_rank = call.rank if len(plans) == 1 else None
         return [
-            dataclasses.replace(plan, storage_data=_compat.rank_prefix(own_rank or rank))
+            dataclasses.replace(plan, storage_data=rank_prefix(own_rank or rank, call.token))
+            if plan.storage_data is None
+            else plan
             for rank, plan in enumerate(plans)
         ]
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
-        save, stats = self._current_save(), self.stats
-        stats.seconds["plan"] = time.perf_counter() - save.started
-        rank = _compat.rank_of_prefix(plan.storage_data) if save.rank is None else save.rank
-        core = _native.Writer(save.destination, rank or 0, not self.single_file_per_rank)
-        with timed(stats, "write"), contextlib.closing(core):
-            saving = Saving(core)
-            saving.write(plan.items, planner)
-            saving.check_unchanged()
-            table, stats.files, stats.io_mode, synced = core.finish()
-        stats.bytes = saving.bytes
-        if not synced:
-            warnings.warn(
-                "this file system cannot fsync, so a checkpoint may not survive a power cut",
-                RuntimeWarning,
-                stacklevel=1,
-            )
-        if not save.commits:
-            self._end(save)
+        call = self._current_call()
+        planned_rank, token = take_prefix(plan.storage_data)
+        rank = (planned_rank or 0) if call.rank is None else call.rank
+        writes, fetch = writes_of(plan.items, planner)
+        # Ranks that are not sure of their numbers must not share a token.
+        table = call.save.write(rank, token if rank == planned_rank else None, writes, fetch)
+        if not call.commits:
+            self._end(call)
 
-        results: Any = Results.of(Report(table, saving.records))
+        results: Any = Results.of(Report(table, len(writes)))
         done: Future[list[WriteResult]] = Future()
         # With no item there is no result to carry the report, which may still name a file.
-        stays_packed = isinstance(planner, FastSavePlanner) or not saving.records
+        stays_packed = isinstance(planner, FastSavePlanner) or not writes
         done.set_result(results if stays_packed else list(results))
         return done
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
-        save = self._current_save()
-        with timed(self.stats, "commit"):
+        call = self._current_call()
+        save = call.save
+        with timed(save.stats, "commit"):
             counts = count_results(results, save.path)
             reports = [report.table for report in counts]
-            vars(metadata)["version"] = "1.0.0"
-            metadata.storage_meta = self.storage_meta()
             try:
+                self._thread.finishing = call
+                vars(metadata).update(version=DCP_VERSION, storage_meta=self.storage_meta())
                 check_whole(counts, save.path)
-                entries = _metadata.planned_entries(metadata)
-                attributes = _metadata.pickled_attributes(metadata)
+                entries, attributes = planned_entries(metadata), attributes_of(metadata)
             except BaseException:
                 save.destination.discard(reports)
                 raise
-            committed = save.destination.commit(entries, attributes, reports)
-            _metadata.record_storage(metadata, committed, len(results))
-        self._end(save)
+            finally:
+                self._thread.finishing = None
+            if call.token is not None:
+                unfinished.claim_for_commit(call.token, save)
+                call.token = None
+            record_storage(metadata, save.commit(entries, attributes, reports), len(results))
+        self._end(call)
 
-    def _current_save(self) -> _Save:
-        """By thread, since background saves may overlap. Some callers finish on another thread."""
-        save = self._saves.get(threading.get_ident()) or self._saves.get(_LATEST)
-        if save is None:
+    def _end(self, call: _Call) -> None:
+        self._thread.call = None
+        call.save.log()
+
+    def _current_call(self) -> _Call:
+        """Some callers write or finish on another thread than the one that set the save up."""
+        call = self._thread.call or self._latest
+        if call is None or not call.is_set_up:
             raise CheckpointError("FastWriter was used before set_up_storage_writer")
-        return save
-
-    def _end(self, save: _Save) -> None:
-        self._saves.pop(threading.get_ident(), None)
-        logger.info("saved to %s: %s", save.path, self.stats)
-        self.save_id = str(uuid.uuid4())
+        return call
 
     # What makes it an AsyncStager.
 
@@ -229,7 +279,9 @@ class FastWriter(StorageWriter, AsyncStager):
         return False
 
     def stage(self, state_dict: dict[str, Any]) -> dict[str, Any]:
-        """Copy the state to host memory for `dcp.async_save`. Training may then go on."""
+        """Copies the state to host memory for `dcp.async_save`. Training may then go on."""
+        # The save will run on another thread, so this one's `reset` is used up.
+        self._thread.next_location = None
         staged = self._stager.stage(state_dict)
         if not self.cache_staged_state_dict:
             self._stager.release()
@@ -239,5 +291,5 @@ class FastWriter(StorageWriter, AsyncStager):
         """Staging is complete when `stage` returns."""
 
     def close(self) -> None:
-        """Free the staging buffers. The writer can still be used."""
+        """Frees the staging buffers. The writer can still be used."""
         self._stager.release()

@@ -5,7 +5,6 @@ import itertools
 import multiprocessing
 import os
 import shutil
-import sys
 
 import composer
 import dcpfast
@@ -14,8 +13,9 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from composer.utils import LibcloudObjectStore, checkpoint
-from dcpfast import FastWriter
+from dcpfast import FastWriter, _native
 from dcpfast.integrations._composer import ComposerReader, ComposerWriter
+from support import faults
 from support.checkpoints import assert_same, damage, listing, loaded_like
 from support.frameworks import (
     LAST,
@@ -28,6 +28,7 @@ from support.frameworks import (
     network,
     whole_state,
 )
+from support.kernel import fail_calls
 from torch.distributed.fsdp import FullyShardedDataParallel
 
 NAME = f"ep0-ba{SAVED_AT}"
@@ -177,13 +178,12 @@ class TestSaveOverwrite:
         assert listing(saved) == [*FILES, "notes.txt"]
         assert_resumed(run(tmp_path / "last", saved), new, [SAVED_AT])
 
-    def test_with_no_hard_links_it_is_refused(self, saved, monkeypatch):
-        def link(source, target):
-            raise OSError(errno.EPERM, "no links here")
+    def test_with_no_hard_links_it_is_refused(self, saved):
+        def refuse_links():
+            fail_calls(link=errno.EPERM)
 
-        monkeypatch.setattr(os, "link", link)
         before = [(saved / name).read_bytes() for name in FILES]
-        assert type(self.overwrite(saved)[0].failures[0]) is dcpfast.CheckpointExists
+        assert type(self.overwrite(saved, refuse_links)[0].failures[0]) is dcpfast.CheckpointExists
         assert listing(saved) == [*FILES, "notes.txt"]
         assert [(saved / name).read_bytes() for name in FILES] == before
 
@@ -220,15 +220,14 @@ def test_the_patch_raises_if_the_validating_reader_has_gone(monkeypatch):
 
 
 def test_an_overwrite_that_stops_at_any_change_of_names_leaves_the_old_or_the_new(tmp_path):
-    def save_dying(path, fatal):
-        def count(event, _):
-            changes = ("os.link", "os.remove", "os.mkdir", "os.rmdir")
-            if event in changes and next(calls) == fatal:
-                os._exit(1)
+    """`rust/core/src/engine/tests/aside.rs` stops it within each of these calls too."""
 
-        calls = itertools.count()
-        sys.addaudithook(count)
-        dcp.save(new, storage_writer=ComposerWriter(path, stock_file_names=True))
+    def save_dying(path, fatal):
+        calls, changes = itertools.count(), {_native: ["put_aside", "remove_aside"]}
+        with faults.watching(
+            [faults.CHANGES, changes], lambda: next(calls) == fatal and os._exit(1)
+        ):
+            dcp.save(new, storage_writer=ComposerWriter(path, stock_file_names=True))
 
     old, new, outcomes = {"w": torch.zeros(9)}, {"w": torch.ones(9)}, []
     for fatal in itertools.count():
@@ -239,5 +238,4 @@ def test_an_overwrite_that_stops_at_any_change_of_names_leaves_the_old_or_the_ne
         outcomes.append(loaded_like(old, path, ComposerReader)["w"].tolist())
         if saver.exitcode == 0:
             break
-    assert [values for values, _ in itertools.groupby(outcomes)] == [[0.0] * 9, [1.0] * 9]
-    assert len(outcomes) > 8
+    assert outcomes == [[0.0] * 9] * 3 + [[1.0] * 9] * 2

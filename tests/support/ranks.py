@@ -17,7 +17,7 @@ import dcpfast.writer  # noqa: F401
 import torch._dynamo
 import torch.distributed as dist
 import torch.distributed.checkpoint
-import torch.distributed.tensor  # noqa: F401
+import torch.distributed.tensor
 
 DEADLINE = 120
 
@@ -68,6 +68,8 @@ class Job:
 
 def _main(folder, rank, world_size, function, args):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    # After a fork torch makes its thread pool anew, and autograd's threads would race to do that.
+    torch.set_num_threads(1)
     try:
         store = dist.FileStore(str(folder / "store"), world_size)
         patience = timedelta(seconds=DEADLINE)

@@ -18,6 +18,9 @@ from dcpfast import (
     ResumeWarning,
 )
 from dcpfast._compat.training import local_tensors
+from dcpfast._io.save import Save
+from dcpfast.training._save import writing
+from dcpfast.training._save.contents import FlatState
 from support import checkpoints
 from support.checkpoints import assert_same, listing
 from support.ranks import DEADLINE, run_ranks, start_ranks
@@ -39,13 +42,13 @@ def steps_in(root):
 
 def before_each_write(action):
     """For a forked rank, since it is not undone."""
-    write = dcpfast.FastWriter.write_data
+    write = Save.write
 
-    def patched(writer, plan, planner):
-        action(writer, planner)
-        return write(writer, plan, planner)
+    def patched(save, rank, token, writes, fetch):
+        action(save, writes)
+        return write(save, rank, token, writes, fetch)
 
-    dcpfast.FastWriter.write_data = patched
+    Save.write = patched
 
 
 def test_training_goes_on_while_a_step_is_written(tmp_path):
@@ -82,11 +85,13 @@ def test_the_host_buffers_are_used_again(tmp_path):
     def job(rank):
         addresses = []
 
-        def note_addresses(writer, planner):
-            tensors = filter(torch.is_tensor, planner.state_dict.values())
+        def note_addresses(*arguments):
+            state = FlatState(*arguments)
+            tensors = filter(torch.is_tensor, state.values.values())
             addresses.append({t.data_ptr() for v in tensors for t in local_tensors(v)})
+            return state
 
-        before_each_write(note_addresses)
+        writing.FlatState = note_addresses
         for kind in ("fsdp1-flat", "fsdp2"):
             addresses.clear()
             gc.disable()
@@ -192,7 +197,7 @@ def test_a_save_that_nobody_waits_for_ends_before_the_program(tmp_path):
 
 def test_a_first_save_that_was_killed_is_no_checkpoint(tmp_path):
     def killed(rank):
-        dcpfast.FastWriter.finish = lambda *_: os._exit(1)
+        Save.commit = lambda *_: os._exit(1)
         trained(tmp_path, 2, every=2)
 
     with start_ranks(1, killed) as job:

@@ -1,11 +1,10 @@
-"""Each file operation of saves, rescues and retention fails in turn, or is the last one."""
+"""Each call of the core by saves, rescues and retention fails in turn, or is the last one."""
 
 import contextlib
 import errno
 import itertools
 import os
 import re
-import shutil
 import signal
 import types
 import warnings
@@ -14,7 +13,6 @@ import dcpfast
 import pytest
 import torch
 from dcpfast import Checkpointer, CheckpointError
-from dcpfast.training import _catalog
 from support import faults
 from support.checkpoints import listing
 from support.ranks import DEADLINE, start_ranks
@@ -83,10 +81,13 @@ def check(folder, promised):
     run.assert_whole(step)
     assert not run.checkpointer._retention.damaged, [str(w.message) for w in caught]
 
-    entries = _catalog.entries(folder / "root")
-    whole = [entry for entry in entries if _catalog.why_unfinished(entry, entries) is None]
+    catalog = run.checkpointer._catalog
+    entries = catalog.entries()
+    whole = [entry for entry in entries if catalog.why_unfinished(entry, entries) is None]
     for entry in whole:
-        assert dcpfast.verify(entry.path)["ok"], "what is half deleted passes for a checkpoint"
+        assert dcpfast.verify(folder / "root" / entry.name)["ok"], (
+            "what is half deleted passes for a checkpoint"
+        )
     assert MILESTONE not in promised or MILESTONE in [entry.step for entry in whole]
 
     # A later save clears away all that was left.
@@ -95,79 +96,17 @@ def check(folder, promised):
     assert set(listing(folder / "root")) - {"step-000004"} == {"step-000010"}
 
 
-def cut_the_power_after_each_operation(tmp_path):
-    (folder := tmp_path / "disk").mkdir()
-    disk, promised, images = faults.Disk(folder), set(), {}
-
-    def cut(*_):
-        for image in disk.after_a_power_cut():
-            images[frozenset(image.items())] = set(promised)
-
-    def sync(directory):
-        cut()
-        disk.sync(directory)
-
-    with faults.watching(folder, cut, sync):
-        live(folder, promised.add)
-    cut()
-    assert promised == {2, 3, 4, 6, 7}
-    for image, promised_then in images.items():
-        faults.lay_out(dict(image), tmp_path / "after")
-        check(tmp_path / "after", promised_then)
-        shutil.rmtree(tmp_path / "after")
-
-
-def test_a_power_cut_after_any_operation(tmp_path):
-    cut_the_power_after_each_operation(tmp_path)
-
-
-def sync_nothing(patch):
-    patch.setattr(_catalog, "sync_directory", lambda directory: None)
-
-
-def delete_before_the_commit(patch, begin=_catalog.begin_save):
-    def early(path):
-        for entry in _catalog.entries(path.parent):
-            _catalog.delete(entry.path)
-        begin(path)
-
-    patch.setattr(_catalog, "begin_save", early)
-
-
-def delete_the_data_first(patch, delete=_catalog.delete):
-    def careless(path):
-        for file in path.glob("*.distcp"):
-            file.unlink()
-        delete(path)
-
-    patch.setattr(_catalog, "delete", careless)
-
-
-@pytest.mark.parametrize(
-    ("mistake", "outcome"),
-    [
-        (sync_nothing, "none of its checkpoints loads"),
-        (delete_before_the_commit, "a step that was safe is lost"),
-        (delete_the_data_first, "what is half deleted passes"),
-    ],
-)
-def test_the_power_cuts_show_a_mistake(tmp_path, monkeypatch, mistake, outcome):
-    mistake(monkeypatch)
-    with pytest.raises((AssertionError, CheckpointError), match=outcome):
-        cut_the_power_after_each_operation(tmp_path)
-
-
 @contextlib.contextmanager
-def at_operation(number, folder, action, counts=lambda operation: True):
+def at_operation(number, action, *calls):
     """`.was_reached` says whether there were that many."""
     numbers, fault = itertools.count(), types.SimpleNamespace(was_reached=False)
 
-    def before(operation, path):
-        if counts(operation) and next(numbers) == number:
+    def before():
+        if next(numbers) == number:
             fault.was_reached = True
             action()
 
-    with faults.watching(folder, before):
+    with faults.watching(calls, before):
         yield fault
 
 
@@ -175,20 +114,16 @@ def fail():
     raise OSError(errno.EIO, os.strerror(errno.EIO))
 
 
-def changes_something(operation):
-    return operation in ("os.mkdir", "os.remove", "os.rename", "os.rmdir", "write_data", "finish")
-
-
 @pytest.mark.filterwarnings("ignore::dcpfast.ResumeWarning")
 def test_any_operation_fails(tmp_path):
     for number in itertools.count():
         folder, promised = tmp_path / str(number), set()
-        with at_operation(number, folder, fail) as fault:
+        with at_operation(number, fail, faults.CHANGES, faults.READS) as fault:
             live(folder, promised.add)
         check(folder, promised)
         if not fault.was_reached:
             break
-    assert promised == {2, 3, 4, 6, 7} and number > 50
+    assert promised == {2, 3, 4, 6, 7} and number > 25
 
 
 @pytest.mark.parametrize("victim", [0, 1])
@@ -197,7 +132,7 @@ def test_a_rank_is_killed_before_any_change(tmp_path, victim):
         def die():
             os.kill(os.getpid(), signal.SIGKILL)
 
-        with at_operation(number if rank == victim else -1, folder, die, changes_something):
+        with at_operation(number if rank == victim else -1, die, faults.CHANGES):
             live(folder, lambda step: os.mknod(folder / f"promised-{step}-{rank}"))
 
     for number in itertools.count():

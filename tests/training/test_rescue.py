@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from dcpfast import Checkpointer, CheckpointError, ResumeWarning
+from dcpfast._io.save import Save
 from support.checkpoints import assert_same, listing, loaded_like
 from support.ranks import DEADLINE, run_ranks, start_ranks
 from support.runs import STEPS, Case
@@ -333,7 +334,7 @@ def test_a_rank_that_is_killed_leaves_the_last_checkpoint(tmp_path):
 
 
 def test_a_rescue_that_fails_or_hangs_does_not_hide_the_error(tmp_path, monkeypatch):
-    write, release, returned = dcpfast.FastWriter.write_data, threading.Event(), threading.Event()
+    write, release, returned = Save.write, threading.Event(), threading.Event()
 
     def stuck(writer, *arguments):
         if "rescue" in writer.path.name:
@@ -341,8 +342,8 @@ def test_a_rescue_that_fails_or_hangs_does_not_hide_the_error(tmp_path, monkeypa
         return write(writer, *arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(dcpfast.FastWriter, "write_data", stuck)
-        patch.setattr("dcpfast.training._catalog.record_refusal", lambda *_: returned.set())
+        patch.setattr(Save, "write", stuck)
+        patch.setattr("dcpfast._native.Catalog.record_refusal", lambda *_: returned.set())
         notes = crashed(tmp_path / "slow", Case("plain"), in_backward, deadline=0.3)
         assert "no rescue: it took more than 0.3 seconds" in notes
         # Training may have gone on by now, so a rescue that ends late must not be committed.

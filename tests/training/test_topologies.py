@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from dcpfast import CheckpointError
-from dcpfast.training._flat import boxes
+from dcpfast.training._state.flat import boxes
 from support import checkpoints
 from support.checkpoints import assert_same
 from support.ranks import run_ranks
@@ -169,7 +169,7 @@ def resident_kib(kind):
 
 @pytest.mark.parametrize("kind", ["fsdp1", "fsdp2"])
 def test_a_rank_holds_only_its_own_part(tmp_path, kind):
-    """The model is 64 MiB. A rank maps half of the file, and a save or a load needs no more."""
+    """The model is 64 MiB. A rank needs less than its half of that to save or to load."""
 
     def big():
         return nn.Linear(4096, 4096, bias=False)
@@ -195,8 +195,7 @@ def test_a_rank_holds_only_its_own_part(tmp_path, kind):
         return growth
 
     for from_file, saving, loading in run_ranks(2, job):
-        assert 30 <= from_file < 56
-        assert max(saving, loading) < 30
+        assert max(from_file, saving, loading) < 30
 
 
 def test_a_file_that_is_only_a_model_loads_before_wrapping(tmp_path):

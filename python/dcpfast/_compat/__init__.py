@@ -1,65 +1,18 @@
 """Everything that touches a private name of torch, or depends on its version."""
 
 import copy
-import sys
 from collections.abc import Callable
-from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed._shard.sharded_tensor.api import ShardedTensor
-from torch.distributed.checkpoint.filesystem import _StorageInfo, _StoragePrefix
 from torch.distributed.tensor import DTensor
 
-from .boxed import Boxed
+from dcpfast._compat.boxed import Boxed
 
 __all__ = ["Boxed", "DTensor", "ShardedTensor"]
-
-
-def storage_info(file: str, offset: int, length: int, compressed: bool) -> Any:
-    info = _StorageInfo(file, offset, length)
-    if compressed:
-        info.transform_descriptors = ["stream.zstd/1"]
-    return info
-
-
-def rank_prefix(rank: int) -> Any:
-    """A save plan's `storage_data` as the stock writer makes it, since plans are cached."""
-    return _StoragePrefix(f"__{rank}_")
-
-
-def rank_of_prefix(storage_data: object) -> int | None:
-    digits = storage_data.prefix.strip("_") if isinstance(storage_data, _StoragePrefix) else ""
-    return int(digits) if digits.isdecimal() else None
-
-
-class Caller(NamedTuple):
-    """The ranks that take part in a `dcp.save` or a `dcp.load`."""
-
-    rank: int
-    world_size: int
-    group: dist.ProcessGroup | None
-    planner: object = None
-
-
-def dcp_caller() -> Caller | None:
-    """The `dcp.save` or `dcp.load` that is setting up the calling writer or reader, if any.
-
-    DCP tells them neither its process group nor its world size nor its planner, so this looks at
-    its frame.
-    """
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        module = frame.f_globals.get("__name__", "")
-        if frame.f_code.co_name == "local_step" and module.startswith("torch.distributed.check"):
-            world = frame.f_locals.get("distW")
-            if world is not None:
-                planner = frame.f_locals.get("planner")
-                return Caller(world.rank, world.get_world_size(), world.group, planner)
-        frame = frame.f_back
-    return None
 
 
 def default_store() -> Any:

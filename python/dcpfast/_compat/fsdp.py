@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 
-from ..errors import NotSupported
+from dcpfast.errors import NotSupported
 
 FLAT_PARAMETER = "_flat_param"
 _HOOK_TABLES = (

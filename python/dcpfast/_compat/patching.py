@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..errors import NotSupported
+from dcpfast.errors import NotSupported
 
 _DCP = "torch.distributed.checkpoint"
 

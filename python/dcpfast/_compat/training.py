@@ -9,7 +9,14 @@ from torch import nn
 from torch.distributed.checkpoint import _traverse
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 
-from . import Boxed, DTensor, ShardedTensor, accelerator_in_use, default_store, with_local_tensors
+from dcpfast._compat import (
+    Boxed,
+    DTensor,
+    ShardedTensor,
+    accelerator_in_use,
+    default_store,
+    with_local_tensors,
+)
 
 _OPTIMIZER_HOOKS = ("state_dict_pre_hooks", "state_dict_post_hooks")
 
@@ -76,13 +83,6 @@ def versions(tensors: Iterable[torch.Tensor]) -> int:
     """Grows when one of them is changed in place, other than through `.data` or by a kernel that
     does not count, as a fused optimizer's."""
     return sum(map(operator.attrgetter("_version"), tensors))
-
-
-def storage_address(value: object) -> int | None:
-    """None unless it is a storage, as a tensor hands to pickle."""
-    if isinstance(value, torch.TypedStorage):
-        value = value._untyped_storage
-    return value.data_ptr() if isinstance(value, torch.UntypedStorage) else None
 
 
 def own_buffers(module: nn.Module) -> dict[str, torch.Tensor | None]:

@@ -13,11 +13,11 @@ from torch.distributed import tensor as dtensor
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
 from torch.distributed.device_mesh import DeviceMesh
 
-from .. import _compat
-from .._compat import patching as points
-from .._compat import training as compat
-from ..errors import NotSupported
-from ._routed import RoutedReader
+from dcpfast._compat import patching as points
+from dcpfast._compat import training as compat
+from dcpfast._compat.dcp import dcp_caller
+from dcpfast.errors import NotSupported
+from dcpfast.integrations._routed import RoutedReader
 
 _MODULE, _FUNCTION = "accelerate.utils.fsdp_utils", "load_fsdp_optimizer"
 
@@ -44,7 +44,7 @@ class Fsdp1OptimizerReader(RoutedReader):
     def set_up_storage_reader(
         self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any
     ) -> None:
-        caller = _compat.dcp_caller()
+        caller = self._caller or dcp_caller()
         planner: Any = caller and caller.planner
         wanted = getattr(planner, "original_state_dict", {})
         if "state" not in wanted.get("optimizer", ()):

@@ -14,14 +14,14 @@ from typing import Any, NamedTuple
 
 from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystemWriter
 
-from .. import _options
-from .._compat import patching as points
-from ..errors import NotSupported
-from ..reader import FastReader
-from ..stats import logger
-from ..writer import FastWriter
-from . import _accelerate, _composer
-from ._routed import RoutedReader, RoutedWriter
+from dcpfast._compat import patching as points
+from dcpfast._io.options import PathLike, is_local
+from dcpfast.errors import NotSupported
+from dcpfast.integrations import _accelerate, _composer
+from dcpfast.integrations._routed import RoutedReader, RoutedWriter
+from dcpfast.reader import FastReader
+from dcpfast.stats import logger
+from dcpfast.writer import FastWriter
 
 __all__ = ["Patch", "patch"]
 
@@ -120,7 +120,7 @@ def _building(route: Callable[[Any, dict[str, Any], FrameType, Patch], None]) ->
             given = signature.bind(self, *args, **kwargs).arguments
             del given["self"]
             for latest in _in_force[-1:]:
-                if _options.is_local(given["path"]):
+                if is_local(given["path"]):
                     route(self, given, sys._getframe(1), latest)
 
         return build
@@ -159,6 +159,8 @@ def _become(stock: Any, kind: Any, options: dict[str, Any]) -> None:
         logger.warning("%s is left to stock torch, unverified: %s", options["path"], reason)
         return
     stock.__class__ = kind
+    # Ours keeps the path as a parsed location, behind a property.
+    del vars(stock)["path"]
     vars(stock).update(vars(ours))
 
 
@@ -173,8 +175,8 @@ def _leave(subclass: type) -> None:
 def _taking_any_local_path(stock: Any) -> Any:
     """Stock gives a path with no writable parent to fsspec's reader, which verifies nothing."""
 
-    def validate(cls: type, checkpoint_id: _options.PathLike) -> bool:
-        return _options.is_local(checkpoint_id) or bool(stock.__func__(cls, checkpoint_id))
+    def validate(cls: type, checkpoint_id: PathLike) -> bool:
+        return is_local(checkpoint_id) or bool(stock.__func__(cls, checkpoint_id))
 
     return classmethod(validate)
 
@@ -185,7 +187,7 @@ def _with_writer(stock: Any) -> Any:
     @functools.wraps(stock)
     def execute_save(*args: Any, **kwargs: Any) -> Any:
         path = kwargs.get("checkpoint_id")
-        if kwargs.get("storage_writer") is None and path and _options.is_local(path):
+        if kwargs.get("storage_writer") is None and path and is_local(path):
             kwargs["storage_writer"] = FileSystemWriter(path)
         return stock(*args, **kwargs)
 

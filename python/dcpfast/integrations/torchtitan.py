@@ -8,11 +8,11 @@ from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType,
 from torchtitan.components.checkpointer import MODEL, AsyncMode, CheckpointManager
 from torchtitan.tools.garbage_collector import GarbageCollector
 
-from .. import _options
-from .._compat import patching as points
-from ..planners import FastLoadPlanner, FastSavePlanner
-from ..reader import FastReader
-from ..writer import FastWriter
+from dcpfast._compat import patching as points
+from dcpfast._io.options import is_local
+from dcpfast.planners import FastLoadPlanner, FastSavePlanner
+from dcpfast.reader import FastReader
+from dcpfast.writer import FastWriter
 
 __all__ = ["FastCheckpointManager"]
 
@@ -51,7 +51,7 @@ class FastCheckpointManager(CheckpointManager):  # type: ignore[misc]
         enable_garbage_collection: bool = False,
         to_hf: bool = False,
     ) -> Any:
-        if to_hf or not _options.is_local(checkpoint_id):
+        if to_hf or not is_local(checkpoint_id):
             return super().dcp_save(
                 state_dict, checkpoint_id, async_mode, enable_garbage_collection, to_hf
             )
@@ -75,7 +75,7 @@ class FastCheckpointManager(CheckpointManager):  # type: ignore[misc]
     def _load_checkpoint(
         self, states: dict[str, Any], checkpoint_id: str, *, from_hf: bool, from_quantized: bool
     ) -> None:
-        if from_hf or not _options.is_local(checkpoint_id):
+        if from_hf or not is_local(checkpoint_id):
             super()._load_checkpoint(
                 states, checkpoint_id, from_hf=from_hf, from_quantized=from_quantized
             )

@@ -1,7 +1,8 @@
 """The load planner."""
 
-import dataclasses
+import copy
 import functools
+import io
 import marshal
 from collections.abc import Sequence
 from typing import Any
@@ -19,15 +20,18 @@ from torch.distributed.checkpoint.metadata import (
 )
 from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, ReadItem
 
-from .. import _compat
-from .._garbage import collector_paused
-from .._layouts import check_layout
-from .._lazy import LazyList, unbuilt_rows
-from .._lending import sole_shard
-from ._shards import Box, Shards
+from dcpfast import _compat
+from dcpfast._dcp.lending import hand_back_value
+from dcpfast._io.garbage import collector_paused
+from dcpfast._lazy import LazyList, unbuilt_rows
+from dcpfast._tensors.arrays import Dims
+from dcpfast._tensors.layouts import check_layout
+from dcpfast._tensors.shards import Box, ShardFinder, sole_shard
 
 # Items share what cannot change, since the garbage collector visits every object.
 _size = functools.lru_cache(maxsize=1024)(torch.Size)
+_Index = tuple[str, Dims | None, int | None]
+"""The arguments of a `MetadataIndex`."""
 
 
 class FastLoadPlanner(DefaultLoadPlanner):
@@ -43,7 +47,7 @@ class FastLoadPlanner(DefaultLoadPlanner):
         saved = metadata.state_dict_metadata
         if self.state_dict.keys() != saved.keys():
             self._settle_keys(metadata)
-        items, shards = [], Shards()
+        items, shards = [], ShardFinder()
         for key, value in self.state_dict.items():
             if key not in saved:
                 continue
@@ -54,12 +58,21 @@ class FastLoadPlanner(DefaultLoadPlanner):
                     check_layout(key, value)
                 items += create_default_local_load_plan({key: value}, metadata).items
                 continue
-            for n, to, m, stored, start, lengths in rows[0].table.overlaps(rows[1], chunks):
-                items.append(_item(key, chunks[n].offsets, n, to, key, stored, m, start, lengths))
+            for found in rows[0].table.overlaps(rows[1], chunks):
+                wanted = key, chunks[found.wanted].offsets, found.wanted
+                stored = key, found.stored_offsets, found.stored
+                items.append(_item(wanted, found.in_wanted, stored, found.in_stored, found.sizes))
         return LoadPlan(_Items(items))  # type: ignore[arg-type]
 
     def finish_plan(self, new_plan: LoadPlan) -> LoadPlan:
-        return dataclasses.replace(new_plan, items=list(new_plan.items))
+        # Unlike `dataclasses.replace`, a copy keeps the attributes that a reader has added.
+        plan = copy.copy(new_plan)
+        plan.items = list(new_plan.items)
+        return plan
+
+    def load_bytes(self, read_item: ReadItem, value: io.BytesIO) -> None:
+        super().load_bytes(read_item, value)
+        hand_back_value(self, read_item.dest_index.fqn)
 
     def _settle_keys(self, metadata: Metadata) -> None:
         """Let the default planner refuse missing keys, or flatten the state as torch 2.3 did.
@@ -76,11 +89,11 @@ class FastLoadPlanner(DefaultLoadPlanner):
 
 
 def _local_chunks(
-    key: str, value: Any, shards: Shards
+    key: str, value: Any, shards: ShardFinder
 ) -> Sequence[ChunkStorageMetadata | Box] | None:
     """None for a kind of value that is left to torch."""
     if sole_shard(value) is not None:
-        return shards.of(key, value)
+        return shards.boxes(key, value)
     if type(value) is _compat.Boxed:
         return value.__create_chunk_list__()
     if type(value) is _compat.ShardedTensor:
@@ -92,15 +105,13 @@ def _local_chunks(
     return None
 
 
-def _item(*fields: Any) -> ReadItem:
-    key, chunk, n, to, stored_key, stored_chunk, m, start, lengths = fields
-    index = MetadataIndex(key, chunk, n)
-    is_same = n == m and chunk == stored_chunk and key == stored_key
+def _item(wanted: _Index, to: Dims, stored: _Index, start: Dims, lengths: Dims) -> ReadItem:
+    index = MetadataIndex(*wanted)
     return ReadItem(
-        LoadItemType.BYTE_IO if chunk is None else LoadItemType.TENSOR,
+        LoadItemType.BYTE_IO if index.offset is None else LoadItemType.TENSOR,
         index,
         _size(to),
-        index if is_same else MetadataIndex(stored_key, stored_chunk, m),
+        index if stored == wanted else MetadataIndex(*stored),
         _size(start),
         _size(lengths),
     )
@@ -115,7 +126,7 @@ def _fields(item: ReadItem) -> tuple[Any, ...]:
         return index.fqn, None if index.offset is None else ints(index.offset), index.index
 
     to, start, lengths = map(ints, (item.dest_offsets, item.storage_offsets, item.lengths))
-    return *of(item.dest_index), to, *of(item.storage_index), start, lengths
+    return of(item.dest_index), to, of(item.storage_index), start, lengths
 
 
 class _Items(LazyList):

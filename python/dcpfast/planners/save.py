@@ -3,7 +3,6 @@
 import dataclasses
 from typing import Any
 
-import torch.distributed as dist
 from torch.distributed.checkpoint.default_planner import (
     DefaultSavePlanner,
     create_default_local_save_plan,
@@ -14,14 +13,16 @@ from torch.distributed.checkpoint.metadata import (
 )
 from torch.distributed.checkpoint.planner import SavePlan, WriteItem, WriteItemType
 
-from .. import _compat, _metadata
-from .._garbage import collector_paused
-from .._layouts import check_layout
-from .._lazy import Columns
-from .._lending import sole_shard
-from . import _memory
-from ._packed import Body, Entry, Items, Mappings, Parcel, entry_of
-from ._shards import Shards
+from dcpfast import _compat
+from dcpfast._compat.dcp import dcp_caller
+from dcpfast._dcp.metadata import entries_of
+from dcpfast._dcp.packed import PackedItems, PackedPaths, entry_of
+from dcpfast._io.garbage import collector_paused
+from dcpfast._io.native import Entry, properties_of_shard
+from dcpfast._io.plans import GlobalPlan, PlanCache, PlanMessage, RankPlan
+from dcpfast._lazy import Columns
+from dcpfast._tensors.layouts import check_layout
+from dcpfast._tensors.shards import ShardFinder, sole_shard
 
 
 class FastSavePlanner(DefaultSavePlanner):
@@ -48,11 +49,11 @@ class FastSavePlanner(DefaultSavePlanner):
             dedup_save_to_lowest_rank,
         )
         self.enable_plan_caching = enable_plan_caching
-        self._memory: _memory.Memory | None = None
-        self._own: Items | None = None
+        self._cache: PlanCache | None = None
+        self._own: PackedItems | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_memory": None, "_own": None}
+        return vars(self) | {"_cache": None, "_own": None}
 
     @collector_paused()
     def set_up_planner(
@@ -75,80 +76,80 @@ class FastSavePlanner(DefaultSavePlanner):
 
     @collector_paused()
     def create_local_plan(self) -> SavePlan:
-        entries, kinds, originals = self._local_entries()
-        body = Body.of(entries, kinds, self.mappings)
-        self._memory = _memory.of_group(self._process_group()) if self.enable_plan_caching else None
-        parcel = Parcel(body, self._memory is not None and self._memory.take_delivery(body.digest))
-        self._own = Items.of(parcel, entries=entries, originals=originals)
+        entries, item_types, originals = self._local_entries()
+        plan = RankPlan.of(entries, self.mappings, item_types)
+        self._cache = self._find_cache()
+        message = self._cache.message_for(plan) if self._cache else PlanMessage(plan, False)
+        self._own = PackedItems.of(message, entries=entries, originals=originals)
         self.plan = self._plan_of(self._own)
         return self.plan
 
     def create_global_plan(self, all_plans: list[SavePlan]) -> tuple[list[SavePlan], Metadata]:
         if not all(map(self._is_as_packed, all_plans)):
             return super().create_global_plan(all_plans)
-        bodies = [plan.items.parcel.body for plan in all_plans]  # type: ignore[attr-defined]
-        to_lowest_rank, receipt = bool(self.dedup_save_to_lowest_rank), None
-        if self.enable_plan_caching and len(bodies) > 1:
-            memory = self._memory or _memory.of_group(self._process_group())
-            shared, receipt = memory.global_plan(bodies, to_lowest_rank)
+        plans = [plan.items.message.plan for plan in all_plans]  # type: ignore[attr-defined]
+        to_lowest_rank = bool(self.dedup_save_to_lowest_rank)
+        if cache := self._cache or self._find_cache():
+            shared, receipt = cache.global_plan(plans, to_lowest_rank)
         else:
-            # A rank that plans alone has promised the other ranks nothing.
-            shared = _memory.GlobalPlan.of(bodies, to_lowest_rank)
-        self.global_plan = [
-            self._plan_of(Items.of(Parcel(body, True), assigned=assigned, receipt=receipt), plan)
-            for plan, body, assigned in zip(all_plans, bodies, shared.assigned, strict=True)
-        ]
-        mappings = dict(shared.mappings) if self.flatten_state_dict else None
-        self.metadata = Metadata(_metadata.entries_of(Columns(shared.table)), mappings)
+            shared, receipt = GlobalPlan.of(plans, to_lowest_rank), None
+        replies = (
+            PackedItems.of(PlanMessage(plan, True), assigned=assigned, receipt=receipt)
+            for plan, assigned in zip(plans, shared.assigned, strict=True)
+        )
+        self.global_plan = [*map(self._plan_of, replies, all_plans)]
+        mappings = dict(shared.paths) if self.flatten_state_dict else None
+        self.metadata = Metadata(entries_of(Columns(shared.table)), mappings)
         return self.global_plan, self.metadata
 
     def finish_plan(self, new_plan: SavePlan) -> SavePlan:
         reply, own = new_plan.items, self._own
         items: Any = None
-        if own is not None and isinstance(reply, Items) and reply.is_untouched:
-            if reply.parcel.digest == own.parcel.digest:
-                whole = Parcel(own.parcel.body, known_there=False)
-                items = Items.of(
+        if own is not None and isinstance(reply, PackedItems) and reply.is_untouched:
+            if reply.message.digest == own.message.digest:
+                whole = PlanMessage(own.message.plan, receiver_has_it=False)
+                items = PackedItems.of(
                     whole, assigned=reply.assigned, entries=own.entries, originals=own.originals
                 )
-            if self._memory is not None and reply.receipt is not None:
-                self._memory.note_delivery(reply.parcel.digest, reply.receipt)
+            if self._cache is not None:
+                self._cache.note_receipt(reply.message.digest, reply.receipt)
         self.plan = dataclasses.replace(new_plan, items=list(reply) if items is None else items)
         return self.plan
 
-    def _process_group(self) -> dist.ProcessGroup | None:
-        """The ranks of this save."""
-        caller = _compat.dcp_caller()
-        return caller.group if caller else None
+    def _find_cache(self) -> PlanCache | None:
+        if not self.enable_plan_caching:
+            return None
+        caller = dcp_caller()
+        return PlanCache.of_group(caller.group if caller else None)
 
     def _local_entries(self) -> tuple[list[Entry], bytes, dict[int, WriteItem]]:
-        """With the type of each, and the items that were left to torch."""
+        """Returns the entries, the type of each one's item, and the items that torch made."""
         entries: list[Entry] = []
-        kinds, originals, shards = bytearray(), {}, Shards()
+        item_types, originals, shards = bytearray(), {}, ShardFinder()
         plain, sharded = WriteItemType.TENSOR.value, WriteItemType.SHARD.value
         for key, value in self.state_dict.items():
             if (shard := sole_shard(value)) is not None:
-                if boxes := shards.of(key, value):
-                    fields = _metadata.fields_of_shard(shard, value.requires_grad)
-                    entries.append((key, (fields, value.shape, boxes)))
-                    kinds.append(plain if shard is value else sharded)
+                if boxes := shards.boxes(key, value):
+                    properties = properties_of_shard(shard, value.requires_grad)
+                    entries.append(Entry(key, properties, value.shape, boxes))
+                    item_types.append(plain if shard is value else sharded)
                 continue
             if isinstance(value, _compat.DTensor):
                 check_layout(key, value)
             for item in create_default_local_save_plan({key: value}, self.is_coordinator).items:
                 originals[len(entries)] = item
                 entries.append(entry_of(item))
-                kinds.append(item.type.value)
-        return entries, bytes(kinds), originals
+                item_types.append(item.type.value)
+        return entries, bytes(item_types), originals
 
     def _plan_of(self, items: Any, like: SavePlan | None = None) -> SavePlan:
-        mappings = Mappings(items.parcel) if self.flatten_state_dict else None
+        mappings = PackedPaths(items.message) if self.flatten_state_dict else None
         return SavePlan(items, like and like.storage_data, mappings)
 
     def _is_as_packed(self, plan: SavePlan) -> bool:
         items, mappings = plan.items, plan.planner_data
-        if not (isinstance(items, Items) and items.is_untouched):
+        if not (isinstance(items, PackedItems) and items.is_untouched):
             return False
-        if isinstance(mappings, Mappings):
-            return mappings.is_untouched and mappings.parcel.digest == items.parcel.digest
+        if isinstance(mappings, PackedPaths):
+            return mappings.is_untouched and mappings.message.digest == items.message.digest
         return mappings is None and not self.flatten_state_dict

@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from .. import _names
-from ..errors import CheckpointError
+from dcpfast import _names
+from dcpfast.errors import CheckpointError
 
 _Said = TypeVar("_Said")
 _Verdict = TypeVar("_Verdict")
@@ -38,13 +38,13 @@ class Ranks:
             dist.all_reduce(vote, dist.ReduceOp.MAX, self.group)
         return int(vote)
 
-    def each(self, work: Callable[[], _Said]) -> _Said:
+    def run_on_each(self, work: Callable[[], _Said]) -> _Said:
         """This rank's result, once every rank has one."""
         results = []
         self.decide(lambda: results.append(work()), lambda _: None)
         return results.pop()
 
-    def first(self, work: Callable[[], _Verdict]) -> _Verdict:
+    def run_on_first(self, work: Callable[[], _Verdict]) -> _Verdict:
         """The result of work that only the first rank does."""
         return self.decide(lambda: None, lambda _: work())
 
@@ -52,9 +52,9 @@ class Ranks:
         self, say: Callable[[], _Said], judge: Callable[[list[_Said]], _Verdict]
     ) -> _Verdict:
         """Every rank has its say, the first judges, and all get the verdict."""
-        return self.share_out(say, lambda all_said: [judge(all_said)] * self.size)
+        return self.decide_for_each(say, lambda all_said: [judge(all_said)] * self.size)
 
-    def share_out(
+    def decide_for_each(
         self, say: Callable[[], _Said], judge: Callable[[list[_Said]], list[_Verdict]]
     ) -> _Verdict:
         """The same, with a verdict for each rank."""

@@ -5,25 +5,42 @@ import functools
 import secrets
 import time
 import warnings
-from collections.abc import Iterator, MutableMapping, Sequence
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from types import TracebackType
 from typing import Any, NamedTuple
 
 from torch import nn
 
-from .. import _options
-from .._options import PathLike
-from ..errors import CheckpointError, CorruptCheckpoint, IncompleteCheckpoint, ResumeWarning
-from ..stats import logger
-from . import _catalog, _digests, _model, _optimizers, _rescue, _signals, loading
-from ._background import Background
-from ._load_entries import OnWorldChange
-from ._ranks import Ranks
-from ._retention import Retention
-from ._snapshot import Run
-from ._updates import Gradients, Updates
-from ._watchdog import Watchdog
-from .report import LoadReport
+from dcpfast import _native
+from dcpfast._io.options import (
+    PathLike,
+    ReaderOptions,
+    WriterOptions,
+    locate,
+    native_context,
+    parse_options,
+)
+from dcpfast.errors import (
+    CheckpointError,
+    CorruptCheckpoint,
+    IncompleteCheckpoint,
+    NotSupported,
+    ResumeWarning,
+)
+from dcpfast.stats import logger
+from dcpfast.training._load.entries import OnWorldChange
+from dcpfast.training._load.phases import LoadOptions, Source, load_run
+from dcpfast.training._manager import signals
+from dcpfast.training._manager.background import BackgroundSaver, Retention
+from dcpfast.training._manager.rescue import Rescue, RescueSettings
+from dcpfast.training._manager.updates import Gradients, OptimizerSteps
+from dcpfast.training._manager.watchdog import Watchdog
+from dcpfast.training._ranks import Ranks
+from dcpfast.training._state.digests import digest_of
+from dcpfast.training._state.model import Model, check_between_steps
+from dcpfast.training._state.optimizers import Optimizers, list_optimizers, name_optimizers
+from dcpfast.training._state.run import Run
+from dcpfast.training.report import LoadReport
 
 __all__ = ["Checkpointer"]
 
@@ -31,8 +48,8 @@ __all__ = ["Checkpointer"]
 class _Guard(NamedTuple):
     """What watches over training inside the `with` block."""
 
-    updates: Updates
-    rescue: _rescue.Rescue
+    updates: OptimizerSteps
+    rescue: Rescue
     watchdog: Watchdog
 
 
@@ -59,6 +76,8 @@ class Checkpointer:
         rescue: When an exception leaves the block, write the last completed step. This needs an
             optimizer, and is experimental on accelerators.
         deadline: The most seconds that a rescue may take, or a SIGTERM wait for a step to end.
+        writer_options: Arguments of `FastWriter` for saves and rescues, such as `thread_count`.
+        reader_options: Arguments of `FastReader` for `resume`.
 
     Attributes:
         report: What `resume` loaded; None if it loaded nothing.
@@ -68,7 +87,7 @@ class Checkpointer:
         self,
         root: PathLike,
         model: nn.Module | Sequence[nn.Module],
-        optimizer: _optimizers.Optimizers = None,
+        optimizer: Optimizers = None,
         *,
         state: MutableMapping[str, Any] | None = None,
         per_rank: MutableMapping[str, Any] | None = None,
@@ -77,6 +96,8 @@ class Checkpointer:
         keep_every: int | None = None,
         rescue: bool = True,
         deadline: float = 60.0,
+        writer_options: Mapping[str, Any] | None = None,
+        reader_options: Mapping[str, Any] | None = None,
     ) -> None:
         for name, count in {"every": every, "keep": keep, "keep_every": keep_every}.items():
             if count is not None and (type(count) is not int or count < 1):
@@ -85,15 +106,24 @@ class Checkpointer:
             raise CheckpointError(
                 f"deadline must be a positive number of seconds, not {deadline!r}"
             )
-        self._root = _options.local_path(root).absolute()
+        self._writer_options = writing = parse_options(WriterOptions, writer_options)
+        self._reader_options = parse_options(ReaderOptions, reader_options)
+        if writing.stock_file_names or not writing.shared_filesystem:
+            raise NotSupported(
+                "a Checkpointer's writer_options cannot have stock_file_names=True or "
+                "shared_filesystem=False: its rescue and its retention need the defaults"
+            )
+        location = writing.applied_to(locate(root))
+        self._root = location.path
+        self._catalog = _native.Catalog(location, native_context(writing.thread_count))
         self._run = Run.of(model, optimizer, state, per_rank, rng=True)
         self._run.check()
         self._every, self._deadline = every, deadline
-        self._rescues = rescue and bool(_optimizers.given(optimizer))
+        self._rescues = rescue and bool(list_optimizers(optimizer))
         self._ranks = Ranks.on_a_new_group()
-        self._retention = Retention(self._root, keep, keep_every)
-        self._saves = Background(self._root, self._ranks, self._retention)
-        self._must_resume = self._ranks.first(lambda: _catalog.has_checkpoints(self._root))
+        self._retention = Retention(keep, keep_every)
+        self._saves = BackgroundSaver(self._catalog, writing, self._ranks, self._retention)
+        self._must_resume = self._ranks.run_on_first(self._catalog.has_checkpoints)
         self._step = self._updates_at_step = 0
         self._guard: _Guard | None = None
         self._has_stopped = self._left_mid_step = self._has_unused_gradients = False
@@ -115,14 +145,14 @@ class Checkpointer:
             CheckpointError: There are checkpoints and none loads; the newest whole one does not
                 fit; or there is none, and this Checkpointer has been training.
         """
-        _model.check_between_steps(self._run.model, "Checkpointer.resume")
+        check_between_steps(self._run.model, "Checkpointer.resume")
         self.wait()
         if self._guard is not None:
             self._guard.rescue.mark = None
         has_trained = self._step > 0 or self._left_mid_step or self._has_updated_since_step()
         # A load that fails can leave anything in the weights.
         self._must_resume = True
-        options = loading.Options(strict, weights_only, on_world_change)
+        options = LoadOptions(strict, weights_only, on_world_change)
         step, report = self._load_newest(options)
         if has_trained and report is None:
             raise CheckpointError(
@@ -133,29 +163,33 @@ class Checkpointer:
         self._step, self.report = step, report
         if has_trained:
             # Gradients that were left would be added to those of the next step.
-            for optimizer in _optimizers.given(self._run.optimizer):
+            for optimizer in list_optimizers(self._run.optimizer):
                 optimizer.zero_grad()
         self._must_resume = self._left_mid_step = self._has_unused_gradients = False
         self._saves.committed = self._step
         self._mark()
         return self._step
 
-    def _load_newest(self, options: loading.Options) -> tuple[int, LoadReport | None]:
-        found = self._ranks.first(lambda: _catalog.entries(self._root))
+    def _load_newest(self, options: LoadOptions) -> tuple[int, LoadReport | None]:
+        found = self._ranks.run_on_first(self._catalog.entries)
         skipped: list[str] = []
         damage: CheckpointError | None = None
         for entry in found:
-            reason = self._ranks.first(functools.partial(_catalog.why_unfinished, entry, found))
+            reason = self._ranks.run_on_first(
+                functools.partial(self._catalog.why_unfinished, entry, found)
+            )
+            location = self._catalog.location(entry)
             if reason is None:
+                source = functools.partial(Source, location, self._reader_options)
                 try:
-                    report = loading.read(entry.path, self._run, options, self._ranks)
+                    report = load_run(source, self._run, options, self._ranks)
                 except (CorruptCheckpoint, IncompleteCheckpoint) as error:
                     reason, damage = str(error), damage or error
-                    self._retention.damaged.add(entry.path)
+                    self._retention.damaged.add(entry.name)
                 else:
                     report.notes += skipped
                     return entry.step if report.step is None else report.step, report
-            skipped.append(f"skipped {entry.path}: {reason}")
+            skipped.append(f"skipped {location}: {reason}")
             warnings.warn(skipped[-1], ResumeWarning, stacklevel=3)
         if damage is not None:
             message = f"{self._root}: none of its checkpoints loads. To start again, move them away"
@@ -208,7 +242,7 @@ class Checkpointer:
     def save(self) -> None:
         """Start saving the last completed step, once the save before it has ended."""
         self._check_resumed()
-        _model.check_between_steps(self._run.model, "Checkpointer.save")
+        check_between_steps(self._run.model, "Checkpointer.save")
         if self._left_mid_step:
             raise CheckpointError(
                 "Checkpointer.save was called after the `with` block was left in the middle of a "
@@ -235,15 +269,22 @@ class Checkpointer:
     def __enter__(self) -> "Checkpointer":
         if self._guard is not None:
             raise CheckpointError("this Checkpointer's `with` block has been entered already")
-        model = self._ranks.each(lambda: _model.Model(self._run.model))
+        model = self._ranks.run_on_each(lambda: Model(self._run.model))
         token, has_stages = self._ranks.decide(
             lambda: _groups_digest(self._run, model),
             lambda digests: (secrets.token_hex(4), len(set(digests)) > 1),
         )
         saves = self._saves
-        block = _rescue.Block(self._root, token, has_stages, self._rescues, lambda: saves.committed)
-        updates = Updates(model, self._deadline)
-        rescue = _rescue.Rescue(block, self._run, self._ranks, updates)
+        settings = RescueSettings(
+            self._catalog,
+            self._writer_options,
+            token,
+            has_stages,
+            self._rescues,
+            lambda: saves.committed,
+        )
+        updates = OptimizerSteps(model, self._deadline)
+        rescue = Rescue(settings, self._run, self._ranks, updates)
         watchdog = Watchdog(self._ranks, token, rescue, self._step, self._deadline)
         self._guard = _Guard(updates, rescue, watchdog)
         self._updates_at_step, self._has_stopped = 0, False
@@ -290,7 +331,7 @@ class Checkpointer:
             self.wait()
         logger.warning("exiting on SIGTERM: step %d is saved under %s", self._step, self._root)
         self._has_stopped = True
-        raise SystemExit(_signals.EXIT_STATUS)
+        raise SystemExit(signals.EXIT_STATUS)
 
     def _after_failure(self, guard: _Guard, error: BaseException) -> None:
         """Whatever goes wrong here becomes a note, so that it cannot hide `error`."""
@@ -316,9 +357,9 @@ class Checkpointer:
             )
 
 
-def _groups_digest(run: Run, model: _model.Model) -> bytes:
-    groups = (group for named in _optimizers.named(run.optimizer, model) for group in named.groups)
-    return _digests.of([[parameter.names[0] for parameter in group] for group in groups])
+def _groups_digest(run: Run, model: Model) -> bytes:
+    groups = (group for named in name_optimizers(run.optimizer, model) for group in named.groups)
+    return digest_of([[parameter.names[0] for parameter in group] for group in groups])
 
 
 @contextlib.contextmanager

@@ -1,30 +1,20 @@
 """`dcpfast.load`."""
 
-import dataclasses
-import warnings
-from collections.abc import MutableMapping, Sequence
+from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.checkpoint.planner import LoadPlan
 
-from .. import _options
-from .._options import PathLike
-from ..errors import ResumeWarning
-from ..stats import logger
-from . import _entries, _findings, _keys, _load_entries, _model, _optimizers
-from ._findings import Findings
-from ._load_entries import EntriesLoad, OnWorldChange
-from ._load_model import ModelLoad
-from ._load_optimizers import OptimizerLoad
-from ._ranks import Ranks
-from ._reading import Reading
-from ._saved_directory import SavedDirectory
-from ._saved_file import SavedFile
-from ._snapshot import Run
-from .report import LoadReport
+from dcpfast._io.options import PathLike, ReaderOptions, locate, parse_options
+from dcpfast.training._load.entries import OnWorldChange
+from dcpfast.training._load.phases import LoadOptions, Source, load_run
+from dcpfast.training._ranks import Ranks
+from dcpfast.training._state import schema
+from dcpfast.training._state.model import check_between_steps
+from dcpfast.training._state.optimizers import Optimizers
+from dcpfast.training._state.run import Run
+from dcpfast.training.report import LoadReport
 
 __all__ = ["load"]
 
@@ -32,7 +22,7 @@ __all__ = ["load"]
 def load(
     path: PathLike,
     model: nn.Module | Sequence[nn.Module],
-    optimizer: _optimizers.Optimizers = None,
+    optimizer: Optimizers = None,
     *,
     state: MutableMapping[str, Any] | None = None,
     per_rank: MutableMapping[str, Any] | None = None,
@@ -40,9 +30,10 @@ def load(
     strict: bool = True,
     weights_only: bool = True,
     on_world_change: OnWorldChange = None,
-    model_key: str = _keys.MODEL,
-    optim_key: str = _keys.OPTIM,
+    model_key: str = schema.MODEL,
+    optim_key: str = schema.OPTIM,
     process_group: dist.ProcessGroup | None = None,
+    reader_options: Mapping[str, Any] | None = None,
 ) -> LoadReport:
     """Resume a training run. Every rank calls it, and reads only its own parts.
 
@@ -61,81 +52,16 @@ def load(
         model_key: The prefix of the model's keys.
         optim_key: The prefix of the optimizers' keys.
         process_group: The ranks that load. By default, all.
+        reader_options: Arguments of `FastReader`, such as `thread_count` or `direct_io`.
 
     Raises:
         CheckpointError: On every rank. If the checkpoint does not fit, nothing has been changed;
             if it is damaged, the weights and the optimizer's state are undefined.
     """
-    _model.check_between_steps(model, "dcpfast.load")
-    options = Options(strict, weights_only, on_world_change, model_key, optim_key)
-    return read(path, Run.of(model, optimizer, state, per_rank, rng), options, Ranks(process_group))
-
-
-@dataclasses.dataclass(frozen=True)
-class Options:
-    strict: bool = True
-    weights_only: bool = True
-    on_world_change: OnWorldChange = None
-    model_key: str = _keys.MODEL
-    optim_key: str = _keys.OPTIM
-
-
-def read(path: PathLike, run: Run, options: Options, ranks: Ranks) -> LoadReport:
-    load = ranks.each(lambda: _Load(path, run, options, ranks))
-    report = load.reading.report
-    report.missing, report.unexpected, report.mismatched = ranks.decide(load.plan, load.judge)
-    ranks.each(load.read)
-    ranks.each(load.finish)
-    logger.info("%s", report)
-    for message in load.reading.warnings:
-        warnings.warn(f"{report.path}: {message}", ResumeWarning, stacklevel=3)
-    return report
-
-
-class _Load:
-    """One rank's load, by phase. Nothing changes until every rank has planned."""
-
-    def __init__(self, path: PathLike, run: Run, options: Options, ranks: Ranks) -> None:
-        run.check()
-        self._run, self._options = run, options
-        self._policies = _load_entries.policies(options.on_world_change, run.per_rank)
-        self._model = _model.Model(run.model)
-        self._optimizers = _optimizers.named(run.optimizer, self._model)
-        local = _options.local_path(path)
-        kind = SavedFile if local.is_file() else SavedDirectory
-        self.reading = Reading(kind(local, options.weights_only), ranks)
-
-    @torch.no_grad()
-    def plan(self) -> tuple[LoadPlan, Findings]:
-        reading, run, model, options = self.reading, self._run, self._model, self._options
-        # First, since these may be collectives, which a rank that has failed would not join.
-        templates = {name: _entries.state_of(entry) for name, entry in run.state.items()}
-        others = [options.optim_key, _keys.OWN, *run.state]
-        self._weights = ModelLoad(reading, model, options.model_key, others)
-        self._states = OptimizerLoad(
-            reading, model, self._weights, self._optimizers, options.optim_key
-        )
-        self._entries = EntriesLoad(reading, run, model, templates, self._policies)
-        self._fill = reading.saved.prepare(reading.targets)
-        found = Findings(reading.report.missing, self._weights.spare, reading.report.mismatched)
-        return reading.saved.identity(), found
-
-    def judge(self, of_ranks: list[tuple[LoadPlan, Findings]]) -> Findings:
-        saved, options = self.reading.saved, self._options
-        saved.check_identities([identity for identity, _ in of_ranks])
-        found = _findings.merged([found for _, found in of_ranks])
-        if options.strict and any(found):
-            raise _findings.error(found, saved, self._weights.prefix, options.optim_key)
-        return found
-
-    @torch.no_grad()
-    def read(self) -> None:
-        self._model.prepare_for_load()
-        self._fill()
-        self._weights.check_ties(self._options.strict)
-        self.reading.report.verified = self.reading.saved.verified
-
-    def finish(self) -> None:
-        self._weights.finish()
-        self._states.finish()
-        self._entries.finish(self._states)
+    check_between_steps(model, "dcpfast.load")
+    return load_run(
+        lambda: Source(locate(path), parse_options(ReaderOptions, reader_options)),
+        Run.of(model, optimizer, state, per_rank, rng),
+        LoadOptions(strict, weights_only, on_world_change, model_key, optim_key),
+        Ranks(process_group),
+    )

@@ -4,7 +4,7 @@ import dataclasses
 from pathlib import Path
 from typing import Literal
 
-from .. import _names
+from dcpfast import _names
 
 __all__ = ["LoadReport"]
 

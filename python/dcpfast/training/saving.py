@@ -6,11 +6,13 @@ from typing import Any
 import torch.distributed as dist
 from torch import nn
 
-from .._options import PathLike
-from . import _model, _writing
-from ._optimizers import Optimizers
-from ._ranks import Ranks
-from ._snapshot import Run, Snapshot
+from dcpfast._io.options import PathLike, WriterOptions, locate, parse_options
+from dcpfast.training._ranks import Ranks
+from dcpfast.training._save.snapshot import Snapshot
+from dcpfast.training._save.writing import Destination, save_together
+from dcpfast.training._state.model import check_between_steps
+from dcpfast.training._state.optimizers import Optimizers
+from dcpfast.training._state.run import Run
 
 __all__ = ["save"]
 
@@ -24,6 +26,7 @@ def save(
     per_rank: Mapping[str, Any] | None = None,
     rng: bool = True,
     process_group: dist.ProcessGroup | None = None,
+    writer_options: Mapping[str, Any] | None = None,
 ) -> None:
     """Save a training run so that `load` resumes it exactly. Every rank calls it, between steps.
 
@@ -38,11 +41,17 @@ def save(
         per_rank: The same, for what is each rank's own, such as the position of a data loader.
         rng: Whether to save each rank's global random generators.
         process_group: The ranks that save. By default, all.
+        writer_options: Arguments of `FastWriter`, such as `thread_count` or `direct_io`.
 
     Raises:
         CheckpointError: On every rank. The checkpoint that was at `path` is still there.
     """
-    _model.check_between_steps(model, "dcpfast.save")
+    check_between_steps(model, "dcpfast.save")
     ranks = Ranks(process_group)
     run = Run.of(model, optimizer, state, per_rank, rng)
-    _writing.together(path, ranks.each(lambda: Snapshot.of(run)), ranks)
+
+    def prepare() -> tuple[Destination, Snapshot]:
+        options = parse_options(WriterOptions, writer_options)
+        return Destination(locate(path), options), Snapshot.of(run)
+
+    save_together(*ranks.run_on_each(prepare), ranks)

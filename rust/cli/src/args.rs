@@ -2,11 +2,12 @@
 
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{ArgGroup, Args, Parser, Subcommand};
 use clap_complete::Shell;
-use dcpfast_core::ops::{Format, Options, Selection, parse_size};
+use dcpfast_core::ops::{Format, Options, Selection, parse_age, parse_size};
 
 /// Rewrite a checkpoint for another number of ranks, with no torch and in bounded memory.
 ///
@@ -48,7 +49,7 @@ Examples:
   dcpfast verify runs/step-1000
   dcpfast diff runs/step-1000 resharded
   dcpfast convert runs/step-1000 model.safetensors --include 'model.*' --rename 'model.='
-  dcpfast clean runs/step-1000 --yes
+  dcpfast clean runs/step-1000 --yes --older-than 1h
 
 To change the number of ranks, see `reshard --help`.
 Exit status: 0 fine, 1 damaged or different, 2 could not run.")]
@@ -99,16 +100,19 @@ Examples:
 
     /// List, or remove, the files that saves which never committed have left in a folder
     ///
-    /// The files of a save that is still running look the same: do not remove while one is.
+    /// The files of a save that is still running look the same, so give --older-than.
     #[command(after_help = "\
 Examples:
   dcpfast clean runs/step-1000
-  dcpfast clean runs/step-1000 --yes")]
+  dcpfast clean runs/step-1000 --yes --older-than 1h")]
     Clean {
         path: PathBuf,
         /// Remove them
         #[arg(long, short)]
         yes: bool,
+        /// Remove nothing unless the newest of them is this old, such as 30m, 2h or 1d
+        #[arg(long, value_name = "AGE", value_parser = parse_age)]
+        older_than: Option<Duration>,
     },
 }
 

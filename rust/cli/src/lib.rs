@@ -10,11 +10,13 @@ mod tree;
 use std::ffi::OsString;
 use std::io::{self, Write};
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::Path;
 
 use clap::error::ErrorKind::MissingSubcommand;
 use clap::{CommandFactory, Parser};
 use clap_complete::Shell;
-use dcpfast_core::ops::{self, Format};
+use dcpfast_core::ops::{self, CleanOptions, Format};
+use dcpfast_core::store::{Location, Options};
 
 use args::{Command, Common, Convert, Dcpfast, Reshard};
 use session::{COULD_NOT_RUN, FINE, Session, emit};
@@ -65,15 +67,27 @@ fn complete<Arguments: CommandFactory>(shell: Option<Shell>) -> Result<u8, clap:
 fn execute(command: Command, common: &Common) -> u8 {
     let session = Session::start(common);
     let (context, progress) = (&session.context, &|done, total| session.advance(done, total));
+    let at = |path: &Path| Location::parse(path.as_os_str(), Options::default());
+    let both = |first: &Path, second: &Path| Ok((at(first)?, at(second)?));
     match command {
-        Command::Inspect { path } => session.finish(ops::inspect(context, &path)),
-        Command::Verify { path } => session.finish(ops::verify(context, &path, progress)),
-        Command::Diff { a, b } => session.finish(ops::diff(context, &a, &b, progress)),
-        Command::Clean { path, yes } => session.finish(ops::clean(context, &path, yes)),
+        Command::Inspect { path } => {
+            session.finish(at(&path).and_then(|it| ops::inspect(context, &it)))
+        }
+        Command::Verify { path } => {
+            session.finish(at(&path).and_then(|it| ops::verify(context, &it, progress)))
+        }
+        Command::Diff { a, b } => {
+            session.finish(both(&a, &b).and_then(|(a, b)| ops::diff(context, &a, &b, progress)))
+        }
+        Command::Clean { path, yes, older_than } => {
+            let options = CleanOptions { remove: yes, older_than };
+            session.finish(at(&path).and_then(|it| ops::clean(context, &it, options)))
+        }
         Command::Convert(convert) => {
             let Convert { source, destination, to, max_shard_size, rewrite } = *convert;
             let options = rewrite.options(to, max_shard_size);
-            session.finish(ops::convert(context, &source, &destination, &options, progress))
+            let convert = |(from, to)| ops::convert(context, &from, &to, &options, progress);
+            session.finish(both(&source, &destination).and_then(convert))
         }
     }
 }

@@ -215,7 +215,8 @@ impl Report for Cleaning {
         lines.push(match (self.leftovers.is_empty(), self.removed) {
             (true, _) => format!("{}: nothing to clean", self.path),
             (_, true) => format!("Removed {found}"),
-            (_, false) => format!("{found}. If no save is running here, remove with --yes"),
+            _ if self.too_recent => format!("{found}, kept: the newest may be a running save's"),
+            _ => format!("{found}. If no save is running here, remove with --yes"),
         });
         lines
     }

@@ -11,7 +11,7 @@ pub type Result<T> = std::result::Result<T, Error>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ErrorKind {
-    /// The operating system refused; see [`Error::os_code`].
+    /// The store or the operating system refused; see [`Error::os_code`].
     Io,
     /// Bytes are not the ones that were saved.
     Corrupt,
@@ -37,6 +37,10 @@ struct Details {
     problem: String,
     advice: &'static str,
     os_code: Option<i32>,
+    /// What a store's failure means, whether or not it has an errno.
+    meaning: Option<io::ErrorKind>,
+    is_dangling_link: bool,
+    is_in_doubt: bool,
 }
 
 impl Error {
@@ -47,7 +51,17 @@ impl Error {
             _ => "",
         };
         let (path, problem) = (path.to_owned(), problem.to_string());
-        Self(Box::new(Details { kind, path, key: None, problem, advice, os_code: None }))
+        Self(Box::new(Details {
+            kind,
+            path,
+            key: None,
+            problem,
+            advice,
+            os_code: None,
+            meaning: None,
+            is_dangling_link: false,
+            is_in_doubt: false,
+        }))
     }
 
     pub fn corrupt(path: &Path, problem: impl fmt::Display) -> Self {
@@ -71,6 +85,7 @@ impl Error {
         use io::ErrorKind::*;
         let mut error = Self::new(ErrorKind::Io, path, format_args!("cannot {action}: {cause}"));
         error.0.os_code = cause.raw_os_error();
+        error.0.meaning = Some(cause.kind());
         error.advise(match cause.kind() {
             StorageFull | QuotaExceeded | FileTooLarge => "Free some space, or save elsewhere",
             PermissionDenied | ReadOnlyFilesystem => "Check the permissions and the mount",
@@ -102,6 +117,51 @@ impl Error {
         }
     }
 
+    /// [`Self::io`] for a hard link, which some file systems refuse as not permitted.
+    pub(crate) fn link(path: &Path, cause: &io::Error) -> Self {
+        let mut error = Self::io("give it its name", path, cause);
+        if is_unsupported(cause) || cause.kind() == io::ErrorKind::PermissionDenied {
+            error.0.meaning = Some(io::ErrorKind::Unsupported);
+        }
+        error
+    }
+
+    /// `path` cannot be reached because `link`, which is it or a folder above it, leads nowhere.
+    pub(crate) fn dangling_link(path: &Path, link: &Path, target: &Path) -> Self {
+        let subject = if link == path { "it".to_owned() } else { link.display().to_string() };
+        let mut error = Self::io("open it", path, &Errno::NOENT.into());
+        error.0.problem = format!("{subject} is a dangling link to {}", target.display());
+        error.0.is_dangling_link = true;
+        error.advise("Restore or mount what the link points to, or remove the link")
+    }
+
+    /// A part of a checkpoint was not found, as `cause` says. A dangling link stays the problem.
+    pub(crate) fn missing(cause: Self, problem: &str, advice: &'static str) -> Self {
+        let mut error = cause;
+        error.0.kind = ErrorKind::Incomplete;
+        if !error.is_dangling_link() {
+            (error.0.problem, error.0.advice) = (problem.to_owned(), advice);
+        }
+        error
+    }
+
+    pub(crate) fn ends_early(path: &Path, size: u64, needed: u64) -> Self {
+        Self::incomplete(path, format_args!("it ends at byte {size}, and needs {needed}"))
+    }
+
+    /// The conflict of a put that was to replace only the bytes that its caller had seen.
+    pub(crate) fn changed(path: &Path) -> Self {
+        let cause = io::Error::new(io::ErrorKind::AlreadyExists, "another writer has changed it");
+        Self::io("replace it", path, &cause)
+    }
+
+    /// Marks the error of a change that may have taken effect all the same.
+    #[must_use]
+    pub(crate) fn in_doubt(mut self) -> Self {
+        self.0.is_in_doubt = true;
+        self
+    }
+
     pub fn format(path: &Path, cause: FormatError) -> Self {
         match cause {
             FormatError::Malformed(problem) => Self::corrupt(path, problem),
@@ -112,6 +172,15 @@ impl Error {
     #[must_use]
     pub fn for_key(mut self, key: &str) -> Self {
         self.0.key = Some(key.to_owned());
+        self
+    }
+
+    /// Names another path as the one at fault, unless a dangling link is.
+    #[must_use]
+    pub(crate) fn blaming(mut self, path: &Path) -> Self {
+        if !self.is_dangling_link() {
+            path.clone_into(&mut self.0.path);
+        }
         self
     }
 
@@ -143,8 +212,43 @@ impl Error {
         self.0.os_code
     }
 
-    pub(crate) fn is_not_found(&self) -> bool {
-        self.os_code() == Some(Errno::NOENT.raw_os_error())
+    pub fn is_not_found(&self) -> bool {
+        self.0.meaning == Some(io::ErrorKind::NotFound)
+    }
+
+    /// A kind of [`Self::is_not_found`].
+    pub fn is_dangling_link(&self) -> bool {
+        self.0.is_dangling_link
+    }
+
+    /// Whether an object was found where a folder was needed.
+    pub fn is_not_a_folder(&self) -> bool {
+        self.0.meaning == Some(io::ErrorKind::NotADirectory)
+    }
+
+    /// Whether something with no bytes to read, such as a socket, was found in an object's place.
+    pub fn is_not_an_object(&self) -> bool {
+        self.0.meaning == Some(io::ErrorKind::InvalidInput) && self.0.os_code.is_none()
+    }
+
+    /// Whether a name was taken, or its object had changed.
+    pub fn is_conflict(&self) -> bool {
+        self.0.meaning == Some(io::ErrorKind::AlreadyExists)
+    }
+
+    pub fn is_forbidden(&self) -> bool {
+        use io::ErrorKind::{PermissionDenied, ReadOnlyFilesystem};
+        matches!(self.0.meaning, Some(PermissionDenied | ReadOnlyFilesystem))
+    }
+
+    /// Whether the store lacks the operation altogether.
+    pub fn is_unsupported(&self) -> bool {
+        self.0.meaning == Some(io::ErrorKind::Unsupported)
+    }
+
+    /// Whether the change that failed may have taken effect.
+    pub fn is_in_doubt(&self) -> bool {
+        self.0.is_in_doubt
     }
 
     /// The message without the path.

@@ -1,21 +1,30 @@
 //! Parallel, checksummed, crash-safe I/O for `torch.distributed.checkpoint` directories.
 //!
-//! [`format`] and [`geometry`] are pure. [`storage`] is the only code that touches a file system.
-//! [`engine`] joins them into one write pipeline, one read pipeline and the commit. [`ops`] builds
-//! the tools on those: reshard, convert, verify, diff, inspect and clean.
+//! Each module uses only those before it. [`geometry`] and [`format`] do no I/O. [`store`] is the
+//! only code that touches storage. [`engine`] has the write pipeline, the read pipeline and the
+//! commit. [`catalog`] keeps the checkpoints of a run. [`ops`] has the tools, and the readers of
+//! other formats. `docs/architecture.md` describes how they work together.
 
+pub mod catalog;
 pub mod engine;
 mod error;
 pub mod format;
 pub mod geometry;
 pub mod memory;
 pub mod ops;
-pub mod storage;
+pub mod store;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use error::{Error, ErrorKind, Result};
 
 /// The release that this build is, as recorded in the checkpoints that it writes.
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+/// Ignores poisoning, since a panic on another thread fails the whole operation anyway.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
 /// Property tests try the same cases on every run. Finding new ones is the job of `fuzz/`.
 #[cfg(test)]

@@ -5,9 +5,12 @@
 use std::io;
 use std::marker::PhantomData;
 use std::ops::Range;
+use std::path::Path;
 
 use memmap2::MmapMut;
 
+use crate::Result;
+use crate::error::IoContext;
 use crate::geometry::{
     Coverage, Dims, Region, coverage, is_non_overlapping, reach, row_major_strides,
 };
@@ -44,6 +47,14 @@ impl AsRef<[u8]> for Scratch {
     fn as_ref(&self) -> &[u8] {
         self.0.as_deref().unwrap_or_default()
     }
+}
+
+/// Allocates a buffer whose size the file at `path` decides, so that a failure is an error.
+pub(crate) fn zeroed(len: u64, path: &Path) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    let len = usize::try_from(len).ok().filter(|&len| bytes.try_reserve_exact(len).is_ok());
+    bytes.resize(len.ok_or(rustix::io::Errno::NOMEM.into()).during("hold it in memory", path)?, 0);
+    Ok(bytes)
 }
 
 /// A strided array to read into. No two of its elements share a byte, so threads that write

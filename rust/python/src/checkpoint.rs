@@ -1,36 +1,48 @@
 //! An opened checkpoint: what is in it, and the checks before a load.
 
-use std::path::PathBuf;
 use std::sync::Arc;
 
-use dcpfast_core::engine::{self, Context, names};
-use dcpfast_core::format::Entry;
+use dcpfast_core::Error;
+use dcpfast_core::engine::{self, names};
 use dcpfast_core::format::metadata::attributes;
+use dcpfast_core::format::{Entry, Manifest};
 use dcpfast_core::geometry::Coverage;
-use dcpfast_core::{Error, ErrorKind};
+use dcpfast_core::ops;
 use pyo3::prelude::*;
+use pyo3::types::PyBytes;
 
+use crate::convert::dims;
 use crate::errors::{detached, to_python};
-use crate::settings::{Settings, dims};
+use crate::location::{Context, Location};
 use crate::table::Table;
+
+/// One stored thing: a chunk of a tensor, or a value.
+#[pyclass(frozen, get_all, module = "dcpfast._native")]
+pub struct Row {
+    number: usize,
+    dtype: Option<String>,
+    length: u64,
+}
+
+impl Row {
+    pub fn of(manifest: &Manifest, entry: &Entry, number: usize) -> Self {
+        let dtype = entry.tensor.as_ref().map(|tensor| tensor.properties.dtype.clone());
+        Self { number, dtype, length: manifest.record(number).length }
+    }
+}
 
 #[pyclass(frozen, module = "dcpfast._native")]
 pub struct Checkpoint {
-    pub context: Context,
+    pub context: engine::Context,
     pub inner: Arc<engine::Checkpoint>,
 }
 
 #[pymethods]
 impl Checkpoint {
     #[new]
-    fn new(
-        py: Python<'_>,
-        directory: PathBuf,
-        settings: &Settings,
-        own_rank: u32,
-    ) -> PyResult<Self> {
-        let context = settings.0.clone();
-        let inner = detached(py, || engine::Checkpoint::open(&context, &directory, own_rank))?;
+    fn new(py: Python<'_>, folder: &Location, context: &Context, own_rank: u32) -> PyResult<Self> {
+        let context = context.0.clone();
+        let inner = detached(py, || engine::Checkpoint::open(&context, &folder.inner, own_rank))?;
         Ok(Self { context, inner: Arc::new(inner) })
     }
 
@@ -45,7 +57,7 @@ impl Checkpoint {
     }
 
     fn attributes(&self, py: Python<'_>) -> PyResult<Vec<u8>> {
-        let path = self.inner.directory.join(names::METADATA);
+        let path = self.inner.folder.path().join(names::METADATA);
         detached(py, || {
             attributes::vetted(&self.inner.manifest.attributes)
                 .map_err(|cause| Error::format(&path, cause))
@@ -63,23 +75,19 @@ impl Checkpoint {
         key: &str,
         offsets: Option<Bound<'_, PyAny>>,
         hint: Option<usize>,
-    ) -> PyResult<(usize, Option<&str>, u64)> {
+    ) -> PyResult<Row> {
         let manifest = &self.inner.manifest;
         let offsets = offsets.as_ref().map(dims).transpose()?.unwrap_or_default();
-        let row = manifest.find(key).and_then(|entry| manifest.find_row(entry, &offsets, hint));
-        row.and_then(|row| self.describe(row)).ok_or_else(|| {
+        let row = |entry| Some(Row::of(manifest, entry, manifest.find_row(entry, &offsets, hint)?));
+        manifest.find(key).and_then(row).ok_or_else(|| {
             let problem = format!("the load plan wants a chunk at {offsets:?}, and there is none");
-            to_python(
-                py,
-                &Error::new(ErrorKind::Invalid, &self.inner.directory, problem).for_key(key),
-            )
+            to_python(py, &Error::invalid(self.inner.folder.path(), problem).for_key(key))
         })
     }
 
-    fn describe(&self, row: usize) -> Option<(usize, Option<&str>, u64)> {
+    fn row(&self, number: usize) -> Option<Row> {
         let manifest = &self.inner.manifest;
-        let length = manifest.records().get(row)?.length;
-        Some((row, manifest.entry_of(row).tensor.as_ref().map(|t| &*t.properties.dtype), length))
+        manifest.records().get(number).map(|_| Row::of(manifest, manifest.entry_of(number), number))
     }
 
     fn key_of(&self, row: usize) -> Option<&str> {
@@ -100,5 +108,28 @@ impl Checkpoint {
 
     fn check_files(&self, py: Python<'_>, rows: Vec<usize>) -> PyResult<()> {
         detached(py, || self.inner.check_files(&self.context, &rows))
+    }
+
+    fn damage(&self, py: Python<'_>, row: usize, problem: &str) -> PyErr {
+        to_python(py, &self.inner.damage(row, problem))
+    }
+}
+
+#[pyclass(frozen, get_all, module = "dcpfast._native")]
+pub struct TorchFile {
+    tensors: Py<Checkpoint>,
+    outline: Py<PyBytes>,
+    has_checksums: bool,
+}
+
+#[pymethods]
+impl TorchFile {
+    #[new]
+    fn new(py: Python<'_>, location: &Location, context: &Context) -> PyResult<Self> {
+        let context = context.0.clone();
+        let ops::TorchFile { tensors, outline, has_checksums } =
+            detached(py, || ops::TorchFile::open(&context, &location.inner))?;
+        let tensors = Py::new(py, Checkpoint { context, inner: Arc::new(tensors) })?;
+        Ok(Self { tensors, outline: PyBytes::new(py, &outline).unbind(), has_checksums })
     }
 }

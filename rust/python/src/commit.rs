@@ -1,22 +1,22 @@
 //! The coordinator's side of a save.
 
-use std::path::PathBuf;
 use std::time::Duration;
 
 use dcpfast_core::VERSION;
-use dcpfast_core::engine::{self, CommitOptions, Context};
+use dcpfast_core::engine::{self, CommitOptions};
 use dcpfast_core::format::Origin;
+use dcpfast_core::store;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 
 use crate::errors::detached;
-use crate::settings::Settings;
+use crate::location::{Context, Location};
 use crate::table::{Table, manifest_of};
 
 #[pyclass(frozen, module = "dcpfast._native")]
 pub struct Destination {
-    pub context: Context,
-    pub directory: PathBuf,
+    pub context: engine::Context,
+    pub folder: store::Location,
     pub options: CommitOptions,
 }
 
@@ -24,18 +24,17 @@ pub struct Destination {
 impl Destination {
     #[new]
     #[pyo3(signature = (
-        directory, settings, *, save_id, world_size, alone_as, overwrite, sync, shared_filesystem,
-        visibility_timeout, stock_file_names = false
+        folder, context, *, save_id, world_size, alone_as, overwrite, shared_filesystem,
+        visibility_timeout, stock_file_names
     ))]
     #[allow(clippy::too_many_arguments)]
     fn new(
-        directory: PathBuf,
-        settings: &Settings,
+        folder: &Location,
+        context: &Context,
         save_id: String,
         world_size: u32,
         alone_as: Option<u32>,
         overwrite: bool,
-        sync: bool,
         shared_filesystem: bool,
         visibility_timeout: Option<f64>,
         stock_file_names: bool,
@@ -46,16 +45,15 @@ impl Destination {
         let options = CommitOptions {
             origin,
             overwrite,
-            sync,
             shared_filesystem,
             visibility_timeout,
             stock_file_names,
         };
-        Self { context: settings.0.clone(), directory, options }
+        Self { context: context.0.clone(), folder: folder.inner.clone(), options }
     }
 
     fn check(&self, py: Python<'_>) -> PyResult<()> {
-        detached(py, || engine::check_destination(&self.context, &self.directory, &self.options))
+        detached(py, || engine::check_destination(&self.context, &self.folder, &self.options))
     }
 
     fn commit(
@@ -70,7 +68,7 @@ impl Destination {
         detached(py, || {
             let reports = packed(&reports);
             let mut committed =
-                engine::commit(&self.context, &self.directory, plan, &reports, &self.options)?;
+                engine::commit(&self.context, &self.folder, plan, &reports, &self.options)?;
             committed.attributes = Vec::new();
             Ok(Table::new(committed))
         })
@@ -78,9 +76,13 @@ impl Destination {
 
     fn discard(&self, py: Python<'_>, reports: Vec<PyBackedBytes>) -> PyResult<()> {
         detached(py, || {
-            engine::discard(&self.context, &self.directory, &packed(&reports));
+            engine::discard(&self.context, &self.folder, &packed(&reports));
             Ok(())
         })
+    }
+
+    fn discard_by_token(&self, py: Python<'_>, token: &str) {
+        py.detach(|| engine::discard_by_token(&self.context, &self.folder, token));
     }
 }
 

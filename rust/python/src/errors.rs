@@ -8,6 +8,9 @@ use dcpfast_core::{Error, ErrorKind};
 use pyo3::exceptions::{PyKeyboardInterrupt, PyOSError};
 use pyo3::prelude::*;
 
+const ENOENT: i32 = 2;
+const EIO: i32 = 5;
+
 thread_local! {
     /// What a signal handler raised while this thread was in the core.
     static RAISED: RefCell<Option<PyErr>> = const { RefCell::new(None) };
@@ -19,6 +22,7 @@ pub fn signal_raised() -> bool {
     raised.map(|error| RAISED.set(Some(error))).is_some()
 }
 
+/// Runs `work` without the GIL.
 pub fn detached<T: Send>(
     py: Python<'_>,
     work: impl FnOnce() -> dcpfast_core::Result<T> + Send,
@@ -34,19 +38,25 @@ pub fn detached<T: Send>(
 
 pub fn to_python(py: Python<'_>, error: &Error) -> PyErr {
     let path = Some(error.path().as_os_str().to_owned()).filter(|path| !path.is_empty());
+    let mut message = error.to_string();
     let class = match error.kind() {
         ErrorKind::Io => {
-            const EIO: i32 = 5;
-            return PyOSError::new_err((error.os_code().unwrap_or(EIO), error.description(), path));
+            let code = error.os_code().unwrap_or(if error.is_not_found() { ENOENT } else { EIO });
+            return PyOSError::new_err((code, error.description(), path));
         }
         ErrorKind::Interrupted => return PyKeyboardInterrupt::new_err(()),
         ErrorKind::Corrupt => "CorruptCheckpoint",
+        ErrorKind::Incomplete if error.is_not_found() => {
+            // Programs that were written for stock's reader look for these words.
+            message += " (No such file or directory)";
+            "_MissingCheckpointFile"
+        }
         ErrorKind::Incomplete => "IncompleteCheckpoint",
         ErrorKind::Exists => "CheckpointExists",
         ErrorKind::Unsupported => "NotSupported",
         ErrorKind::Invalid => "CheckpointError",
     };
-    let arguments = (error.to_string(), path, error.key());
+    let arguments = (message, path, error.key());
     let built =
         py.import("dcpfast.errors").and_then(|errors| errors.call_method1(class, arguments));
     built.map_or_else(|failure| failure, PyErr::from_value)

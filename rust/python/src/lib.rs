@@ -1,12 +1,14 @@
 //! `dcpfast._native`. `python/dcpfast/_native.pyi` documents it.
 
+mod catalog;
 mod checkpoint;
 mod commit;
+mod convert;
 mod errors;
+mod location;
 mod memory;
 mod plan;
 mod read;
-mod settings;
 mod table;
 mod tools;
 mod write;
@@ -19,21 +21,23 @@ mod _native {
     use pyo3::prelude::*;
 
     #[pymodule_export]
-    use crate::checkpoint::Checkpoint;
+    use crate::catalog::{Catalog, CatalogEntry};
+    #[pymodule_export]
+    use crate::checkpoint::{Checkpoint, Row, TorchFile};
     #[pymodule_export]
     use crate::commit::Destination;
     #[pymodule_export]
+    use crate::location::{Context, Location, find_aside, put_aside, remove_aside};
+    #[pymodule_export]
     use crate::plan::plan_save;
     #[pymodule_export]
-    use crate::read::Reader;
+    use crate::read::{ReadSummary, Reader};
     #[pymodule_export]
-    use crate::settings::Settings;
-    #[pymodule_export]
-    use crate::table::Table;
+    use crate::table::{Overlap, Properties, Record, Table, TableEntry};
     #[pymodule_export]
     use crate::tools::{clean, convert, diff, inspect, run_command, verify};
     #[pymodule_export]
-    use crate::write::Writer;
+    use crate::write::{WriteSummary, Writer};
 
     #[pymodule_export]
     const VERSION: &str = dcpfast_core::VERSION;

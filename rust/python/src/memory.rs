@@ -1,5 +1,5 @@
 //! Tensor memory, which Python describes by address. Everything here trusts the package's own
-//! Python layer (`_tensors.py`) to have checked each address against the tensor's storage.
+//! Python layer (`_tensors/arrays.py`) to have checked each address against the tensor's storage.
 
 #![allow(unsafe_code)]
 
@@ -12,7 +12,8 @@ use dcpfast_core::geometry::{Dims, reach};
 use dcpfast_core::memory::Target;
 use pyo3::prelude::*;
 
-/// Keeps Python objects alive for as long as the writer holds pieces of their memory.
+/// Keeps Python objects alive for as long as the writer holds pieces of their memory. The owner of
+/// a tensor's memory is its storage, since the tensor itself can be pointed elsewhere.
 pub struct Loan {
     owners: Option<Py<PyAny>>,
     pieces: Arc<()>,
@@ -59,7 +60,7 @@ impl Drop for Loan {
     }
 }
 
-/// A tensor to read into, which its Python caller keeps alive during the call.
+/// A tensor to read into, whose storage its Python caller keeps alive during the call.
 pub struct Destination {
     pub address: u64,
     pub sizes: Dims,

@@ -3,14 +3,35 @@
 use std::sync::Arc;
 
 use dcpfast_core::Error;
-use dcpfast_core::engine::{self, Request};
+use dcpfast_core::engine;
+use dcpfast_core::geometry::Dims;
 use pyo3::prelude::*;
-use pyo3::types::PyList;
 
 use crate::checkpoint::Checkpoint;
-use crate::errors::{detached, to_python};
+use crate::convert::{dims, mode_name};
+use crate::errors::detached;
 use crate::memory::{Destination, with_targets};
-use crate::settings::{dims, mode_name};
+
+/// `dcpfast._io.native.Request`.
+#[derive(FromPyObject)]
+struct Request {
+    row: usize,
+    #[pyo3(from_py_with = dims)]
+    offsets: Dims,
+    address: u64,
+    #[pyo3(from_py_with = dims)]
+    sizes: Dims,
+    #[pyo3(from_py_with = dims)]
+    strides: Dims,
+    itemsize: u64,
+}
+
+#[pyclass(frozen, get_all, module = "dcpfast._native")]
+pub struct ReadSummary {
+    io_mode: &'static str,
+    bytes_read: u64,
+    unverifiable: usize,
+}
 
 #[pyclass(module = "dcpfast._native")]
 pub struct Reader {
@@ -21,46 +42,31 @@ pub struct Reader {
 #[pymethods]
 impl Reader {
     #[new]
-    fn new(checkpoint: &Checkpoint, verify: bool) -> Self {
-        let reader = engine::Reader::new(&checkpoint.context, checkpoint.inner.clone(), verify);
+    fn new(checkpoint: &Checkpoint, rows: Vec<usize>, verify: bool) -> Self {
+        let mut reader = engine::Reader::new(&checkpoint.context, checkpoint.inner.clone(), verify);
+        reader.announce(&rows);
         Self { reader, checkpoint: checkpoint.inner.clone() }
     }
 
-    fn read(&mut self, py: Python<'_>, requests: &Bound<'_, PyList>) -> PyResult<Vec<usize>> {
-        type Sizes<'py> = Bound<'py, PyAny>;
-        let engine::Checkpoint { manifest, directory, .. } = &*self.checkpoint;
-        let (mut sources, mut destinations) = (Vec::new(), Vec::new());
-        for request in requests {
-            let (row, offsets, address, sizes, strides, element): (
-                usize,
-                Sizes,
-                u64,
-                Sizes,
-                Sizes,
-                u64,
-            ) = request.extract()?;
-            let strides = dims(&strides)?.iter().map(|step| step.saturating_mul(element)).collect();
-            let group = manifest.entries().partition_point(|entry| entry.rows.end <= row);
-            sources.push((row, dims(&offsets)?));
-            destinations.push(Destination {
-                address,
-                sizes: dims(&sizes)?,
-                strides,
-                element,
-                group,
-            });
-        }
+    fn read(&mut self, py: Python<'_>, requests: Vec<Request>) -> PyResult<Vec<usize>> {
+        let engine::Checkpoint { manifest, folder, .. } = &*self.checkpoint;
+        let destination = |request: &Request| Destination {
+            address: request.address,
+            sizes: request.sizes.clone(),
+            strides: request.strides.iter().map(|it| it.saturating_mul(request.itemsize)).collect(),
+            element: request.itemsize,
+            group: manifest.entries().partition_point(|entry| entry.rows.end <= request.row),
+        };
+        let overlapping = || Error::invalid(folder.path(), "a tensor's elements share memory");
         let mut foreign = Vec::new();
         detached(py, || {
-            with_targets(&destinations, |targets| {
-                let requests = targets.into_iter().map(|(index, target)| {
-                    let (row, offsets) = sources[index].clone();
-                    let overlapping =
-                        || Error::invalid(directory, "a tensor's elements share memory");
-                    Ok(Request { row, offsets, target: target.ok_or_else(overlapping)? })
+            with_targets(&Vec::from_iter(requests.iter().map(destination)), |targets| {
+                let batch = targets.into_iter().map(|(index, target)| {
+                    let (row, offsets) = (requests[index].row, requests[index].offsets.clone());
+                    Ok(engine::Request { row, offsets, target: target.ok_or_else(overlapping)? })
                 });
-                let requests = requests.collect::<Result<Vec<_>, Error>>()?;
-                self.reader.read(&requests).map(|rows| foreign.extend(rows))
+                let batch = batch.collect::<Result<Vec<_>, Error>>()?;
+                self.reader.read(&batch).map(|rows| foreign.extend(rows))
             })
         })?;
         Ok(foreign)
@@ -70,19 +76,9 @@ impl Reader {
         detached(py, || self.reader.read_records(&rows))
     }
 
-    fn is_stock(&self) -> bool {
-        self.checkpoint.manifest.origin.is_none()
-    }
-
-    fn damage(&self, py: Python<'_>, row: usize, problem: &str) -> PyErr {
-        let manifest = &self.checkpoint.manifest;
-        let path = self.checkpoint.file_path(manifest.record(row).file);
-        to_python(py, &Error::corrupt(&path, problem).for_key(&manifest.entry_of(row).key))
-    }
-
-    fn finish(&mut self, py: Python<'_>) -> PyResult<(&'static str, u64, usize)> {
+    fn finish(&mut self, py: Python<'_>) -> PyResult<ReadSummary> {
         detached(py, || self.reader.settle())?;
-        let stats = self.reader.stats();
-        Ok((mode_name(stats.mode), stats.bytes_read, stats.unverifiable))
+        let engine::ReadStats { mode, bytes_read, unverifiable } = self.reader.stats();
+        Ok(ReadSummary { io_mode: mode_name(mode), bytes_read, unverifiable })
     }
 }

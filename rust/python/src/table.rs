@@ -6,19 +6,103 @@ use std::sync::Arc;
 use dcpfast_core::Error;
 use dcpfast_core::engine::Checkpoint;
 use dcpfast_core::format::{
-    Body, Entry, FormatError, Manifest, MemoryFormat, Properties, TensorInfo, metadata,
+    self, Body, Entry, FormatError, Manifest, MemoryFormat, TensorInfo, metadata,
 };
 use dcpfast_core::geometry::{Dims, Region, overlaps};
-use pyo3::exceptions::PyIndexError;
-use pyo3::intern;
+use pyo3::exceptions::{PyIndexError, PyValueError};
 use pyo3::prelude::*;
-use pyo3::types::{PyList, PyString, PyTuple};
+use pyo3::types::{PyString, PyTuple};
 
+use crate::checkpoint::Row;
+use crate::convert::{Chunk, dims};
 use crate::errors::{detached, to_python};
-use crate::settings::dims;
 
-/// dtype, layout, `requires_grad`, memory format and `pin_memory`.
-type PropertyFields<Text> = (Text, Text, bool, u64, bool);
+#[pyclass(frozen, get_all, module = "dcpfast._native")]
+pub struct Properties {
+    dtype: String,
+    layout: String,
+    requires_grad: bool,
+    memory_format: u64,
+    pin_memory: bool,
+}
+
+#[pymethods]
+impl Properties {
+    #[new]
+    #[pyo3(signature = (*, dtype, layout, requires_grad, memory_format, pin_memory))]
+    fn new(
+        dtype: String,
+        layout: String,
+        requires_grad: bool,
+        memory_format: u64,
+        pin_memory: bool,
+    ) -> Self {
+        Self { dtype, layout, requires_grad, memory_format, pin_memory }
+    }
+}
+
+impl From<format::Properties> for Properties {
+    fn from(properties: format::Properties) -> Self {
+        let format::Properties { dtype, layout, requires_grad, memory_format, pin_memory } =
+            properties;
+        Self { dtype, layout, requires_grad, memory_format: memory_format as u64, pin_memory }
+    }
+}
+
+impl From<&Properties> for format::Properties {
+    fn from(properties: &Properties) -> Self {
+        Self {
+            dtype: properties.dtype.clone(),
+            layout: properties.layout.clone(),
+            requires_grad: properties.requires_grad,
+            memory_format: MemoryFormat::from_code(properties.memory_format).unwrap_or_default(),
+            pin_memory: properties.pin_memory,
+        }
+    }
+}
+
+#[pyclass(frozen, get_all, module = "dcpfast._native")]
+pub struct TableEntry {
+    key: Py<PyString>,
+    properties: Option<Py<Properties>>,
+    shape: Py<PyTuple>,
+}
+
+#[pyclass(frozen, get_all, module = "dcpfast._native")]
+pub struct Record {
+    file: Py<PyString>,
+    offset: u64,
+    length: u64,
+    is_compressed: bool,
+}
+
+#[pyclass(frozen, get_all, module = "dcpfast._native")]
+pub struct Overlap {
+    wanted: usize,
+    in_wanted: Py<PyTuple>,
+    stored: usize,
+    stored_offsets: Py<PyTuple>,
+    in_stored: Py<PyTuple>,
+    sizes: Py<PyTuple>,
+    row: Py<Row>,
+}
+
+/// `dcpfast._io.native.Entry`.
+#[derive(FromPyObject)]
+struct PlannedEntry<'py> {
+    key: String,
+    properties: Option<Bound<'py, Properties>>,
+    #[pyo3(from_py_with = dims)]
+    shape: Dims,
+    boxes: Bound<'py, PyAny>,
+}
+
+/// `dcpfast._io.native.TableRows`.
+#[derive(FromPyObject)]
+struct TableRows<'py> {
+    table: Bound<'py, Table>,
+    entry: usize,
+}
 
 enum Holder {
     Own(Box<Manifest>),
@@ -48,10 +132,12 @@ impl Table {
         }
     }
 
+    fn entry(&self, number: usize) -> PyResult<&Entry> {
+        self.manifest().entries().get(number).ok_or_else(|| PyIndexError::new_err(number))
+    }
+
     fn regions(&self, entry: usize) -> PyResult<impl Iterator<Item = Region<'_>>> {
-        let entry =
-            self.manifest().entries().get(entry).ok_or_else(|| PyIndexError::new_err(entry))?;
-        Ok(self.manifest().regions(entry).map(|(_, region)| region))
+        Ok(self.manifest().regions(self.entry(entry)?).map(|(_, region)| region))
     }
 }
 
@@ -72,15 +158,22 @@ impl Table {
         detached(py, || metadata::pack(&manifest).map_err(invalid))
     }
 
-    fn entries<'py>(&self, py: Python<'py>) -> PyResult<Vec<Bound<'py, PyTuple>>> {
-        let describe = |entry: &Entry| {
-            let properties = entry.tensor.as_ref().map(|tensor| -> PropertyFields<&str> {
-                let p = &tensor.properties;
-                (&p.dtype, &p.layout, p.requires_grad, p.memory_format as u64, p.pin_memory)
+    fn entries(&self, py: Python<'_>) -> PyResult<Vec<TableEntry>> {
+        // Neighbours mostly have equal properties, and then share one object.
+        let mut last: Option<(&format::Properties, Py<Properties>)> = None;
+        let mut entries = Vec::new();
+        for entry in self.manifest().entries() {
+            let own = entry.tensor.as_ref().map(|tensor| &tensor.properties);
+            if let Some(own) = own.filter(|&own| last.as_ref().is_none_or(|last| last.0 != own)) {
+                last = Some((own, Py::new(py, Properties::from(own.clone()))?));
+            }
+            entries.push(TableEntry {
+                key: PyString::new(py, &entry.key).unbind(),
+                properties: own.and(last.as_ref()).map(|(_, shared)| shared.clone_ref(py)),
+                shape: PyTuple::new(py, entry.shape())?.unbind(),
             });
-            (&entry.key, properties, PyTuple::new(py, entry.shape())?).into_pyobject(py)
-        };
-        self.manifest().entries().iter().map(describe).collect()
+        }
+        Ok(entries)
     }
 
     fn chunks<'py>(
@@ -94,89 +187,63 @@ impl Table {
         self.regions(entry)?.map(pair).collect()
     }
 
-    fn locations<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyList>> {
+    fn records(&self, py: Python<'_>) -> Vec<Option<Record>> {
         let manifest = self.manifest();
         let names: Vec<_> =
             manifest.files().iter().map(|file| PyString::new(py, &file.name)).collect();
-        let locations = manifest.records().iter().map(|record| {
-            let name = names.get(record.file as usize).filter(|_| record.body != Body::Absent)?;
-            Some((name, record.offset, record.length, record.body == Body::StockZstd))
-        });
-        PyList::new(py, locations)
+        let describe = |&format::Record { file, offset, length, body }| {
+            let file = names.get(file as usize).filter(|_| body != Body::Absent)?.clone().unbind();
+            Some(Record { file, offset, length, is_compressed: body == Body::StockZstd })
+        };
+        manifest.records().iter().map(describe).collect()
     }
 
-    fn overlaps<'py>(
-        &self,
-        py: Python<'py>,
-        entry: usize,
-        chunks: &Bound<'py, PyAny>,
-    ) -> PyResult<Vec<Bound<'py, PyTuple>>> {
-        let boxes =
-            chunks.try_iter()?.map(|chunk| corners(&chunk?)).collect::<PyResult<Vec<_>>>()?;
-        let wanted: Vec<_> =
-            boxes.iter().map(|(offsets, sizes)| Region { offsets, sizes }).collect();
-        let stored: Vec<_> = self.regions(entry)?.collect();
+    fn overlaps(&self, py: Python<'_>, entry: usize, boxes: Vec<Chunk>) -> PyResult<Vec<Overlap>> {
+        let wanted: Vec<_> = boxes.iter().map(Chunk::region).collect();
+        if wanted.iter().any(|region| region.offsets.len() != region.sizes.len()) {
+            return Err(PyValueError::new_err("a chunk's offsets and sizes differ in length"));
+        }
+        let (stored, entry): (Vec<_>, _) = (self.regions(entry)?.collect(), self.entry(entry)?);
         let describe = |(w, s): (usize, usize)| {
             let (want, have) = (wanted[w], stored[s]);
             let start = |d: usize| want.offsets[d].max(have.offsets[d]);
             let end = |d: usize| {
                 (want.offsets[d].saturating_add(want.sizes[d])).min(have.offsets[d] + have.sizes[d])
             };
-            let tuple =
-                |each: &dyn Fn(usize) -> u64| PyTuple::new(py, (0..want.offsets.len()).map(each));
-            let into_wanted = tuple(&|d| start(d) - want.offsets[d])?;
-            let into_stored = tuple(&|d| start(d) - have.offsets[d])?;
-            let lengths = tuple(&|d| end(d) - start(d))?;
-            (w, into_wanted, s, PyTuple::new(py, have.offsets)?, into_stored, lengths)
-                .into_pyobject(py)
+            let tuple = |each: &dyn Fn(usize) -> u64| {
+                PyTuple::new(py, (0..want.offsets.len()).map(each)).map(Bound::unbind)
+            };
+            Ok(Overlap {
+                wanted: w,
+                in_wanted: tuple(&|d| start(d) - want.offsets[d])?,
+                stored: s,
+                stored_offsets: tuple(&|d| have.offsets[d])?,
+                in_stored: tuple(&|d| start(d) - have.offsets[d])?,
+                sizes: tuple(&|d| end(d) - start(d))?,
+                row: Py::new(py, Row::of(self.manifest(), entry, entry.rows.start + s))?,
+            })
         };
         overlaps(&wanted, &stored).into_iter().map(describe).collect()
     }
 }
 
-/// The offsets and sizes of a `ChunkStorageMetadata`.
-fn corners(chunk: &Bound<'_, PyAny>) -> PyResult<(Dims, Dims)> {
-    let offsets = dims(&chunk.getattr(intern!(chunk.py(), "offsets"))?)?;
-    let sizes = dims(&chunk.getattr(intern!(chunk.py(), "sizes"))?)?;
-    if offsets.len() != sizes.len() {
-        return Err(pyo3::exceptions::PyValueError::new_err(
-            "a chunk's offsets and sizes differ in length",
-        ));
-    }
-    Ok((offsets, sizes))
-}
-
-/// From the entries that `_native.pyi` describes. Its rows are stored nowhere.
+/// Builds a manifest from planned entries. Its rows are stored nowhere.
 pub fn manifest_of(entries: &Bound<'_, PyAny>) -> PyResult<Manifest> {
-    type Tensor<'py> = (PropertyFields<String>, Bound<'py, PyAny>, Bound<'py, PyAny>);
     let refuse = |cause| to_python(entries.py(), &invalid(cause));
     let mut manifest = Manifest::default();
     for entry in entries.try_iter()? {
-        let (key, tensor): (String, Option<Tensor>) = entry?.extract()?;
-        let Some(((dtype, layout, requires_grad, memory_format, pin_memory), shape, chunks)) =
-            tensor
-        else {
-            manifest.add_entry(key, None).map_err(refuse)?;
-            manifest.add_row(Region::POINT).map_err(refuse)?;
-            continue;
-        };
-        let memory_format = MemoryFormat::from_code(memory_format).unwrap_or_default();
-        let properties = Properties { dtype, layout, requires_grad, memory_format, pin_memory };
-        manifest
-            .add_entry(key, Some(TensorInfo { properties, shape: dims(&shape)? }))
-            .map_err(refuse)?;
-        if chunks.is_exact_instance_of::<PyTuple>() {
-            let (table, entry): (Bound<Table>, usize) = chunks.extract()?;
-            table
-                .get()
-                .regions(entry)?
-                .try_for_each(|region| manifest.add_row(region).map(drop))
-                .map_err(refuse)?;
-            continue;
-        }
-        for chunk in chunks.try_iter()? {
-            let (offsets, sizes) = corners(&chunk?)?;
-            manifest.add_row(Region { offsets: &offsets, sizes: &sizes }).map_err(refuse)?;
+        let PlannedEntry { key, properties, shape, boxes } = entry?.extract()?;
+        let tensor = properties.map(|it| TensorInfo { properties: it.get().into(), shape });
+        let is_value = tensor.is_none();
+        manifest.add_entry(key, tensor).map_err(refuse)?;
+        let mut add = |region: Region| manifest.add_row(region).map(drop).map_err(refuse);
+        if is_value {
+            add(Region::POINT)?;
+        } else if boxes.is_instance_of::<pyo3::types::PyList>() {
+            boxes.try_iter()?.try_for_each(|chunk| add(chunk?.extract::<Chunk>()?.region()))?;
+        } else {
+            let TableRows { table, entry } = boxes.extract()?;
+            table.get().regions(entry)?.try_for_each(add)?;
         }
     }
     Ok(manifest)

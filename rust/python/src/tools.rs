@@ -1,16 +1,16 @@
 //! The tools. Each returns its report as JSON, so that Python and the commands say the same.
 
 use std::ffi::OsString;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use dcpfast_cli::Program;
-use dcpfast_core::ops::{self, Options, Selection, parse_size};
+use dcpfast_core::ops::{self, CleanOptions, Options, Selection, parse_age, parse_size};
 use dcpfast_core::{Error, Result};
 use pyo3::prelude::*;
 use serde::Serialize;
 
 use crate::errors::detached;
-use crate::settings::Settings;
+use crate::location::{Context, Location};
 
 fn reported<R: Serialize>(
     py: Python<'_>,
@@ -40,9 +40,9 @@ pub struct Request {
 #[pyfunction]
 pub fn convert(
     py: Python<'_>,
-    source: PathBuf,
-    destination: PathBuf,
-    settings: &Settings,
+    source: &Location,
+    destination: &Location,
+    context: &Context,
     request: Request,
 ) -> PyResult<String> {
     let Request { mesh, place, include, exclude, rename, dtype, overwrite, dry_run, .. } = request;
@@ -57,28 +57,37 @@ pub fn convert(
             overwrite,
             dry_run,
         };
-        ops::convert(&settings.0, &source, &destination, &options, &|_, _| {})
+        ops::convert(&context.0, &source.inner, &destination.inner, &options, &|_, _| {})
     })
 }
 
 #[pyfunction]
-pub fn inspect(py: Python<'_>, path: PathBuf, settings: &Settings) -> PyResult<String> {
-    reported(py, || ops::inspect(&settings.0, &path))
+pub fn inspect(py: Python<'_>, path: &Location, context: &Context) -> PyResult<String> {
+    reported(py, || ops::inspect(&context.0, &path.inner))
 }
 
 #[pyfunction]
-pub fn verify(py: Python<'_>, path: PathBuf, settings: &Settings) -> PyResult<String> {
-    reported(py, || ops::verify(&settings.0, &path, &|_, _| {}))
+pub fn verify(py: Python<'_>, path: &Location, context: &Context) -> PyResult<String> {
+    reported(py, || ops::verify(&context.0, &path.inner, &|_, _| {}))
 }
 
 #[pyfunction]
-pub fn diff(py: Python<'_>, a: PathBuf, b: PathBuf, settings: &Settings) -> PyResult<String> {
-    reported(py, || ops::diff(&settings.0, &a, &b, &|_, _| {}))
+pub fn diff(py: Python<'_>, a: &Location, b: &Location, context: &Context) -> PyResult<String> {
+    reported(py, || ops::diff(&context.0, &a.inner, &b.inner, &|_, _| {}))
 }
 
 #[pyfunction]
-pub fn clean(py: Python<'_>, path: PathBuf, settings: &Settings, remove: bool) -> PyResult<String> {
-    reported(py, || ops::clean(&settings.0, &path, remove))
+pub fn clean(
+    py: Python<'_>,
+    path: &Location,
+    context: &Context,
+    remove: bool,
+    older_than: Option<&str>,
+) -> PyResult<String> {
+    reported(py, || {
+        let older_than = older_than.map(parse_age).transpose()?;
+        ops::clean(&context.0, &path.inner, CleanOptions { remove, older_than })
+    })
 }
 
 #[pyfunction]

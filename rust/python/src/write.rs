@@ -3,41 +3,53 @@
 use std::collections::VecDeque;
 use std::path::Path;
 
-use dcpfast_core::engine::{Content, FilePlan, Item, Piece, RankWriter};
+use dcpfast_core::engine::{Content, FilePlan, Item, RankWriter};
 use dcpfast_core::format::{DType, metadata};
-use dcpfast_core::geometry::{Dims, Region};
+use dcpfast_core::geometry::Region;
 use dcpfast_core::{Error, Result};
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyList};
 
 use crate::commit::Destination;
+use crate::convert::{Chunk, mode_name};
 use crate::errors::detached;
 use crate::memory::Loan;
-use crate::settings::{dims, mode_name};
 
-struct Header {
-    key: String,
-    /// The dtype, offsets and sizes of a chunk; `None` for a value.
-    chunk: Option<(String, Dims, Dims)>,
-    /// Set if the piece is the whole record, not the start of a chunk's elements.
-    serialized_len: Option<u64>,
+/// `dcpfast._io.native.Piece`, without its owner.
+#[derive(FromPyObject)]
+struct Piece {
+    key: Option<String>,
+    dtype: Option<String>,
+    #[pyo3(attribute("box"))]
+    chunk: Option<Chunk>,
+    address: Option<usize>,
+    length: usize,
 }
 
-impl Header {
-    fn item(&self) -> Result<Item<'_>> {
-        let content = match (&self.chunk, self.serialized_len) {
-            (None, len) => Content::Value { len: len.unwrap_or(0) },
-            (Some((dtype, offsets, sizes)), len) => {
-                let region = Region { offsets, sizes };
-                match (len, DType::named(dtype)) {
-                    (Some(len), _) => Content::Archive { dtype, region, len },
-                    (None, Some(dtype)) => Content::Dense { dtype, region },
-                    (None, None) => return Err(Error::invalid(Path::new(""), "unknown dtype")),
-                }
+impl Piece {
+    /// Describes the record that this piece starts, if it starts one.
+    fn item(&self) -> Result<Option<Item<'_>>> {
+        let Some(key) = &self.key else { return Ok(None) };
+        let (len, region) =
+            (self.length as u64, self.chunk.as_ref().map_or(Region::POINT, Chunk::region));
+        let content = match (self.dtype.as_deref(), self.address) {
+            (None, _) => Content::Value { len },
+            (Some(dtype), None) => Content::Archive { dtype, region, len },
+            (Some(dtype), Some(_)) => {
+                let unknown = || Error::invalid(Path::new(""), "unknown dtype");
+                Content::Dense { dtype: DType::named(dtype).ok_or_else(unknown)?, region }
             }
         };
-        Ok(Item { key: &self.key, content })
+        Ok(Some(Item { key, content }))
     }
+}
+
+#[pyclass(frozen, get_all, module = "dcpfast._native")]
+pub struct WriteSummary {
+    report: Py<PyBytes>,
+    files: usize,
+    io_mode: &'static str,
+    is_synced: bool,
 }
 
 #[pyclass(module = "dcpfast._native")]
@@ -53,15 +65,18 @@ pub struct Writer {
 #[pymethods]
 impl Writer {
     #[new]
+    #[pyo3(signature = (destination, *, rank, token, file_per_record))]
     fn new(
         py: Python<'_>,
         destination: &Destination,
         rank: u32,
+        token: Option<&str>,
         file_per_record: bool,
     ) -> PyResult<Self> {
-        let Destination { context, directory, options } = destination;
+        let Destination { context, folder, options } = destination;
         let files = if file_per_record { FilePlan::PerRecord } else { FilePlan::PerThread };
-        let writer = detached(py, || RankWriter::create(context, directory, rank, files, options))?;
+        let writer =
+            detached(py, || RankWriter::create(context, folder, rank, token, files, options))?;
         Ok(Self {
             writer: Some(writer),
             loans: VecDeque::new(),
@@ -70,18 +85,28 @@ impl Writer {
         })
     }
 
-    fn write(&mut self, py: Python<'_>, steps: &Bound<'_, PyList>) -> PyResult<usize> {
-        let steps = steps.to_tuple();
-        let loan = Loan::new(steps.clone().into_any().unbind());
-        let steps =
-            steps.iter().map(|step| parse_step(&step, &loan)).collect::<PyResult<Vec<_>>>()?;
+    fn write(&mut self, py: Python<'_>, pieces: &Bound<'_, PyList>) -> PyResult<usize> {
+        let pieces = pieces.to_tuple();
+        let loan = Loan::new(pieces.clone().into_any().unbind());
+        let borrow = |given: Bound<'_, PyAny>| {
+            let piece: Piece = given.extract()?;
+            let bytes = match piece.address {
+                Some(address) => loan.piece(address, piece.length),
+                None => {
+                    let record = given.getattr("owner")?.cast_into::<PyBytes>()?;
+                    loan.piece(record.as_bytes().as_ptr() as usize, record.as_bytes().len())
+                }
+            };
+            Ok((piece, bytes))
+        };
+        let pieces = pieces.iter().map(borrow).collect::<PyResult<Vec<_>>>()?;
         self.loans.push_back(loan);
         let writer = &mut self.writer;
         detached(py, || {
             let writer = writer.as_mut().ok_or_else(closed)?;
-            steps.into_iter().try_for_each(|(header, piece)| {
-                header.map(|header| writer.begin(header.item()?)).transpose()?;
-                writer.append(piece)
+            pieces.into_iter().try_for_each(|(piece, bytes)| {
+                piece.item()?.map(|item| writer.begin(item)).transpose()?;
+                writer.append(bytes)
             })
         })?;
         Ok(self.first_loan + self.loans.len() - 1)
@@ -97,14 +122,15 @@ impl Writer {
         Ok(())
     }
 
-    fn finish(&mut self, py: Python<'_>) -> PyResult<(Vec<u8>, usize, &'static str, bool)> {
+    fn finish(&mut self, py: Python<'_>) -> PyResult<WriteSummary> {
         let writer = self.take();
-        detached(py, || {
+        let (packed, files, stats) = detached(py, || {
             let (report, stats) = writer.ok_or_else(closed)?.finish()?;
-            let packed =
-                metadata::pack(&report).map_err(|cause| Error::invalid(Path::new(""), cause))?;
-            Ok((packed, report.files().len(), mode_name(stats.mode), stats.sync_supported))
-        })
+            let packed = metadata::pack(&report).map_err(crate::table::invalid)?;
+            Ok((packed, report.files().len(), stats))
+        })?;
+        let (report, io_mode) = (PyBytes::new(py, &packed).unbind(), mode_name(stats.mode));
+        Ok(WriteSummary { report, files, io_mode, is_synced: stats.sync_supported })
     }
 
     fn close(&mut self, py: Python<'_>) {
@@ -132,20 +158,4 @@ impl Drop for Writer {
 
 fn closed() -> Error {
     Error::invalid(Path::new(""), "the writer is closed")
-}
-
-fn parse_step(step: &Bound<'_, PyAny>, loan: &Loan) -> PyResult<(Option<Header>, Piece)> {
-    type Chunk<'py> = (String, Bound<'py, PyAny>, Bound<'py, PyAny>);
-    type Step<'py> =
-        (Option<String>, Option<Chunk<'py>>, Bound<'py, PyAny>, Option<(usize, usize)>);
-    let (key, chunk, owner, span): Step = step.extract()?;
-    let (address, len) = match span {
-        Some(span) => span,
-        None => {
-            owner.cast::<PyBytes>().map(|b| (b.as_bytes().as_ptr() as usize, b.as_bytes().len()))?
-        }
-    };
-    let chunk = chunk.map(|(dtype, at, sizes)| PyResult::Ok((dtype, dims(&at)?, dims(&sizes)?)));
-    let (chunk, serialized_len) = (chunk.transpose()?, span.is_none().then_some(len as u64));
-    Ok((key.map(|key| Header { key, chunk, serialized_len }), loan.piece(address, len)))
 }

@@ -1,18 +1,20 @@
 //! An opened checkpoint, and the checks that come before any tensor is touched.
 
-use std::io::{self, IoSliceMut};
-use std::path::{Path, PathBuf};
+use std::collections::HashMap;
+use std::io::IoSliceMut;
+use std::path::Path;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use super::context::{POLL, lock};
+use super::context::POLL;
 use super::{Context, names, rank_local};
 use crate::error::IoContext;
+use crate::format::record::PlainRecord;
 use crate::format::{Body, Entry, Manifest, TensorInfo, checksum, metadata};
 use crate::geometry::{Coverage, volume};
 use crate::memory::Scratch;
-use crate::storage::{Access, DataFile, IoMode, Medium};
-use crate::{Error, ErrorKind, Result};
+use crate::store::Location;
+use crate::{Error, Result, lock};
 
 /// A large metadata file is read in pieces of this size, in parallel.
 const PIECE: usize = 8 << 20;
@@ -25,57 +27,68 @@ const REPLACED: &str = "If another job has just saved to this path, load again. 
     Otherwise finish copying the checkpoint, or gather it from every node";
 
 pub struct Checkpoint {
-    pub directory: PathBuf,
+    pub folder: Location,
     pub manifest: Manifest,
     /// Equal for two processes that opened the same save.
     pub fingerprint: String,
     /// The number of parts, if it was saved with `use_collectives=False`.
     pub local_ranks: Option<usize>,
+    /// For a file of another format, whose records are bare storages: how each row lies in its own.
+    pub(crate) layouts: HashMap<usize, PlainRecord>,
+    /// Where the only data file is, if a manifest cannot spell its name because that is not UTF-8.
+    pub(crate) sole_file: Option<Location>,
     opened: Instant,
 }
 
 impl Checkpoint {
     /// Where the ranks of a rank-local save each stored their own copy of a key, that of
     /// `own_rank` is used.
-    pub fn open(context: &Context, directory: &Path, own_rank: u32) -> Result<Self> {
-        let (mut whole, mut ranks) = (read_part(context, directory, None)?, Vec::new());
-        if whole.is_none() {
-            // Listing makes NFS forget that it found no such name a moment ago.
-            ranks =
-                names::local_ranks(&context.storage.list(directory).during("open it", directory)?);
-            whole = read_part(context, directory, None)?;
+    pub fn open(context: &Context, folder: &Location, own_rank: u32) -> Result<Self> {
+        let (mut whole, mut ranks) = (read_metadata(context, folder, None), Vec::new());
+        if whole.as_ref().is_err_and(Error::is_not_found) {
+            // After a listing, the store does not answer from a cache that lacked the name.
+            ranks = names::local_ranks(&folder.list()?);
+            whole = read_metadata(context, folder, None);
         }
-        let (manifest, fingerprint, local_ranks) = match whole {
-            Some((manifest, fingerprint)) => (manifest, fingerprint, None),
-            None => {
-                let (manifest, fingerprint) =
-                    rank_local::open(context, directory, &ranks, own_rank)?;
-                (manifest, fingerprint, Some(ranks.len()))
+        let (MetadataFile { manifest, crc }, local_ranks) = match whole {
+            Err(error) if error.is_not_found() && ranks.is_empty() => {
+                let problem =
+                    "it has no .metadata: it is no checkpoint, or its save never finished";
+                let advice = "Check the path, or use an earlier checkpoint";
+                return Err(Error::missing(error, problem, advice).blaming(folder.path()));
             }
+            Err(error) if error.is_not_found() => {
+                (rank_local::open(context, folder, &ranks, own_rank)?, Some(ranks.len()))
+            }
+            whole => (whole?, None),
         };
+        if local_ranks.is_none() {
+            rank_local::check_none_is_newer(context, folder)?;
+        }
         let save_id = manifest.origin.as_ref().map_or("stock", |origin| &origin.save_id);
-        let fingerprint = format!("{save_id}/{fingerprint:08x}");
-        Ok(Self { fingerprint, local_ranks, ..Self::of(directory.to_owned(), manifest) })
+        let fingerprint = format!("{save_id}/{crc:08x}");
+        Ok(Self { fingerprint, local_ranks, ..Self::of(folder.clone(), manifest) })
     }
 
-    /// Of a manifest that came from elsewhere: another format, or one rank's part.
-    pub(crate) fn of(directory: PathBuf, manifest: Manifest) -> Self {
-        let (fingerprint, opened) = (String::new(), Instant::now());
-        Self { directory, manifest, fingerprint, local_ranks: None, opened }
+    /// Wraps a manifest that came from elsewhere: from another format, or from one rank's part.
+    pub(crate) fn of(folder: Location, manifest: Manifest) -> Self {
+        let (fingerprint, layouts, opened) = (String::new(), HashMap::new(), Instant::now());
+        Self { folder, manifest, fingerprint, local_ranks: None, layouts, sole_file: None, opened }
     }
 
-    pub fn file_path(&self, file: u32) -> PathBuf {
-        self.directory.join(&self.manifest.files()[file as usize].name)
+    pub fn file(&self, file: u32) -> Location {
+        let by_name = || self.folder.join(&self.manifest.files()[file as usize].name);
+        self.sole_file.clone().unwrap_or_else(by_name)
     }
 
-    /// Blames a row's file and key.
-    pub(crate) fn damage(&self, row: usize, problem: impl std::fmt::Display) -> Error {
-        let path = self.file_path(self.manifest.record(row).file);
-        Error::corrupt(&path, problem).for_key(&self.manifest.entry_of(row).key)
+    /// Makes the error for a damaged row, which names its file and its key.
+    pub fn damage(&self, row: usize, problem: impl std::fmt::Display) -> Error {
+        let file = self.file(self.manifest.record(row).file);
+        Error::corrupt(file.path(), problem).for_key(&self.manifest.entry_of(row).key)
     }
 
     pub fn check_coverage(&self, entry: &Entry) -> Result<()> {
-        check_coverage(&self.manifest, entry, &self.directory)
+        check_coverage(&self.manifest, entry, self.folder.path())
     }
 
     /// Checks that the files of these rows are there, at the right size.
@@ -91,47 +104,39 @@ impl Checkpoint {
         }
         let last_rows: Vec<_> = last_rows.into_iter().flatten().collect();
         context.for_each(&last_rows, |&row| {
-            let checked = self.check_file(context, manifest.record(row).file, end(row));
+            let checked = self.check_file(manifest.record(row).file, end(row));
             checked.map_err(|error| error.for_key(&manifest.entry_of(row).key))
         })
     }
 
     /// `needed` counts only for a stock file, whose size is not on record.
-    pub(crate) fn check_file(&self, context: &Context, file: u32, needed: u64) -> Result<()> {
-        let path = self.file_path(file);
+    pub(crate) fn check_file(&self, file: u32, needed: u64) -> Result<()> {
         let expected = self.manifest.files()[file as usize].size;
-        let least = expected.unwrap_or(needed);
-        let judge = |size: io::Result<u64>| match size {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Err(missing(&path)),
-            Ok(found) if found < least => {
-                Err(Error::incomplete(&path, format!("it has {found} bytes of {least}")))
-            }
-            Ok(found) if expected.is_some_and(|expected| found > expected) => {
-                Err(Error::corrupt(&path, format!("it has {found} bytes, not {least}")))
-            }
-            size => size.map(drop).during("open it", &path),
-        };
-        let may_be_late = |checked: &Result<()>| {
-            checked.as_ref().is_err_and(|error| error.kind() == ErrorKind::Incomplete)
-                && context.storage.medium(&self.directory) == Medium::Remote
-        };
-        let mut checked = judge(context.storage.stat(&path).map(|found| found.len));
-        while may_be_late(&checked) {
-            // A listing refreshes the names that NFS has cached, and an open the size.
-            let _ = context.storage.list(&self.directory);
-            let opened = context.storage.open(&path, Access::Read, IoMode::Buffered);
-            checked = judge(opened.and_then(|file| file.size()));
-            if checked.is_ok() || self.opened.elapsed() >= PATIENCE {
-                break;
-            }
-            std::thread::sleep(POLL);
+        let (file, least) = (self.file(file), expected.unwrap_or(needed));
+        let mut size = file.stat().map(|stat| stat.len);
+        let is_lacking = size.as_ref().map_or_else(Error::is_not_found, |&size| size < least);
+        if is_lacking && self.folder.limits().shows_writes_late {
+            let timeout = PATIENCE.saturating_sub(self.opened.elapsed()).max(POLL / 50);
+            size = file.wait_until_visible(least, timeout)?.map_or(size, Ok);
         }
-        checked
+        match size.map_err(missing_if_not_found)? {
+            size if size < least => {
+                Err(Error::incomplete(file.path(), format!("it has {size} bytes of {least}")))
+            }
+            size if expected.is_some_and(|expected| size > expected) => {
+                Err(Error::corrupt(file.path(), format!("it has {size} bytes, not {least}")))
+            }
+            _ => Ok(()),
+        }
     }
 }
 
-pub(super) fn missing(path: &Path) -> Error {
-    Error::incomplete(path, "this data file is missing").advise(REPLACED)
+/// For an error about a data file.
+pub(super) fn missing_if_not_found(error: Error) -> Error {
+    match error.is_not_found() {
+        true => Error::missing(error, "this data file is missing", REPLACED),
+        false => error,
+    }
 }
 
 pub(super) fn check_coverage(manifest: &Manifest, entry: &Entry, directory: &Path) -> Result<()> {
@@ -160,38 +165,41 @@ pub(super) fn check_tiling(
     })
 }
 
-/// One metadata file and a CRC that identifies it; `None` if there is no such file.
-pub(crate) fn read_part(
+pub(crate) struct MetadataFile {
+    pub manifest: Manifest,
+    /// Identifies its contents.
+    pub crc: u32,
+}
+
+/// Reads `.metadata`, or one rank's part of a rank-local save.
+pub(crate) fn read_metadata(
     context: &Context,
-    directory: &Path,
+    folder: &Location,
     rank: Option<u32>,
-) -> Result<Option<(Manifest, u32)>> {
-    let path = directory.join(names::metadata(rank));
-    let file = match DataFile::buffered(&*context.storage, &path, Access::Read) {
-        Err(error) if error.is_not_found() => return Ok(None),
-        outcome => outcome?,
-    };
+) -> Result<MetadataFile> {
+    let file = folder.join(names::metadata(rank)).open()?;
+    let path = file.path();
     let len = file.size()?;
-    metadata::check_len(len).map_err(|cause| Error::format(&path, cause))?;
+    metadata::check_len(len).map_err(|cause| Error::format(path, cause))?;
     // Huge pages spare a large file tens of thousands of page faults.
     let mut buffer = Scratch::default();
-    let bytes = buffer.get(len as usize).during("hold it in memory", &path)?;
+    let bytes = buffer.get(len as usize).during("hold it in memory", path)?;
     let pieces: Vec<_> =
         bytes.chunks_mut(PIECE).map(Mutex::new).zip((0..).step_by(PIECE)).collect();
     context.for_each(&pieces, |&(ref piece, at)| {
         let piece = &mut **lock(piece);
         let end = at + piece.len() as u64;
-        file.read_to(&mut [IoSliceMut::new(piece)], at, end)
+        file.read(&mut [IoSliceMut::new(piece)], at, end)
     })?;
-    let manifest = metadata::decode(bytes).map_err(|cause| Error::format(&path, cause))?;
-    let fingerprint = match (&manifest.origin, bytes.last_chunk()) {
+    let manifest = metadata::decode(bytes).map_err(|cause| Error::format(path, cause))?;
+    let crc = match (&manifest.origin, bytes.last_chunk()) {
         (Some(origin), _) if origin.rank != rank => {
             let problem = format!("it was saved as {}, and renamed", names::metadata(origin.rank));
-            return Err(Error::corrupt(&path, problem));
+            return Err(Error::corrupt(path, problem));
         }
         // Ours ends in its own CRC, which makes the CRC of the whole file a constant.
         (Some(_), Some(&crc)) => u32::from_le_bytes(crc),
         _ => checksum::crc(bytes),
     };
-    Ok(Some((manifest, fingerprint)))
+    Ok(MetadataFile { manifest, crc })
 }

@@ -1,36 +1,27 @@
-//! What an operation runs with: its storage, its threads, and a way to be told to stop.
+//! What an operation runs with: its threads, and a way to be told to stop.
 
 use std::path::Path;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::mpsc::{self, RecvTimeoutError};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::Duration;
 
 use crate::error::IoContext;
-use crate::storage::{IoMode, LocalStorage, Medium, Storage};
-use crate::{Error, Result};
+use crate::store::Limits;
+use crate::{Error, Result, lock};
 
 /// How often a waiting caller asks whether to stop.
 pub(super) const POLL: Duration = Duration::from_millis(50);
 /// All the threads of one pipeline together hold at most this much in their buffers.
 const SCRATCH_BUDGET: u64 = 64 << 20;
-/// Readers that keep a local disk busy, though some are checking and copying what they have read.
-const DISK_READERS: usize = 16;
-
-/// A panic on another thread fails the whole operation anyway, so poisoning adds nothing.
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 #[derive(Clone)]
 pub struct Context {
-    pub storage: Arc<dyn Storage>,
     pub threads: usize,
-    /// In place of `threads`, for reads that bypass the page cache and so get no read-ahead.
-    pub direct_readers: usize,
-    /// `None` chooses by the file system.
-    pub mode: Option<IoMode>,
+    /// How many processes share this node. Each may add readers up to its share of what the store
+    /// needs in flight. `None` if the user has chosen the number of threads.
+    pub node_ranks: Option<usize>,
     /// Called on the caller's own thread while it waits. True ends the operation.
     pub should_stop: Arc<dyn Fn() -> bool + Send + Sync>,
 }
@@ -43,42 +34,28 @@ impl Context {
         let cores = thread::available_parallelism().map_or(1, usize::from);
         // A thread that waits for a disk needs no core, and a disk needs several requests.
         let threads = (cores / ranks.max(1)).clamp(4, 16);
-        Self {
-            storage: Arc::new(LocalStorage),
-            threads,
-            direct_readers: threads.max(DISK_READERS / ranks.max(1)),
-            mode: None,
-            should_stop: Arc::new(|| false),
-        }
+        Self { threads, node_ranks: Some(ranks.max(1)), should_stop: Arc::new(|| false) }
     }
 
-    /// With just so many threads in every pipeline. `None` leaves them as they are.
+    /// Gives every pipeline exactly so many threads. `None` changes nothing.
     pub fn with_threads(self, count: Option<usize>) -> Self {
         let Some(threads) = count else { return self };
-        Self { threads, direct_readers: threads, ..self }
+        Self { threads, node_ranks: None, ..self }
     }
 
     pub(super) fn thread_count(&self) -> usize {
         self.threads.clamp(1, Self::MAX_THREADS)
     }
 
-    pub(super) fn reader_count(&self, direct: bool) -> usize {
-        if direct { self.direct_readers.clamp(1, Self::MAX_THREADS) } else { self.thread_count() }
+    pub(super) fn reader_count(&self, limits: &Limits) -> usize {
+        let share = self.node_ranks.map_or(0, |ranks| limits.reads_in_flight / ranks);
+        share.clamp(self.thread_count(), Self::MAX_THREADS)
     }
 
-    pub(super) fn direct_flag(&self, directory: &Path) -> Arc<AtomicBool> {
-        let direct = match self.mode {
-            Some(mode) => mode == IoMode::Direct,
-            None => self.storage.medium(directory) == Medium::LocalDisk,
-        };
-        Arc::new(AtomicBool::new(direct))
-    }
-
-    /// The most bytes in one request; a power of two. A device wants large ones. A copy to or from
-    /// the page cache wants the bytes to be still in the CPU's cache when they are checksummed.
-    pub(super) fn request_size(&self, direct: bool) -> u64 {
-        let share = SCRATCH_BUDGET / self.reader_count(direct).next_power_of_two() as u64;
-        share.min(if direct { 4 << 20 } else { 1 << 20 })
+    /// The most bytes in one request, so that the threads' buffers stay within their budget.
+    pub(super) fn request_size(&self, limits: &Limits) -> u64 {
+        let share = SCRATCH_BUDGET / self.reader_count(limits).next_power_of_two() as u64;
+        share.min(limits.request_size)
     }
 
     /// For work that must not be left half done.

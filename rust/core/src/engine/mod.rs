@@ -1,6 +1,7 @@
 //! The pipelines. A save is a [`Writer`] on each rank and then one [`commit`]; a load is a
 //! [`Checkpoint`] and a [`Reader`]. Threads live for one operation, so all of it survives `fork`.
 
+pub mod aside;
 mod assemble;
 mod checkpoint;
 mod commit;
@@ -12,17 +13,15 @@ mod read;
 mod removal;
 mod stock_names;
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;
 mod write;
 
 pub use assemble::Report;
 pub use checkpoint::Checkpoint;
-pub(crate) use checkpoint::read_part;
+pub(crate) use checkpoint::read_metadata;
 pub use commit::{CommitOptions, check_destination, commit};
-pub(crate) use commit::{sync_ancestors, sync_directory};
 pub use context::Context;
-pub(crate) use context::lock;
 pub use planning::{GlobalPlan, Planner};
 pub use read::{ReadStats, Reader, Request};
-pub use removal::discard;
+pub use removal::{discard, discard_by_token};
 pub use write::{Content, FileId, FilePlan, Item, Piece, RankWriter, WriteStats, Writer};

@@ -1,19 +1,9 @@
-//! The names of the files in a checkpoint's directory.
+//! The names of the files in a checkpoint's folder.
 
-use std::path::Path;
-
-use crate::Result;
-use crate::error::IoContext;
+use crate::store::TOKEN_LEN;
 
 pub const METADATA: &str = ".metadata";
 const DATA_SUFFIX: &str = ".distcp";
-const TOKEN_LEN: usize = 16;
-
-/// 64 random bits, so that no two saves use the same name.
-pub fn token() -> Result<String> {
-    let bits = getrandom::u64().map_err(|cause| std::io::Error::other(cause.to_string()));
-    Ok(format!("{:0TOKEN_LEN$x}", bits.during("get random bytes", Path::new(""))?))
-}
 
 pub fn data_file(rank: u32, number: usize, token: &str) -> String {
     format!("__{rank}_{number}.{token}{DATA_SUFFIX}")
@@ -29,11 +19,7 @@ pub fn metadata(rank: Option<u32>) -> String {
     rank.map_or_else(|| METADATA.to_owned(), |rank| format!("__{rank}{METADATA}"))
 }
 
-pub(crate) fn temporary_metadata(token: &str) -> String {
-    format!("{METADATA}.{token}.tmp")
-}
-
-/// A directory in which a tool builds what it will publish.
+/// A folder in which a tool builds what it will publish.
 pub fn stage(token: &str) -> String {
     format!(".dcpfast.{token}.tmp")
 }
@@ -49,24 +35,35 @@ pub(crate) fn local_ranks(names: &[String]) -> Vec<u32> {
     ranks
 }
 
-/// Whether a replaced checkpoint that names this file may take it along.
+/// Whether it is a data file in the folder itself, ours or stock torch's.
 pub(crate) fn is_data_file(name: &str) -> bool {
     name.ends_with(DATA_SUFFIX) && !name.contains('/')
 }
 
-/// Whether only dcpfast can have made a file of this name.
-pub(crate) fn is_ours(name: &str) -> bool {
+pub(crate) fn is_token(text: &str) -> bool {
+    text.len() == TOKEN_LEN && text.bytes().all(|byte| byte.is_ascii_hexdigit())
+}
+
+/// The token in the name of one of our data files. `None` for any other name.
+pub(crate) fn token_of_data_file(name: &str) -> Option<&str> {
     let is_number = |text: &str| !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit());
-    let is_token =
-        |text: &str| text.len() == TOKEN_LEN && text.bytes().all(|b| b.is_ascii_hexdigit());
-    match name.split('.').collect::<Vec<_>>()[..] {
-        ["", "metadata" | "dcpfast", token, "tmp"] => is_token(token),
-        [stem, token, "distcp"] => {
-            let numbers = stem.strip_prefix("__").and_then(|numbers| numbers.split_once('_'));
-            is_token(token) && numbers.is_some_and(|(rank, n)| is_number(rank) && is_number(n))
-        }
-        _ => false,
-    }
+    let (stem, token) = name.strip_suffix(DATA_SUFFIX)?.split_once('.')?;
+    let (rank, number) = stem.strip_prefix("__")?.split_once('_')?;
+    (is_number(rank) && is_number(number) && is_token(token)).then_some(token)
+}
+
+fn is_temporary(name: &str, prefix: &str) -> bool {
+    name.strip_prefix(prefix).and_then(|rest| rest.strip_suffix(".tmp")).is_some_and(is_token)
+}
+
+/// Whether it is one of our data files, or what a put that was cut short has left.
+pub(crate) fn is_from_a_save(name: &str) -> bool {
+    token_of_data_file(name).is_some() || is_temporary(name, ".metadata.")
+}
+
+/// Whether only dcpfast can have made a file or a folder of this name.
+pub(crate) fn is_ours(name: &str) -> bool {
+    is_from_a_save(name) || is_temporary(name, ".dcpfast.")
 }
 
 #[cfg(test)]
@@ -75,8 +72,9 @@ mod tests {
 
     #[test]
     fn only_our_own_names_are_ours() {
-        let token = token().unwrap();
-        assert!(is_ours(&data_file(12, 3, &token)) && is_ours(&temporary_metadata(&token)));
+        let token = crate::store::token().unwrap();
+        assert!(is_ours(&data_file(12, 3, &token)) && is_ours(&stage(&token)));
+        assert!(is_ours(&format!(".metadata.{token}.tmp")));
         let others =
             ["__0_0.distcp", ".metadata", ".metadata.tmp", "__0_0.backup.distcp", "meta.pt"];
         assert!(!others.into_iter().any(is_ours));

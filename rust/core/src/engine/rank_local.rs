@@ -2,42 +2,61 @@
 //! checkpoint.
 
 use std::collections::{HashMap, HashSet};
-use std::path::Path;
 
-use super::checkpoint::read_part;
+use super::checkpoint::{MetadataFile, read_metadata};
 use super::{Context, names};
 use crate::format::metadata::attributes;
 use crate::format::{Entry, Manifest, Origin, Parsed, checksum, malformed};
 use crate::geometry::Coverage;
+use crate::store::Location;
 use crate::{Error, Result};
 
-/// The union of the parts of `ranks`, and a CRC that identifies it.
+/// Refuses a folder whose `.metadata` is older than a rank-local save in it.
+///
+/// Stock torch makes such a save over a checkpoint without removing `.metadata`, which then hides
+/// it. Our own rank-local saves refuse such a folder, so their parts are always the older.
+pub(super) fn check_none_is_newer(context: &Context, folder: &Location) -> Result<()> {
+    let modified = |rank| folder.join(names::metadata(rank)).stat().map(|stat| stat.modified);
+    let Ok(part_modified) = modified(Some(0)) else { return Ok(()) };
+    let is_ours = |part: MetadataFile| part.manifest.origin.is_some();
+    if part_modified < modified(None)? || read_metadata(context, folder, Some(0)).is_ok_and(is_ours)
+    {
+        return Ok(());
+    }
+    let problem =
+        "it holds two checkpoints: .metadata, and a later save with use_collectives=False";
+    Err(Error::invalid(folder.path(), problem).advise(
+        "Remove .metadata to load the later one, or the files __*.metadata to load the earlier",
+    ))
+}
+
+/// Reads the union of the parts of `ranks`, of which there must be at least one.
 pub(super) fn open(
     context: &Context,
-    directory: &Path,
+    folder: &Location,
     ranks: &[u32],
     own_rank: u32,
-) -> Result<(Manifest, u32)> {
-    if ranks.is_empty() {
-        let problem = "it has no .metadata: it is no checkpoint, or its save never finished";
-        return Err(Error::incomplete(directory, problem)
-            .advise("Check the path, or use an earlier checkpoint"));
-    }
+) -> Result<MetadataFile> {
+    let path = |rank| folder.path().join(names::metadata(Some(rank)));
     let absent = |rank| {
-        let path = directory.join(names::metadata(Some(rank)));
-        Error::incomplete(&path, format!("rank {rank}'s part of this rank-local save is missing"))
+        Error::incomplete(
+            &path(rank),
+            format!("rank {rank}'s part of this rank-local save is missing"),
+        )
     };
-    let parts = context.map(ranks, |&rank| {
-        read_part(context, directory, Some(rank))?.ok_or_else(|| absent(rank))
+    let parts = context.map(ranks, |&rank| match read_metadata(context, folder, Some(rank)) {
+        Err(error) if error.is_not_found() => {
+            Err(Error::missing(error, absent(rank).problem(), "Use an earlier checkpoint"))
+        }
+        part => part.map(|MetadataFile { manifest, crc }| (manifest, crc)),
     })?;
     let (mut parts, crcs): (Vec<_>, Vec<_>) = parts.into_iter().unzip();
 
     let save = |part: &Manifest| part.origin.clone().map(|origin| Origin { rank: None, ..origin });
     let origin = save(&parts[0]);
     if let Some(stranger) = parts.iter().position(|part| save(part) != origin) {
-        let path = directory.join(names::metadata(Some(ranks[stranger])));
         let problem = format!("it is from another save than rank {}'s part", ranks[0]);
-        return Err(Error::corrupt(&path, problem));
+        return Err(Error::corrupt(&path(ranks[stranger]), problem));
     }
     // Stock torch records no world size. A missing last rank shows as holes in tensors.
     let world_size = origin.as_ref().map_or(ranks.len() as u32, |origin| origin.world_size);
@@ -48,10 +67,10 @@ pub(super) fn open(
     if let Some(own) = parts.get_mut(..=own_rank as usize) {
         own.rotate_right(1);
     }
-    let mut union = merge(&parts).map_err(|cause| Error::format(directory, cause))?;
+    let mut union = merge(&parts).map_err(|cause| Error::format(folder.path(), cause))?;
     union.origin = origin;
     let crcs: Vec<_> = crcs.into_iter().flat_map(u32::to_le_bytes).collect();
-    Ok((union, checksum::crc(&crcs)))
+    Ok(MetadataFile { manifest: union, crc: checksum::crc(&crcs) })
 }
 
 /// Of the copies of a chunk or a value, the first part's is kept.

@@ -1,32 +1,37 @@
-//! Which files a save may remove: its own, the replaced checkpoint's, and long-abandoned ones.
+//! The files that a save may remove: its own, the replaced checkpoint's, and long-abandoned ones.
 
 use std::borrow::Borrow;
 use std::collections::HashSet;
-use std::path::Path;
 use std::time::Duration;
 
-use super::{Checkpoint, Context, Report, names};
+use super::checkpoint::read_metadata;
+use super::{Context, Report, names};
 use crate::format::{Manifest, metadata};
-use crate::storage::{Access, DataFile};
+use crate::store::{Deletion, Location};
 use crate::{ErrorKind, Result};
 
-/// An unreferenced file of ours that is younger may belong to a save in flight.
+/// An unreferenced file of ours that is younger than this may belong to a save in flight.
 const ABANDONED_AFTER: Duration = Duration::from_secs(24 * 60 * 60);
 
-/// What `new` makes needless. Decided before its rename, so that it cannot include what a later
-/// save commits.
+/// Lists the files that `new` makes needless. This comes before its commit, so that the list cannot
+/// include what a later save commits.
 pub(super) fn obsolete_files(
     context: &Context,
-    directory: &Path,
+    folder: &Location,
     new: &Manifest,
-    present: &[String],
-    just_written: &str,
 ) -> Result<Vec<String>> {
-    let mut obsolete: HashSet<_> = files_of_checkpoint(context, directory)?.into_iter().collect();
-    // By the file system's clock, which need not be this host's.
-    let modified =
-        |name: &str| context.storage.stat(&directory.join(name)).ok().map(|s| s.modified);
-    let cutoff = modified(just_written).and_then(|now| now.checked_sub(ABANDONED_AFTER));
+    let present = folder.list_if_present()?;
+    let parts: Vec<_> = names::local_ranks(&present).into_iter().map(Some).collect();
+    let mut obsolete = HashSet::<_>::from_iter(files_named_by(context, folder, None)?);
+    let of_parts = context.map(&parts, |&rank| files_named_by(context, folder, rank))?;
+    obsolete.extend(of_parts.into_iter().flatten());
+    obsolete.retain(|name: &String| names::is_data_file(name));
+    obsolete.extend(parts.into_iter().map(names::metadata));
+
+    // A file that was just written tells the time by the store's clock.
+    let modified = |name: &str| folder.join(name).stat().ok().map(|stat| stat.modified);
+    let now = new.files().first().and_then(|file| modified(&file.name));
+    let cutoff = now.and_then(|now| now.checked_sub(ABANDONED_AFTER));
     let kept: HashSet<_> = new.files().iter().map(|file| &file.name).collect();
     for name in present.iter().filter(|name| names::is_ours(name) && !kept.contains(name)) {
         if !obsolete.contains(name)
@@ -38,27 +43,22 @@ pub(super) fn obsolete_files(
     Ok(obsolete.into_iter().filter(|name| !kept.contains(name)).collect())
 }
 
-/// All but `.metadata` itself.
-fn files_of_checkpoint(context: &Context, directory: &Path) -> Result<Vec<String>> {
-    let (mut files, parts) = match files_in_index(context, directory) {
-        Some(files) => (files, 0),
-        None => match Checkpoint::open(context, directory, 0) {
-            Ok(old) => (file_names(&old.manifest), old.local_ranks.unwrap_or(0) as u32),
-            Err(error) if error.kind() == ErrorKind::Interrupted => return Err(error),
-            // What cannot be read names nothing, and is no reason to lose a good save.
-            Err(_) => (Vec::new(), 0),
-        },
-    };
-    files.retain(|name| names::is_data_file(name));
-    files.extend((0..parts).map(|rank| names::metadata(Some(rank))));
-    Ok(files)
+fn files_named_by(context: &Context, folder: &Location, rank: Option<u32>) -> Result<Vec<String>> {
+    if let Some(files) = files_in_index(&folder.join(names::metadata(rank))) {
+        return Ok(files);
+    }
+    match read_metadata(context, folder, rank) {
+        Ok(old) => Ok(file_names(&old.manifest)),
+        Err(error) if error.kind() == ErrorKind::Interrupted => Err(error),
+        // Metadata that cannot be read names nothing, and is no reason to lose a good save.
+        Err(_) => Ok(Vec::new()),
+    }
 }
 
-/// Unverified, which spares reading all of a large file. Damage cannot turn a name into that of a
-/// save in flight, whose token is random.
-fn files_in_index(context: &Context, directory: &Path) -> Option<Vec<String>> {
-    let path = directory.join(names::METADATA);
-    let file = DataFile::buffered(&*context.storage, &path, Access::Read).ok()?;
+/// Reads only the names from our index, unverified, which spares reading all of a large file.
+/// Damage cannot turn a name into that of a save in flight, whose token is random.
+fn files_in_index(index: &Location) -> Option<Vec<String>> {
+    let file = index.open().ok()?;
     metadata::file_names(file.size().ok()?, |offset, len| file.read_vec(offset, len).ok())
 }
 
@@ -66,21 +66,25 @@ fn file_names(manifest: &Manifest) -> Vec<String> {
     manifest.files().iter().map(|file| file.name.clone()).collect()
 }
 
-/// Removes the files of a save that will not be committed. One that has a stock name stays, since
+/// Removes the files of a save that will not be committed. A file with a stock name stays, since
 /// by now it may be another save's.
-pub fn discard(context: &Context, directory: &Path, reports: &[impl Report]) {
+pub fn discard(context: &Context, folder: &Location, reports: &[impl Report]) {
     let opened = reports.iter().filter_map(|report| report.open().ok());
-    let files: Vec<_> = opened.flat_map(|report| file_names(report.borrow())).collect();
-    remove_files(context, directory, files.iter().filter(|name| names::is_ours(name)));
+    let mut files: Vec<_> = opened.flat_map(|report| file_names(report.borrow())).collect();
+    files.retain(|name| names::is_ours(name));
+    remove_files(context, folder, &files);
 }
 
-/// A file that cannot be removed costs space, not correctness.
-pub(super) fn remove_files<'a>(
-    context: &Context,
-    directory: &Path,
-    names: impl IntoIterator<Item = &'a String>,
-) {
-    let paths: Vec<_> = names.into_iter().map(|name| directory.join(name)).collect();
-    let _ =
-        context.uninterruptible().for_each(&paths, |path| context.storage.remove(path).or(Ok(())));
+/// As [`discard`], for a save whose reports never arrived. Only the rank that was to commit it can
+/// know that it will not be committed.
+pub fn discard_by_token(context: &Context, folder: &Location, token: &str) {
+    let mut files = folder.list().unwrap_or_default();
+    files.retain(|name| names::token_of_data_file(name) == Some(token));
+    remove_files(context, folder, &files);
+}
+
+/// Ignores failures, since a file that stays costs only space.
+pub(super) fn remove_files(context: &Context, folder: &Location, names: &[String]) {
+    let remove = |name: &String| folder.delete(&[name], Deletion::Lazy).or(Ok(()));
+    let _ = context.uninterruptible().for_each(names, remove);
 }

@@ -1,73 +1,58 @@
 //! Gives data files the names that stock torch uses, for tools that upload them by name.
 //!
 //! Every save wants the same names, and a file that has one may be a crashed save's or a running
-//! one's. So a save first commits under names of its own. Only one can, and the directory is its.
+//! one's. So a save first commits under names of its own. Only one save can do that, and it then
+//! owns the folder.
 
-use std::io;
-use std::path::Path;
-
-use super::commit::{sync_directory, write_metadata};
+use super::commit::encode;
 use super::removal::remove_files;
 use super::{CommitOptions, Context, check_destination, names};
-use crate::error::{IoContext, is_unsupported};
+use crate::Result;
 use crate::format::Manifest;
-use crate::{Error, Result};
+use crate::store::{Deletion, Location, PutMode};
+
+/// Renames the files of a manifest, and returns each one's old name and its new one.
+fn rename(manifest: &mut Manifest) -> Vec<(String, String)> {
+    let own_names = manifest.rename_files(names::without_token);
+    own_names.into_iter().map(|own| (own.clone(), names::without_token(&own))).collect()
+}
 
 /// Commits the checkpoint again, under stock names. It is whole at every step.
 pub(super) fn recommit(
     context: &Context,
-    directory: &Path,
+    folder: &Location,
     committed: &mut Manifest,
-    sync: bool,
 ) -> Result<()> {
-    let own_names = committed.rename_files(names::without_token);
-    let temporary = names::temporary_metadata(&names::token()?);
-    let sync_names = || if sync { sync_directory(context, directory) } else { Ok(()) };
-    let switch = || {
-        write_metadata(context, &directory.join(&temporary), committed, sync)?;
-        context.uninterruptible().for_each(&own_names, |name| {
-            let stock = directory.join(names::without_token(name));
-            add_name(context, &directory.join(name), &stock).during("give it its name", &stock)
-        })?;
-        sync_names()?;
-        let (from, to) = (directory.join(&temporary), directory.join(names::METADATA));
-        context.storage.publish(&from, &to, true).map_err(|cause| Error::rename(&from, &cause))?;
-        sync_names()
-    };
-    switch().inspect_err(|_| remove_files(context, directory, [&temporary]))?;
-    remove_files(context, directory, &own_names);
+    let pairs = rename(committed);
+    let (own, stock): (Vec<_>, Vec<_>) = pairs.iter().cloned().unzip();
+    let index = folder.join(names::METADATA);
+    let bytes = encode(committed, &index)?;
+    folder.delete(&stock, Deletion::Lazy)?;
+    match folder.share(folder, &pairs) {
+        // With no hard links, the checkpoint is incomplete from here until the metadata follows.
+        Err(error) if error.is_unsupported() => {
+            folder.relocate(folder, &pairs, true)?;
+            let back: Vec<_> = stock.iter().zip(&own).collect();
+            index.put(&bytes, PutMode::Replace).inspect_err(|error| {
+                let _ = (!error.is_in_doubt()).then(|| folder.relocate(folder, &back, true));
+            })?;
+        }
+        shared => shared.and_then(|()| index.put(&bytes, PutMode::Replace))?,
+    }
+    remove_files(context, folder, &own);
     Ok(())
 }
 
-fn add_name(context: &Context, file: &Path, name: &Path) -> io::Result<()> {
-    match context.storage.remove(name) {
-        Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
-        _ => {}
-    }
-    match context.storage.link(file, name) {
-        // With no hard links, the checkpoint is incomplete from here until the metadata follows.
-        Err(error) if is_unsupported(&error) || error.kind() == io::ErrorKind::PermissionDenied => {
-            context.storage.publish(file, name, true)
-        }
-        outcome => outcome,
-    }
-}
-
-/// On a disk that the coordinator cannot see, the rank itself has to name its file.
+/// On a disk that the coordinator cannot see, the rank itself has to rename its file.
 pub(super) fn rename_own(
     context: &Context,
-    directory: &Path,
+    folder: &Location,
     report: &mut Manifest,
     options: &CommitOptions,
 ) -> Result<()> {
-    let own_names = report.rename_files(names::without_token);
-    let rename = |name: &String| {
-        check_destination(context, directory, options)?;
-        let stock = directory.join(names::without_token(name));
-        let renamed = context.storage.publish(&directory.join(name), &stock, true);
-        renamed.map_err(|cause| Error::rename(&directory.join(name), &cause))
-    };
-    let renamed = own_names.iter().try_for_each(rename);
-    renamed.inspect_err(|_| remove_files(context, directory, &own_names))?;
-    if options.sync { sync_directory(context, directory) } else { Ok(()) }
+    let pairs = rename(report);
+    let own: Vec<_> = pairs.iter().map(|(own, _)| own.clone()).collect();
+    check_destination(context, folder, options)
+        .and_then(|()| folder.relocate(folder, &pairs, true))
+        .inspect_err(|_| remove_files(context, folder, &own))
 }

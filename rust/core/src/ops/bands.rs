@@ -127,7 +127,7 @@ impl<'a> Chunks<'a> {
         let element = entry.dtype().map(|dtype| dtype.size);
         let targets = element.and_then(|size| Target::tiles(bytes, &wanted.sizes, size, tiles));
         let targets = targets.ok_or_else(|| {
-            crate::Error::corrupt(&checkpoint.directory, "its chunks do not make up the tensor")
+            crate::Error::corrupt(checkpoint.folder.path(), "its chunks do not make up the tensor")
                 .for_key(&entry.key)
         })?;
         let both = shared.into_iter().zip(targets);

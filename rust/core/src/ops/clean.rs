@@ -1,23 +1,32 @@
 //! Finds, and removes, what saves and conversions that never committed have left in a folder.
 
 use std::collections::HashSet;
-use std::path::Path;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use serde::Serialize;
 
-use super::shown;
-use super::source::{folder_of, locate};
-use super::stage::{files_under, remove_tree};
+use super::misuse;
+use super::source::{folder_of, identify};
+use super::stage::files_under;
 use crate::Result;
-use crate::engine::{Context, names, read_part};
-use crate::error::IoContext;
+use crate::engine::{Context, names, read_metadata};
+use crate::store::Location;
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct CleanOptions {
+    pub remove: bool,
+    /// Remove nothing unless every leftover is at least this old. A save that is still running may
+    /// have finished some of its files long ago, so the newest decides for all.
+    pub older_than: Option<Duration>,
+}
 
 #[derive(Debug, Serialize)]
 pub struct Cleaning {
     pub path: String,
     pub leftovers: Vec<Leftover>,
     pub removed: bool,
+    /// Whether a leftover is younger than `older_than`, so that all of them stay.
+    pub too_recent: bool,
     /// Data files that no metadata names, but which dcpfast did not write. They are left alone.
     pub strays: Vec<String>,
 }
@@ -30,36 +39,45 @@ pub struct Leftover {
     pub age_seconds: u64,
 }
 
-/// Metadata that cannot be read is an error: there is no telling which files it needs.
-pub fn clean(context: &Context, path: &Path, remove: bool) -> Result<Cleaning> {
-    let path = &folder_of(path)?;
+/// Parses an age such as `90s`, `30m` or `1h 30m`.
+pub fn parse_age(text: &str) -> Result<Duration> {
+    humantime::parse_duration(text.trim()).map_err(|cause| {
+        misuse(format!("{text:?} is no age ({cause}). Give one such as 30m, 2h or 1d"))
+    })
+}
+
+/// Metadata that cannot be read is an error, since there is no telling which files it needs.
+pub fn clean(context: &Context, location: &Location, options: CleanOptions) -> Result<Cleaning> {
+    let folder = &folder_of(location);
     // Listed first, so that a save which commits meanwhile is seen to need its files.
-    let mut present = context.storage.list(path).during("list it", path)?;
+    let mut present = folder.list()?;
     present.sort_unstable();
     let mut needed = HashSet::new();
-    let listed_again = context.storage.list(path).during("list it", path)?;
-    for rank in names::local_ranks(&listed_again).into_iter().map(Some).chain([None]) {
-        if let Some((part, _)) = read_part(context, path, rank)? {
-            needed.extend(part.files().iter().map(|file| file.name.clone()));
+    for rank in names::local_ranks(&folder.list()?).into_iter().map(Some).chain([None]) {
+        match read_metadata(context, folder, rank) {
+            Err(error) if error.is_not_found() && !error.is_dangling_link() => {}
+            part => needed.extend(part?.manifest.files().iter().map(|file| file.name.clone())),
         }
     }
     let unneeded = present.iter().filter(|name| !needed.contains(*name)).cloned();
     let (ours, mut strays): (Vec<_>, Vec<_>) = unneeded.partition(|name| names::is_ours(name));
     strays.retain(|name| names::is_data_file(name));
     if ours.is_empty() && !present.is_empty() {
-        locate(context, path)?;
+        identify(folder)?;
     }
-    let leftovers = ours.into_iter().map(|name| measure(context, path, name));
+    let leftovers = ours.into_iter().map(|name| measure(context, folder, name));
     let leftovers = leftovers.collect::<Result<Vec<_>>>()?;
-    if remove {
-        context
-            .for_each(&leftovers, |leftover| remove_tree(context, &path.join(&leftover.name)))?;
+    let newest = leftovers.iter().map(|it| Duration::from_secs(it.age_seconds)).min();
+    let too_recent = newest.zip(options.older_than).is_some_and(|(age, least)| age < least);
+    let removed = options.remove && !too_recent;
+    if removed {
+        context.for_each(&leftovers, |leftover| folder.join(&leftover.name).delete_tree())?;
     }
-    Ok(Cleaning { path: shown(path), leftovers, removed: remove, strays })
+    Ok(Cleaning { path: folder.to_string(), leftovers, removed, too_recent, strays })
 }
 
-fn measure(context: &Context, folder: &Path, name: String) -> Result<Leftover> {
-    let stat = |name: &String| context.storage.stat(&folder.join(name)).ok();
+fn measure(context: &Context, folder: &Location, name: String) -> Result<Leftover> {
+    let stat = |name: &String| folder.join(name).stat().ok();
     let files: Vec<_> = files_under(context, folder, name.clone())?.iter().flat_map(stat).collect();
     let modified = files.iter().copied().chain(stat(&name)).map(|file| file.modified).max();
     let age = modified.and_then(|at| SystemTime::now().duration_since(at).ok()).unwrap_or_default();

@@ -2,7 +2,6 @@
 
 use std::collections::{BTreeMap, HashSet};
 use std::hash::RandomState;
-use std::path::Path;
 
 use serde::Serialize;
 
@@ -15,6 +14,7 @@ use crate::error::IoContext;
 use crate::format::number::Number;
 use crate::format::{DType, Entry, saved};
 use crate::memory::Scratch;
+use crate::store::Location;
 
 const BATCH_BYTES: u64 = 32 << 20;
 /// Elements that one thread compares at a time.
@@ -93,7 +93,12 @@ fn difference(pair: Pair, reason: Reason, tally: Option<Tally>) -> (String, Diff
     (pair[0].key.clone(), difference)
 }
 
-pub fn diff(context: &Context, a: &Path, b: &Path, progress: Progress) -> Result<Comparison> {
+pub fn diff(
+    context: &Context,
+    a: &Location,
+    b: &Location,
+    progress: Progress,
+) -> Result<Comparison> {
     let [a, b] = &[Source::open(context, a)?, Source::open(context, b)?];
     let only_in = |own: &Source, other: &Source| {
         let keys = own.manifest().entries().iter().map(|entry| &entry.key);
@@ -104,7 +109,7 @@ pub fn diff(context: &Context, a: &Path, b: &Path, progress: Progress) -> Result
     let pairs: Vec<Pair> = entries.filter_map(|e| Some([e, b.manifest().find(&e.key)?])).collect();
     let side = |source, side: usize| {
         let reader = Source::prepare(source, context, pairs.iter().map(|pair| pair[side]))?;
-        Ok(Side { context, source, reader, buffer: Scratch::default() })
+        Ok(Side { source, reader, buffer: Scratch::default() })
     };
     let mut sides = [side(a, 0)?, side(b, 1)?];
 
@@ -141,8 +146,8 @@ pub fn diff(context: &Context, a: &Path, b: &Path, progress: Progress) -> Result
     }
     sides.iter_mut().try_for_each(|side| side.reader.settle())?;
     Ok(Comparison {
-        a: shown(&a.path),
-        b: shown(&b.path),
+        a: shown(a.path()),
+        b: shown(b.path()),
         identical: only_in_a.is_empty() && only_in_b.is_empty() && different.is_empty(),
         compared: pairs.len(),
         only_in_a,
@@ -152,7 +157,6 @@ pub fn diff(context: &Context, a: &Path, b: &Path, progress: Progress) -> Result
 }
 
 struct Side<'a> {
-    context: &'a Context,
     source: &'a Source,
     reader: Reader,
     buffer: Scratch,
@@ -160,9 +164,9 @@ struct Side<'a> {
 
 impl Side<'_> {
     fn digests(&mut self, entry: &Entry, hasher: &RandomState) -> Result<HashSet<(Vec<u64>, u64)>> {
-        let Self { context, source, .. } = *self;
+        let Self { source, .. } = *self;
         let digest = |row| {
-            let record = source.records(context, &mut self.reader, &[row])?.concat();
+            let record = source.records(&mut self.reader, &[row])?.concat();
             let offsets = source.manifest().region(entry, row).offsets.to_vec();
             Ok((offsets, saved::digest(&record, hasher)))
         };
@@ -174,7 +178,7 @@ impl Side<'_> {
         let checkpoint = &self.source.checkpoint;
         let lens = bands.iter().map(|(_, dtype, band)| (band.volume() * dtype.size) as usize);
         let buffer = self.buffer.get(lens.clone().sum::<usize>().max(BATCH_BYTES as usize));
-        let buffer = buffer.during("get a buffer", &self.source.path)?;
+        let buffer = buffer.during("get a buffer", self.source.path())?;
         let (mut carver, mut requests) = (Carver::new(buffer), Vec::new());
         for (&(entry, _, band), len) in bands.iter().zip(lens.clone()) {
             Chunks::new(checkpoint, entry).request(band, carver.take(len), &mut requests)?;

@@ -1,7 +1,6 @@
 //! Describes a checkpoint from its metadata alone.
 
 use std::collections::HashSet;
-use std::path::Path;
 
 use serde::Serialize;
 
@@ -11,6 +10,7 @@ use super::{optimizer, shown};
 use crate::engine::Context;
 use crate::format::{Manifest, nesting};
 use crate::geometry::Coverage;
+use crate::store::Location;
 use crate::{Error, Result};
 
 #[derive(Debug, Serialize)]
@@ -35,8 +35,8 @@ pub struct Inspection {
     pub without_optimizer_state: Option<Vec<String>>,
 }
 
-pub fn inspect(context: &Context, path: &Path) -> Result<Inspection> {
-    let source = Source::open(context, path)?;
+pub fn inspect(context: &Context, location: &Location) -> Result<Inspection> {
+    let source = Source::open(context, location)?;
     let (checkpoint, manifest) = (&source.checkpoint, source.manifest());
     let mut contents = Contents::default();
     for entry in manifest.entries() {
@@ -49,7 +49,7 @@ pub fn inspect(context: &Context, path: &Path) -> Result<Inspection> {
         contents.tensors.insert(entry.key.clone(), summary);
     }
     let missing = context.map(manifest.files(), |file| {
-        let found = context.storage.stat(&checkpoint.directory.join(&file.name));
+        let found = checkpoint.folder.join(&file.name).stat();
         Ok(found.is_err().then(|| file.name.clone()))
     })?;
     let incomplete = manifest.entries().iter().filter(|e| manifest.coverage(e) != Coverage::Exact);
@@ -60,7 +60,7 @@ pub fn inspect(context: &Context, path: &Path) -> Result<Inspection> {
         (None, _) => (None, None),
     };
     Ok(Inspection {
-        path: shown(&source.path),
+        path: shown(source.path()),
         format: source.format,
         writer,
         world_size,
@@ -69,7 +69,7 @@ pub fn inspect(context: &Context, path: &Path) -> Result<Inspection> {
         missing_files: missing.into_iter().flatten().collect(),
         bytes: file_sizes(manifest).into_iter().fold(0, u64::saturating_add),
         contents,
-        attributes: attributes.map_err(|cause| Error::format(&source.path, cause))?,
+        attributes: attributes.map_err(|cause| Error::format(source.path(), cause))?,
         incomplete: incomplete.map(|entry| entry.key.clone()).collect(),
         without_optimizer_state: optimizer::without_state(manifest),
     })

@@ -16,13 +16,13 @@ mod stage;
 mod tests;
 mod verify;
 
-pub use clean::{Cleaning, Leftover, clean};
+pub use clean::{CleanOptions, Cleaning, Leftover, clean, parse_age};
 pub use contents::{Contents, TensorSummary};
 pub use convert::{Conversion, DEFAULT_MAX_MEMORY, LeftOut, Options, Selection, convert};
 pub use diff::{Comparison, Difference, Reason, diff};
 pub use inspect::{Inspection, inspect};
 pub use sizes::parse_size;
-pub use source::Format;
+pub use source::{Format, TorchFile};
 pub use verify::{Damage, Verification, verify};
 
 /// Is told the bytes done and the bytes in all, on the caller's thread.

@@ -8,10 +8,11 @@ use rustix::io::Errno;
 use serde::Serialize;
 
 use super::inspect::file_sizes;
-use super::source::{Format, Source, locate};
+use super::source::{Format, Source, identify};
 use super::{Progress, shown};
-use crate::engine::{Checkpoint, Context, Reader, names, read_part};
+use crate::engine::{Checkpoint, Context, Reader, names, read_metadata};
 use crate::format::Body;
+use crate::store::Location;
 use crate::{Error, ErrorKind, Result};
 
 /// A batch that fails is read again record by record. Progress is reported between batches.
@@ -53,11 +54,13 @@ fn damage(error: &Error, directory: &Path) -> Option<Damage> {
     is_damage.then_some(Damage { key, file, range: None, problem })
 }
 
-pub fn verify(context: &Context, path: &Path, progress: Progress) -> Result<Verification> {
-    let location = locate(context, path)?;
-    let mut report = Verification { path: shown(&location.path), ..Verification::default() };
-    let directory = &location.directory.clone();
-    let source = match Source::at(context, location) {
+pub fn verify(context: &Context, location: &Location, progress: Progress) -> Result<Verification> {
+    let identified = identify(location)?;
+    let mut report =
+        Verification { path: identified.location.to_string(), ..Verification::default() };
+    let folder = identified.folder.clone();
+    let directory = folder.path();
+    let source = match Source::at(context, identified) {
         Ok(source) => source,
         Err(error) => {
             report.damaged.push(damage(&error, directory).ok_or(error)?);
@@ -71,10 +74,8 @@ pub fn verify(context: &Context, path: &Path, progress: Progress) -> Result<Veri
     // Each rank of a rank-local save loads its own copy of a shared key, so all are checked.
     let mut parts = Vec::new();
     for rank in (0..source.checkpoint.local_ranks.unwrap_or(0) as u32).map(Some) {
-        let part = read_part(context, directory, rank)?;
-        parts.extend(
-            part.map(|(part, _)| (Arc::new(Checkpoint::of(directory.clone(), part)), rank)),
-        );
+        let part = read_metadata(context, &folder, rank)?.manifest;
+        parts.push((Arc::new(Checkpoint::of(folder.clone(), part)), rank));
     }
     if parts.is_empty() {
         parts.push((source.checkpoint.clone(), None));
@@ -113,13 +114,13 @@ impl Audit<'_> {
     /// Returns the rows whose bytes are there, in the order that they are stored.
     fn check_files(&mut self, metadata: &str) -> Result<Vec<usize>> {
         let Self { context, checkpoint, .. } = *self;
-        let (manifest, directory) = (&checkpoint.manifest, &checkpoint.directory);
+        let (manifest, directory) = (&checkpoint.manifest, checkpoint.folder.path());
         let is_stock = self.source.format == Format::Dcp && manifest.origin.is_none();
-        let committed = context.storage.stat(&directory.join(metadata)).ok().filter(|_| is_stock);
+        let committed = checkpoint.folder.join(metadata).stat().ok().filter(|_| is_stock);
         let files: Vec<_> = (0..).zip(file_sizes(manifest)).collect();
         let found = context.map(&files, |&(file, size)| {
-            let checked = checkpoint.check_file(context, file, size);
-            let stat = context.storage.stat(&checkpoint.file_path(file)).ok();
+            let checked = checkpoint.check_file(file, size);
+            let stat = checkpoint.file(file).stat().ok();
             match checked {
                 Ok(()) => Ok((stat, None)),
                 Err(error) => Ok((stat, Some(damage(&error, directory).ok_or(error)?))),
@@ -188,21 +189,21 @@ impl Audit<'_> {
 
     /// A reader that has failed is replaced.
     fn attempt(&mut self, reader: &mut Reader, rows: &[usize]) -> Result<Option<Damage>> {
-        let Self { context, source, checkpoint, .. } = *self;
+        let Self { source, checkpoint, .. } = *self;
         let (values, stored): (Vec<_>, Vec<_>) =
             rows.iter().partition(|&&row| source.has_checked_value(row).is_some());
         let unchecked = values.iter().filter(|&&row| source.has_checked_value(row) == Some(false));
         let key = |&row| checkpoint.manifest.entry_of(row).key.clone();
         self.report.unverifiable.extend(unchecked.map(key));
-        source.introduce(reader, &stored);
-        let read_value = |&row: &usize| source.records(context, reader, &[row]).map(drop);
+        reader.announce(&stored);
+        let read_value = |&row: &usize| source.records(reader, &[row]).map(drop);
         let Err(error) =
             values.iter().try_for_each(read_value).and_then(|()| reader.audit(&stored))
         else {
             return Ok(None);
         };
         self.note_unverifiable(&std::mem::replace(reader, self.reader()));
-        damage(&error, &checkpoint.directory).map(Some).ok_or(error)
+        damage(&error, checkpoint.folder.path()).map(Some).ok_or(error)
     }
 
     fn reader(&self) -> Reader {

@@ -67,8 +67,7 @@ impl Reader {
                 Payload::new(*row, manifest.record(*row), *start..start + len, Check::Learn(crcs))
             }));
         }
-        let findings =
-            run(&self.context, &mut self.workers, &self.use_direct, &payloads, archives)?;
+        let findings = run(&self.context, &mut self.workers, &self.limits, &payloads, archives)?;
         for (row, expected, [head, tail]) in &frames {
             if checksum::combine(head.crc(), tail.crc(), tail.len) != *expected {
                 return Err(

@@ -9,19 +9,18 @@
 use std::io::IoSliceMut;
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 
 use super::Request;
 use super::plan::{Check, Payload, Task, Transfer, Work};
 use super::stock::{self, Probed};
 use crate::Result;
-use crate::engine::checkpoint::missing;
-use crate::engine::{Checkpoint, Context};
+use crate::engine::Checkpoint;
+use crate::engine::checkpoint::missing_if_not_found;
 use crate::error::IoContext;
 use crate::format::zip::Excerpt;
 use crate::format::{Body, checksum};
 use crate::memory::{PAGE, Scratch};
-use crate::storage::{Access, DataFile, Storage};
+use crate::store::{IoMode, Object};
 
 /// Below this, copying costs less than one more buffer in the request.
 const WORTH_READING_IN_PLACE: u64 = 16 << 10;
@@ -36,12 +35,11 @@ pub(super) struct Findings {
 }
 
 pub(super) struct Worker {
-    storage: Arc<dyn Storage>,
     checkpoint: Arc<Checkpoint>,
-    use_direct: Arc<AtomicBool>,
+    mode: IoMode,
     verify: bool,
     /// Jobs come in file order, so one open file is enough however many there are.
-    file: Option<(u32, Arc<DataFile>)>,
+    file: Option<(u32, Arc<dyn Object>)>,
     pub scratch: Scratch,
     findings: Findings,
     pub bytes_read: u64,
@@ -55,16 +53,10 @@ struct InPlace<'a> {
 }
 
 impl Worker {
-    pub fn new(
-        context: &Context,
-        checkpoint: &Arc<Checkpoint>,
-        use_direct: &Arc<AtomicBool>,
-        verify: bool,
-    ) -> Self {
+    pub fn new(checkpoint: &Arc<Checkpoint>, mode: IoMode, verify: bool) -> Self {
         Self {
-            storage: context.storage.clone(),
             checkpoint: checkpoint.clone(),
-            use_direct: use_direct.clone(),
+            mode,
             verify,
             file: None,
             scratch: Scratch::default(),
@@ -77,15 +69,12 @@ impl Worker {
         std::mem::take(&mut self.findings)
     }
 
-    fn open(&mut self, id: u32) -> Result<Arc<DataFile>> {
+    fn open(&mut self, id: u32) -> Result<Arc<dyn Object>> {
         if let Some((_, file)) = self.file.as_ref().filter(|(open, _)| *open == id) {
             return Ok(file.clone());
         }
-        let path = self.checkpoint.file_path(id);
-        let file = match DataFile::open(&*self.storage, &path, Access::Read, &self.use_direct) {
-            Err(error) if error.is_not_found() => return Err(missing(&path)),
-            outcome => Arc::new(outcome?),
-        };
+        let file = self.checkpoint.file(id).open_in(self.mode).map_err(missing_if_not_found)?;
+        let file = Arc::<dyn Object>::from(file);
         self.file = Some((id, file.clone()));
         Ok(file)
     }
@@ -111,14 +100,14 @@ impl Worker {
         let blame =
             |error: crate::Error| error.for_key(&checkpoint.manifest.entry_of(first.row).key);
         let file = self.open(first.file).map_err(blame)?;
-        let direct = file.is_direct();
+        let direct = file.mode() == IoMode::Direct;
         let unit = if direct { PAGE } else { 1 };
         let (start, end) = (first.range.start / unit * unit, last.range.end);
         let scratch = self.scratch.get((end.next_multiple_of(unit) - start) as usize);
         let scratch = scratch.during("get a buffer", file.path())?;
         let in_place = tasks.iter().map(|task| if direct { None } else { in_place(task) });
         let mut in_place: Vec<_> = in_place.collect();
-        file.read_to(&mut scatter(scratch, start, &mut in_place), start, end).map_err(blame)?;
+        file.read(&mut scatter(scratch, start, &mut in_place), start, end).map_err(blame)?;
         self.bytes_read += end - start;
 
         for (task, in_place) in tasks.iter().zip(in_place) {

@@ -12,15 +12,14 @@ mod stock;
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use super::{Checkpoint, Context};
-use crate::format::record::{Layout, PlainRecord};
+use crate::format::record::Layout;
 use crate::format::zip::Verdict;
 use crate::format::{Body, checksum};
 use crate::geometry::{Dims, Region};
-use crate::memory::{PAGE, Target};
-use crate::storage::{IoMode, zeroed};
+use crate::memory::{PAGE, Target, zeroed};
+use crate::store::{IoMode, Limits};
 use crate::{Error, Result};
 use fetch::{Findings, Worker};
 use plan::{Check, Payload, Task};
@@ -52,7 +51,7 @@ pub struct Reader {
     context: Context,
     checkpoint: Arc<Checkpoint>,
     verify: bool,
-    use_direct: Arc<AtomicBool>,
+    limits: Limits,
     workers: Vec<Worker>,
     /// Large stock records by row. `None` for one that only torch can decode.
     probed: BTreeMap<usize, Option<Arc<Probed>>>,
@@ -62,25 +61,26 @@ pub struct Reader {
 
 impl Reader {
     pub fn new(context: &Context, checkpoint: Arc<Checkpoint>, verify: bool) -> Self {
-        let use_direct = context.direct_flag(&checkpoint.directory);
-        let worker = |_| Worker::new(context, &checkpoint, &use_direct, verify);
+        let limits = checkpoint.folder.limits();
+        let worker = |_| Worker::new(&checkpoint, limits.mode, verify);
         Self {
-            workers: (0..context.reader_count(use_direct.load(Relaxed))).map(worker).collect(),
+            workers: (0..context.reader_count(&limits)).map(worker).collect(),
             context: context.clone(),
             checkpoint,
             verify,
-            use_direct,
+            limits,
             probed: BTreeMap::new(),
             unsettled: Vec::new(),
             unverifiable: HashSet::new(),
         }
     }
 
-    /// Says how rows lie in their records, for files of other formats, whose records are bare
-    /// storages. Rows that view one storage share the work of checking it.
-    pub fn adopt(&mut self, rows: impl IntoIterator<Item = (usize, PlainRecord)>) {
+    /// Announces the rows that will be read. A file of another format needs this, since its records
+    /// are bare storages. Rows that view one storage share the work of checking it.
+    pub fn announce(&mut self, rows: &[usize]) {
         let mut storages = HashMap::<_, Arc<Probed>>::new();
-        for (row, plain) in rows {
+        for &row in rows {
+            let Some(plain) = self.checkpoint.layouts.get(&row).cloned() else { continue };
             let record = self.checkpoint.manifest.record(row);
             let storage = (record.file, record.offset, record.length, plain.crc);
             let probed = Arc::new(match storages.get(&storage) {
@@ -126,8 +126,7 @@ impl Reader {
                 _ => foreign.push(row),
             }
         }
-        let findings =
-            run(&self.context, &mut self.workers, &self.use_direct, &payloads, archives)?;
+        let findings = run(&self.context, &mut self.workers, &self.limits, &payloads, archives)?;
         self.unverifiable.extend(findings.unverifiable);
         foreign.extend(findings.foreign);
         Ok(foreign)
@@ -140,7 +139,7 @@ impl Reader {
         rows.iter().try_for_each(|&row| self.check_row(row))?;
         // A length is not worth memory until the file has proved to be that long.
         checkpoint.check_files(&self.context, rows)?;
-        let allocate = |&row| zeroed(manifest.record(row).length, &checkpoint.directory);
+        let allocate = |&row| zeroed(manifest.record(row).length, checkpoint.folder.path());
         let mut buffers = rows.iter().map(allocate).collect::<Result<Vec<_>>>()?;
 
         let targets = buffers.iter_mut().filter_map(|bytes| {
@@ -155,7 +154,7 @@ impl Reader {
             Payload::new(row, record, 0..record.length, check).copying_bytes(target)
         });
         let payloads: Vec<_> = payloads.collect();
-        run(&self.context, &mut self.workers, &self.use_direct, &payloads, Vec::new())?;
+        run(&self.context, &mut self.workers, &self.limits, &payloads, Vec::new())?;
         drop(payloads);
         drop(targets);
 
@@ -183,13 +182,7 @@ impl Reader {
         let unsettled = std::mem::take(&mut self.unsettled);
         let manifest = &self.checkpoint.manifest;
         let rest = unsettled.iter().map(|(row, probed)| probed.unread(*row, manifest.record(*row)));
-        run(
-            &self.context,
-            &mut self.workers,
-            &self.use_direct,
-            &rest.collect::<Vec<_>>(),
-            Vec::new(),
-        )?;
+        run(&self.context, &mut self.workers, &self.limits, &rest.collect::<Vec<_>>(), Vec::new())?;
         unsettled.iter().try_for_each(|(row, probed)| probed.check(&self.checkpoint, *row))
     }
 
@@ -200,7 +193,7 @@ impl Reader {
 
     pub fn stats(&self) -> ReadStats {
         ReadStats {
-            mode: if self.use_direct.load(Relaxed) { IoMode::Direct } else { IoMode::Buffered },
+            mode: self.checkpoint.folder.limits().mode,
             bytes_read: self.workers.iter().map(|worker| worker.bytes_read).sum(),
             unverifiable: self.unverifiable.len(),
         }
@@ -212,11 +205,11 @@ impl Reader {
     }
 
     fn check_row(&self, row: usize) -> Result<()> {
-        let Checkpoint { manifest, directory, .. } = &*self.checkpoint;
+        let Checkpoint { manifest, folder, .. } = &*self.checkpoint;
         match manifest.records().get(row).map(|record| record.body) {
-            None => Err(Error::invalid(directory, format!("it has no row {row}"))),
+            None => Err(Error::invalid(folder.path(), format!("it has no row {row}"))),
             Some(Body::Absent) => {
-                let error = Error::incomplete(directory, "one of its chunks is stored nowhere");
+                let error = Error::incomplete(folder.path(), "one of its chunks is stored nowhere");
                 Err(error.for_key(&manifest.entry_of(row).key))
             }
             Some(_) => Ok(()),
@@ -224,7 +217,7 @@ impl Reader {
     }
 
     fn check_request(&self, Request { row, offsets, target }: &Request) -> Result<()> {
-        let Checkpoint { manifest, directory, .. } = &*self.checkpoint;
+        let Checkpoint { manifest, folder, .. } = &*self.checkpoint;
         let wanted = Region { offsets, sizes: &target.sizes };
         if wanted.is_empty() {
             return Ok(());
@@ -243,7 +236,7 @@ impl Reader {
         } else {
             return Ok(());
         };
-        Err(Error::invalid(directory, problem).for_key(&entry.key))
+        Err(Error::invalid(folder.path(), problem).for_key(&entry.key))
     }
 
     fn probe(&mut self, rows: impl Iterator<Item = usize>) -> Result<()> {
@@ -289,14 +282,14 @@ fn check_payload(checkpoint: &Checkpoint, row: usize, record: &[u8]) -> Result<(
 fn run<'a>(
     context: &Context,
     workers: &mut [Worker],
-    use_direct: &AtomicBool,
+    limits: &Limits,
     payloads: &'a [Payload<'a>],
     mut tasks: Vec<Task<'a>>,
 ) -> Result<Findings> {
-    let direct = use_direct.load(Relaxed);
     // A direct request is widened to whole pages. Past the size, it would take another huge page,
     // and the kernel would split it.
-    let size = context.request_size(direct) - if direct { 2 * PAGE } else { 0 };
+    let size =
+        context.request_size(limits) - if limits.mode == IoMode::Direct { 2 * PAGE } else { 0 };
     payloads.iter().for_each(|payload| payload.add_tasks(size, &mut tasks));
     let outcome =
         context.run(workers, &plan::merge(&mut tasks, size), |worker, job| worker.run(job));

@@ -111,15 +111,15 @@ pub(super) fn decompress(checkpoint: &Checkpoint, row: usize, bytes: &[u8]) -> R
         if entry.tensor.is_some() { elements * DType::MAX_SIZE + MAX_OVERHEAD } else { MAX_VALUE };
     let mut plain = Vec::new();
     let decoder = zstd::stream::read::Decoder::with_buffer(bytes);
-    let path = || checkpoint.file_path(checkpoint.manifest.record(row).file);
+    let file = || checkpoint.file(checkpoint.manifest.record(row).file);
     match decoder.and_then(|decoder| decoder.take(limit).read_to_end(&mut plain)) {
         Ok(len) if len as u64 == limit => {
             let problem = format!("its record expands past the limit of {limit} bytes");
-            Err(Error::new(ErrorKind::Unsupported, &path(), problem).for_key(&entry.key))
+            Err(Error::new(ErrorKind::Unsupported, file().path(), problem).for_key(&entry.key))
         }
         Ok(_) => Ok(plain),
         Err(cause) if cause.kind() == std::io::ErrorKind::OutOfMemory => {
-            Err(Error::io("decompress it", &path(), &cause).for_key(&entry.key))
+            Err(Error::io("decompress it", file().path(), &cause).for_key(&entry.key))
         }
         Err(cause) => Err(unreadable(checkpoint, row, cause)),
     }

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use rustix::io::Errno;
 
 use super::*;
-use crate::storage::simulated::{Fault, Op};
+use crate::store::files::simulated::{Fault, Op};
 
 const OLD: u8 = 1;
 const NEW: u8 = 2;
@@ -33,9 +33,9 @@ fn scenarios() -> Vec<(Save, Disk)> {
 }
 
 /// Runs the save, and returns each broken promise.
-fn violations(save: &Save, start: &Disk, storage: &Simulated) -> Vec<String> {
+fn violations(save: &Save, start: &Disk, system: &Simulated) -> Vec<String> {
     let before = found(start);
-    let returned = save.run(&context(storage, 1)).is_ok();
+    let returned = save.run(&job(system, 1)).is_ok();
     let mut broken = Vec::new();
     let mut check = |moment: &str, disks: &[Disk], allowed: &[Found]| {
         for left in Disk::remains_of(disks).iter().map(found) {
@@ -45,9 +45,9 @@ fn violations(save: &Save, start: &Disk, storage: &Simulated) -> Vec<String> {
         }
     };
     let midway = if save.rank_local { Found::SomeRanks } else { before };
-    check("midway", &storage.history(), &[before, midway, Found::Whole(NEW)]);
+    check("midway", &system.history(), &[before, midway, Found::Whole(NEW)]);
     if returned {
-        check("after the save returned", &[storage.disk()], &[Found::Whole(NEW)]);
+        check("after the save returned", &[system.disk()], &[Found::Whole(NEW)]);
     }
     broken
 }
@@ -57,17 +57,17 @@ fn recorder(disk: &Disk) -> Simulated {
 }
 
 fn ops_of(save: &Save, disk: &Disk) -> Vec<Op> {
-    let storage = Simulated::new(disk.clone());
-    save.run(&context(&storage, 1)).unwrap();
-    storage.ops()
+    let system = Simulated::new(disk.clone());
+    save.run(&job(&system, 1)).unwrap();
+    system.ops()
 }
 
 #[test]
 fn a_kill_or_a_power_cut_after_any_step_leaves_old_or_new() {
     for (save, disk) in scenarios() {
-        let storage = recorder(&disk);
-        assert_eq!(violations(&save, &disk, &storage), [""; 0]);
-        assert_eq!(found(&storage.disk()), Found::Whole(NEW));
+        let system = recorder(&disk);
+        assert_eq!(violations(&save, &disk, &system), [""; 0]);
+        assert_eq!(found(&system.disk()), Found::Whole(NEW));
     }
 }
 
@@ -76,9 +76,9 @@ fn so_does_a_failure_of_any_step_followed_by_either() {
     for (save, disk) in scenarios() {
         for failing in 0..ops_of(&save, &disk).len() {
             for fault in [Fault::Fail(Errno::NOSPC), Fault::FailAfter(Errno::IO)] {
-                let storage =
+                let system =
                     recorder(&disk).with_faults(move |n, _, _| (n == failing).then_some(fault));
-                assert_eq!(violations(&save, &disk, &storage), [""; 0], "{fault:?} at {failing}");
+                assert_eq!(violations(&save, &disk, &system), [""; 0], "{fault:?} at {failing}");
             }
         }
     }
@@ -89,10 +89,10 @@ fn so_does_a_disk_that_stays_full() {
     for (save, disk) in scenarios() {
         for from in 0..ops_of(&save, &disk).len() {
             let is_full =
-                move |n, op| n >= from && matches!(op, Op::Write(_) | Op::SyncFile | Op::Publish);
-            let storage = recorder(&disk)
+                move |n, op| n >= from && matches!(op, Op::Write(_) | Op::SyncFile | Op::Rename);
+            let system = recorder(&disk)
                 .with_faults(move |n, op, _| is_full(n, op).then_some(Fault::Fail(Errno::NOSPC)));
-            assert_eq!(violations(&save, &disk, &storage), [""; 0], "full from {from}");
+            assert_eq!(violations(&save, &disk, &system), [""; 0], "full from {from}");
         }
     }
 }
@@ -109,10 +109,10 @@ fn leaving_out_any_one_sync_breaks_the_promise() {
         assert_eq!(ops_of(&save, &disk).into_iter().filter(|&op| is_sync(op)).count(), syncs);
         for skipped in 0..syncs {
             let seen = AtomicUsize::new(0);
-            let storage = recorder(&disk).with_faults(move |_, op, _| {
+            let system = recorder(&disk).with_faults(move |_, op, _| {
                 (is_sync(op) && seen.fetch_add(1, Relaxed) == skipped).then_some(Fault::Ignore)
             });
-            assert_ne!(violations(&save, &disk, &storage), [""; 0], "sync {skipped} is needless");
+            assert_ne!(violations(&save, &disk, &system), [""; 0], "sync {skipped} is needless");
         }
     }
 }
@@ -121,12 +121,12 @@ fn leaving_out_any_one_sync_breaks_the_promise() {
 fn a_retry_is_durable_whatever_the_failed_save_left() {
     let save = Save::new(NEW, 1);
     for failing in 0..ops_of(&save, &Disk::default()).len() {
-        let storage = Simulated::new(Disk::default());
+        let system = Simulated::new(Disk::default());
         let dying =
-            storage.with_faults(move |n, _, _| (n >= failing).then_some(Fault::Fail(Errno::IO)));
-        let _ = Save::new(OLD, 1).run(&context(&dying, 1));
-        save.run(&context(&storage, 1)).unwrap();
-        for disk in storage.disk().after_power_cut() {
+            system.with_faults(move |n, _, _| (n >= failing).then_some(Fault::Fail(Errno::IO)));
+        let _ = Save::new(OLD, 1).run(&job(&dying, 1));
+        save.run(&job(&system, 1)).unwrap();
+        for disk in system.disk().after_power_cut() {
             assert_eq!(found(&disk), Found::Whole(NEW), "after a failure at {failing}");
         }
     }
@@ -136,13 +136,13 @@ fn a_retry_is_durable_whatever_the_failed_save_left() {
 fn a_failed_save_leaves_none_of_its_files() {
     let (save, disk) = (Save::new(NEW, 1), Save::new(OLD, 2).on(Disk::default()));
     let ops = ops_of(&save, &disk);
-    for failing in 0..=ops.iter().position(|&op| op == Op::Publish).unwrap() {
-        let storage = Simulated::new(disk.clone());
-        let storage =
-            storage.with_faults(move |n, _, _| (n == failing).then_some(Fault::Fail(Errno::NOSPC)));
-        if let Err(error) = save.run(&context(&storage, 1)) {
+    for failing in 0..=ops.iter().position(|&op| op == Op::Rename).unwrap() {
+        let system = Simulated::new(disk.clone());
+        let system =
+            system.with_faults(move |n, _, _| (n == failing).then_some(Fault::Fail(Errno::NOSPC)));
+        if let Err(error) = save.run(&job(&system, 1)) {
             assert_eq!(error.os_code(), Some(Errno::NOSPC.raw_os_error()));
-            assert_eq!(storage.disk().list(directory()), disk.list(directory()), "at {failing}");
+            assert_eq!(system.disk().list(directory()), disk.list(directory()), "at {failing}");
         }
     }
 }
@@ -152,17 +152,17 @@ fn another_job_saving_at_any_moment_leaves_one_whole_checkpoint() {
     const OTHER: u8 = 3;
     let (save, disk) = (Save::new(NEW, 1), Save::new(OLD, 1).on(Disk::default()));
     for moment in 0..ops_of(&save, &disk).len() {
-        let storage = recorder(&disk);
-        let other = context(&storage, 1);
-        let interrupted = storage.with_faults(move |n, _, _| {
+        let system = recorder(&disk);
+        let other = job(&system, 1);
+        let interrupted = system.with_faults(move |n, _, _| {
             (n == moment).then(|| Save::new(OTHER, 1).run(&other).unwrap());
             None
         });
-        save.run(&context(&interrupted, 1)).unwrap();
-        for disk in Disk::remains_of(&storage.history()) {
+        save.run(&job(&interrupted, 1)).unwrap();
+        for disk in Disk::remains_of(&system.history()) {
             assert!(matches!(found(&disk), Found::Whole(_)), "other job at {moment}");
         }
-        for disk in storage.disk().after_power_cut() {
+        for disk in system.disk().after_power_cut() {
             assert!(matches!(found(&disk), Found::Whole(NEW | OTHER)), "other job at {moment}");
         }
     }

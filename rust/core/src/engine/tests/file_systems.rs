@@ -7,14 +7,15 @@ use rustix::io::Errno;
 
 use super::pipelines::large_save;
 use super::*;
-use crate::storage::IoMode;
-use crate::storage::simulated::{Fault, Op};
+use crate::store::IoMode;
+use crate::store::files::MAX_OPEN_FILES;
+use crate::store::files::simulated::{Fault, Op};
 
 #[track_caller]
 fn assert_round_trip(script: impl Fn(usize, Op, &Path) -> Option<Fault> + Send + Sync + 'static) {
-    let context = context(&Simulated::new(Disk::default()).with_faults(script), 3);
-    large_save().run(&context).unwrap();
-    assert_eq!(load(&context).unwrap(), 1);
+    let job = job(&Simulated::new(Disk::default()).with_faults(script), 3);
+    large_save().run(&job).unwrap();
+    assert_eq!(load(&job).unwrap(), 1);
 }
 
 #[test]
@@ -48,13 +49,13 @@ fn a_file_system_without_sync() {
 #[track_caller]
 fn refusal(code: Errno, fails: impl Fn(Op, &str) -> bool + Send + Sync + 'static) -> String {
     let old = Save::new(1, 1).on(Disk::default());
-    let storage = Simulated::new(old.clone()).with_faults(move |_, op, path| {
+    let system = Simulated::new(old.clone()).with_faults(move |_, op, path| {
         fails(op, path.to_str().unwrap()).then_some(Fault::Fail(code))
     });
-    let error = Save::new(2, 1).run(&context(&storage, 2)).unwrap_err();
+    let error = Save::new(2, 1).run(&job(&system, 2)).unwrap_err();
     assert_eq!(error.os_code(), Some(code.raw_os_error()));
-    assert_eq!(storage.disk().list(directory()), old.list(directory()));
-    assert_eq!(found(&storage.disk()), Found::Whole(1));
+    assert_eq!(system.disk().list(directory()), old.list(directory()));
+    assert_eq!(found(&system.disk()), Found::Whole(1));
     error.to_string()
 }
 
@@ -81,7 +82,7 @@ fn no_space_or_quota_for_the_metadata() {
 #[test]
 fn a_mount_with_no_rename() {
     for code in [Errno::NOSYS, Errno::NOTSUP, Errno::XDEV] {
-        assert!(refusal(code, |op, _| op == Op::Publish).contains("has no atomic rename"));
+        assert!(refusal(code, |op, _| op == Op::Rename).contains("has no atomic rename"));
     }
 }
 
@@ -97,44 +98,53 @@ fn a_mount_with_no_writes_at_an_offset() {
 fn a_reader_on_another_host_gets_past_names_that_were_cached_as_absent() {
     for name in [names::METADATA, ".distcp"] {
         let listed = AtomicBool::new(false);
-        let storage = Simulated::new(Save::new(1, 2).on(Disk::default())).remote();
-        let storage = storage.with_faults(move |_, op, path| {
+        let system = Simulated::new(Save::new(1, 2).on(Disk::default())).remote();
+        let system = system.with_faults(move |_, op, path| {
             let is_fresh = listed.fetch_or(op == Op::List, Relaxed);
             (!is_fresh && path.to_str().unwrap().ends_with(name))
                 .then_some(Fault::Fail(Errno::NOENT))
         });
-        assert_eq!(load(&context(&storage, 2)).unwrap(), 1);
+        assert_eq!(load(&job(&system, 2)).unwrap(), 1);
     }
 }
 
 #[test]
 fn a_reader_waits_a_moment_for_data_files_on_a_network_only() {
     let local = Simulated::new(Save::new(1, 1).on(Disk::default()));
-    let load_after = |storage: &Simulated, looks: usize| {
+    let load_after = |system: &Simulated, looks: usize| {
         let seen = AtomicUsize::new(0);
-        let late = storage.with_faults(move |_, _, path| {
+        let late = system.with_faults(move |_, _, path| {
             let hidden = path.extension().is_some_and(|extension| extension == "distcp");
             (hidden && seen.fetch_add(1, Relaxed) < looks).then_some(Fault::Fail(Errno::NOENT))
         });
-        load(&context(&late, 1)).map_err(|error| error.kind())
+        load(&job(&late, 1)).map_err(|error| error.kind())
     };
     assert_eq!(load_after(&local, 1), Err(ErrorKind::Incomplete));
     assert_eq!(load_after(&local.clone().remote(), 2), Ok(1));
     assert_eq!(load_after(&local.remote(), usize::MAX), Err(ErrorKind::Incomplete));
 }
 
-/// With more files than stay open, each request has a handle of its own.
 #[test]
-fn on_a_network_no_handle_is_closed_before_its_writes_are_synced() {
-    let storage = Simulated::new(Disk::default()).remote();
-    let mut writer = Writer::create(&context(&storage, 1), directory(), true).unwrap();
-    let files: Vec<_> =
-        (0..=Context::MAX_THREADS).map(|n| writer.open_file(n.to_string())).collect();
-    let (file, piece) = (files[Context::MAX_THREADS], Arc::new(vec![7; 8192]));
-    writer.begin(file, Item { key: "", content: Content::Value { len: 1 << 20 } }).unwrap();
-    writer.append(file, piece.clone()).unwrap();
-    writer.wait_until(|| Arc::strong_count(&piece) == 1).unwrap();
-    drop(writer);
-    let is_write_then_sync = |ops: &[Op]| ops == [Op::Write(IoMode::Buffered), Op::SyncFile];
-    assert!(storage.ops().windows(2).any(is_write_then_sync), "{:?}", storage.ops());
+fn an_error_that_only_a_close_reports_is_fatal() {
+    for name in [".distcp", ".tmp"] {
+        let message =
+            refusal(Errno::DQUOT, move |op, path| op == Op::Close && path.ends_with(name));
+        assert!(message.contains(&format!("{name}: cannot finish writing it")), "{message}");
+    }
+}
+
+/// With more files than stay open, each part has a descriptor of its own. NFS reports a failed
+/// write only once, so an error that its close drops is not seen by the later sync.
+#[test]
+fn the_close_after_each_part_is_checked_too() {
+    let last = MAX_OPEN_FILES.to_string();
+    let system = Simulated::new(Disk::default()).remote().with_faults(move |_, op, path| {
+        (op == Op::Close && path.ends_with(&last)).then_some(Fault::Fail(Errno::DQUOT))
+    });
+    let uploads = system.at(DIRECTORY).begin_uploads().unwrap();
+    let write = |number: usize| {
+        uploads.create(&number.to_string()).write_part(0, &[&[7; 8192]], &mut Default::default())
+    };
+    (0..MAX_OPEN_FILES).try_for_each(write).unwrap();
+    assert_eq!(write(MAX_OPEN_FILES).unwrap_err().os_code(), Some(Errno::DQUOT.raw_os_error()));
 }

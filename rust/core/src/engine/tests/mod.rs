@@ -1,9 +1,11 @@
-//! The engine on simulated storage. A test checkpoint is a byte tensor `w`, a shard of it to each
-//! rank, and a value `step`; all of its bytes follow from its `generation`.
+//! The engine on a simulated file system. A test checkpoint is a byte tensor `w`, a shard of it to each
+//! rank, and a value; all of its bytes follow from its `generation`.
 
+mod aside;
 mod commits;
 mod crashes;
 mod file_systems;
+mod objects;
 mod pipelines;
 mod stock_names;
 
@@ -15,7 +17,8 @@ use super::*;
 use crate::format::{DType, Manifest, Origin, Properties, TensorInfo};
 use crate::geometry::Region;
 use crate::memory::Target;
-use crate::storage::simulated::{Disk, Simulated};
+use crate::store::Location;
+use crate::store::files::simulated::{Disk, Simulated};
 use crate::{ErrorKind, Result};
 
 const DIRECTORY: &str = "/runs/a/ckpt";
@@ -24,8 +27,30 @@ fn directory() -> &'static Path {
     Path::new(DIRECTORY)
 }
 
-fn context(storage: &Simulated, threads: usize) -> Context {
-    Context { storage: Arc::new(storage.clone()), ..Context::local(1).with_threads(Some(threads)) }
+/// Where an operation runs, and with how many threads.
+#[derive(Clone)]
+pub struct Job {
+    context: Context,
+    folder: Location,
+}
+
+impl Job {
+    pub fn at(folder: Location, threads: usize) -> Self {
+        Self { context: Context::local(1).with_threads(Some(threads)), folder }
+    }
+
+    fn commit(
+        &self,
+        plan: Manifest,
+        reports: &[Manifest],
+        options: &CommitOptions,
+    ) -> Result<Manifest> {
+        commit(&self.context, &self.folder, plan, reports, options)
+    }
+}
+
+fn job(system: &Simulated, threads: usize) -> Job {
+    Job::at(system.at(DIRECTORY), threads)
 }
 
 fn uint8() -> &'static DType {
@@ -37,27 +62,34 @@ fn pattern(generation: u8, len: u64) -> Vec<u8> {
 }
 
 #[derive(Clone)]
-struct Save {
-    generation: u8,
-    shard_len: u64,
-    files: FilePlan,
+pub struct Save {
+    pub generation: u8,
+    pub shard_len: u64,
+    pub value_key: &'static str,
+    pub files: FilePlan,
     /// With `use_collectives=False`.
-    rank_local: bool,
-    options: CommitOptions,
+    pub rank_local: bool,
+    pub options: CommitOptions,
 }
 
 impl Save {
-    fn new(generation: u8, world_size: u32) -> Self {
+    pub fn new(generation: u8, world_size: u32) -> Self {
         let origin = Origin { save_id: generation.to_string(), world_size, ..Origin::default() };
         let options = CommitOptions {
             origin,
             overwrite: true,
-            sync: true,
             shared_filesystem: true,
             visibility_timeout: Some(Duration::ZERO),
             stock_file_names: false,
         };
-        Self { generation, shard_len: 5000, files: FilePlan::PerThread, rank_local: false, options }
+        Self {
+            generation,
+            shard_len: 5000,
+            value_key: "step",
+            files: FilePlan::PerThread,
+            rank_local: false,
+            options,
+        }
     }
 
     fn with_stock_names(mut self) -> Self {
@@ -79,62 +111,78 @@ impl Save {
             plan.add_row(Region { offsets, sizes: &[self.shard_len] }).unwrap();
         }
         if ranks.contains(&0) {
-            plan.add_entry("step".to_owned(), None).unwrap();
+            plan.add_entry(self.value_key.to_owned(), None).unwrap();
             plan.add_row(Region::POINT).unwrap();
         }
         plan
     }
 
-    fn write(&self, context: &Context, rank: u32) -> Result<Manifest> {
-        let mut writer = RankWriter::create(context, directory(), rank, self.files, &self.options)?;
-        let start = self.shard_len * u64::from(rank);
-        let region = Region { offsets: &[start], sizes: &[self.shard_len] };
+    /// Starts a rank's shard of `w`.
+    fn begin(&self, job: &Job, rank: u32, token: Option<&str>) -> Result<RankWriter> {
+        let Job { context, folder } = job;
+        let mut writer =
+            RankWriter::create(context, folder, rank, token, self.files, &self.options)?;
+        let region =
+            Region { offsets: &[self.shard_len * u64::from(rank)], sizes: &[self.shard_len] };
         writer.begin(Item { key: "w", content: Content::Dense { dtype: uint8(), region } })?;
-        let whole = pattern(self.generation, start + self.shard_len);
-        writer.append(Arc::new(whole[start as usize..].to_vec()))?;
+        Ok(writer)
+    }
+
+    fn end(&self, mut writer: RankWriter, rank: u32) -> Result<Manifest> {
         if rank == 0 {
-            writer.begin(Item { key: "step", content: Content::Value { len: 1 } })?;
+            writer.begin(Item { key: self.value_key, content: Content::Value { len: 1 } })?;
             writer.append(Arc::new([self.generation]))?;
         }
         Ok(writer.finish()?.0)
     }
 
-    fn run(&self, context: &Context) -> Result<()> {
+    fn write(&self, job: &Job, rank: u32) -> Result<Manifest> {
+        self.write_with_token(job, rank, None)
+    }
+
+    fn write_with_token(&self, job: &Job, rank: u32, token: Option<&str>) -> Result<Manifest> {
+        let (mut writer, start) = (self.begin(job, rank, token)?, self.shard_len * u64::from(rank));
+        let whole = pattern(self.generation, start + self.shard_len);
+        writer.append(Arc::new(whole[start as usize..].to_vec()))?;
+        self.end(writer, rank)
+    }
+
+    pub fn run(&self, job: &Job) -> Result<()> {
         if self.rank_local {
             // One rank's failure does not stop the others.
-            let outcomes: Vec<_> = self.ranks().map(|rank| self.run_alone(context, rank)).collect();
+            let outcomes: Vec<_> = self.ranks().map(|rank| self.run_alone(job, rank)).collect();
             return outcomes.into_iter().collect();
         }
-        check_destination(context, directory(), &self.options)?;
-        let reports =
-            self.ranks().map(|rank| self.write(context, rank)).collect::<Result<Vec<_>>>()?;
-        commit(context, directory(), self.plan(self.ranks()), &reports, &self.options).map(drop)
+        check_destination(&job.context, &job.folder, &self.options)?;
+        let reports = self.ranks().map(|rank| self.write(job, rank)).collect::<Result<Vec<_>>>()?;
+        job.commit(self.plan(self.ranks()), &reports, &self.options).map(drop)
     }
 
     /// One rank's share of a save with `use_collectives=False`.
-    fn run_alone(&self, context: &Context, rank: u32) -> Result<()> {
+    pub fn run_alone(&self, job: &Job, rank: u32) -> Result<()> {
         let mut options = self.options.clone();
         options.origin.rank = Some(rank);
-        check_destination(context, directory(), &options)?;
-        let report = self.write(context, rank)?;
-        commit(context, directory(), self.plan(rank..rank + 1), &[report], &options).map(drop)
+        check_destination(&job.context, &job.folder, &options)?;
+        let report = self.write(job, rank)?;
+        job.commit(self.plan(rank..rank + 1), &[report], &options).map(drop)
     }
 
     fn on(&self, disk: Disk) -> Disk {
-        let storage = Simulated::new(disk);
-        self.run(&context(&storage, 1)).unwrap();
-        storage.disk()
+        let system = Simulated::new(disk);
+        self.run(&job(&system, 1)).unwrap();
+        system.disk()
     }
 }
 
 /// Loads everything, and returns the generation that all of it belongs to.
-fn load(context: &Context) -> Result<u8> {
-    let checkpoint = Arc::new(Checkpoint::open(context, directory(), 0)?);
+pub fn load(job: &Job) -> Result<u8> {
+    let checkpoint = Arc::new(Checkpoint::open(&job.context, &job.folder, 0)?);
     let manifest = &checkpoint.manifest;
     manifest.entries().iter().try_for_each(|entry| checkpoint.check_coverage(entry))?;
-    checkpoint.check_files(context, &(0..manifest.records().len()).collect::<Vec<_>>())?;
-    let mut reader = Reader::new(context, checkpoint.clone(), true);
-    let generation = reader.read_records(&[manifest.find("step").unwrap().rows.start])?[0][0];
+    checkpoint.check_files(&job.context, &(0..manifest.records().len()).collect::<Vec<_>>())?;
+    let mut reader = Reader::new(&job.context, checkpoint.clone(), true);
+    let value = manifest.entries().iter().find(|entry| entry.tensor.is_none()).unwrap();
+    let generation = reader.read_records(&[value.rows.start])?[0][0];
     let entry = manifest.find("w").unwrap();
     let mut whole = vec![0; entry.shape()[0] as usize];
     for (row, Region { offsets, sizes }) in manifest.regions(entry) {
@@ -157,7 +205,7 @@ enum Found {
 
 fn found(disk: &Disk) -> Found {
     let has_metadata = disk.list(directory()).iter().any(|name| name.ends_with(names::METADATA));
-    match load(&context(&Simulated::new(disk.clone()), 1)) {
+    match load(&job(&Simulated::new(disk.clone()), 1)) {
         Ok(generation) => Found::Whole(generation),
         Err(_) if !has_metadata => Found::Nothing,
         Err(error) if error.problem().ends_with("rank-local save is missing") => Found::SomeRanks,

@@ -6,17 +6,21 @@ use super::*;
 use crate::format::checksum::BLOCK;
 use crate::format::zip::{Verdict, check_whole};
 use crate::memory::Scratch;
-use crate::storage::IoMode;
+use crate::store::{IoMode, Options};
 
 pub(super) fn large_save() -> Save {
     Save { shard_len: (5 << 20) + 123, ..Save::new(1, 1) }
 }
 
+fn in_mode(system: &Simulated, mode: IoMode, threads: usize) -> Job {
+    Job::at(system.at_with(DIRECTORY, Options { mode: Some(mode), sync: true }), threads)
+}
+
 /// Reads `len` bytes of `w` from `start`.
 fn read_part(disk: &Disk, start: u64, len: u64) -> Result<(Vec<u8>, ReadStats)> {
-    let context = context(&Simulated::new(disk.clone()), 2);
+    let job = job(&Simulated::new(disk.clone()), 2);
     let mut reader =
-        Reader::new(&context, Arc::new(Checkpoint::open(&context, directory(), 0)?), true);
+        Reader::new(&job.context, Arc::new(Checkpoint::open(&job.context, &job.folder, 0)?), true);
     let mut bytes = vec![0; len as usize];
     let target = Target::row_major(&mut bytes, &[len], 1).unwrap();
     reader.read(&[Request { row: 0, offsets: [start][..].into(), target }])?;
@@ -57,9 +61,9 @@ fn a_whole_record_from_another_save_is_caught() {
     let [mut disk, mut other] = [1, 2].map(|n| Save::new(n, 1).on(Disk::default()));
     let data = |disk: &Disk| directory().join(&disk.list(directory())[1]);
     *disk.contents(&data(&disk)) = other.contents(&data(&other)).clone();
-    let context = context(&Simulated::new(disk), 1);
-    let checkpoint = Arc::new(Checkpoint::open(&context, directory(), 0).unwrap());
-    let error = Reader::new(&context, checkpoint, true).read_records(&[0]).unwrap_err();
+    let job = job(&Simulated::new(disk), 1);
+    let checkpoint = Arc::new(Checkpoint::open(&job.context, &job.folder, 0).unwrap());
+    let error = Reader::new(&job.context, checkpoint, true).read_records(&[0]).unwrap_err();
     assert_eq!((error.kind(), error.key()), (ErrorKind::Corrupt, Some("w")));
 }
 
@@ -72,8 +76,14 @@ fn a_box_outside_its_chunk_is_refused() {
 
 #[test]
 fn the_ranks_of_a_node_share_its_direct_readers_unless_told_how_many() {
-    let counts = |context: Context| (context.reader_count(true), context.reader_count(false));
-    assert_eq!(Context::local(1).reader_count(true), 16);
+    let limits = |mode| in_mode(&Simulated::new(Disk::default()), mode, 1).folder.limits();
+    let counts = |context: Context| {
+        (
+            context.reader_count(&limits(IoMode::Direct)),
+            context.reader_count(&limits(IoMode::Buffered)),
+        )
+    };
+    assert_eq!(counts(Context::local(1)).0, 16);
     assert_eq!(counts(Context::local(1000)), (4, 4));
     assert_eq!(counts(Context::local(1).with_threads(Some(2))), (2, 2));
 }
@@ -81,11 +91,11 @@ fn the_ranks_of_a_node_share_its_direct_readers_unless_told_how_many() {
 #[test]
 fn readers_hold_64_mib_between_them_however_many_they_are() {
     let save = large_save();
-    let storage = Simulated::new(save.on(Disk::default()));
+    let system = Simulated::new(save.on(Disk::default()));
     for threads in [16, 32, 64] {
-        let context = Context { mode: Some(IoMode::Direct), ..context(&storage, threads) };
-        let checkpoint = Arc::new(Checkpoint::open(&context, directory(), 0).unwrap());
-        let mut reader = Reader::new(&context, checkpoint, true);
+        let job = in_mode(&system, IoMode::Direct, threads);
+        let checkpoint = Arc::new(Checkpoint::open(&job.context, &job.folder, 0).unwrap());
+        let mut reader = Reader::new(&job.context, checkpoint, true);
         reader.audit(&[0]).unwrap();
         assert_eq!(reader.largest_buffer() * threads, 64 << 20);
     }
@@ -103,10 +113,10 @@ proptest! {
         corners in any::<[u64; 4]>(),
         threads in prop_oneof![1..4usize, Just(64)],
     ) {
-        let storage = Simulated::new(Disk::default());
-        let mode = Some(if direct { IoMode::Direct } else { IoMode::Buffered });
-        let (context, options) = (Context { mode, ..context(&storage, threads) }, Save::new(1, 1).options);
-        let mut writer = RankWriter::create(&context, directory(), 0, FilePlan::PerThread, &options)?;
+        let system = Simulated::new(Disk::default());
+        let mode = if direct { IoMode::Direct } else { IoMode::Buffered };
+        let (job, options) = (in_mode(&system, mode, threads), Save::new(1, 1).options);
+        let mut writer = RankWriter::create(&job.context, &job.folder, 0, None, FilePlan::PerThread, &options)?;
         let mut plan = Manifest::default();
         for (n, &(rows, columns)) in shapes.iter().enumerate() {
             let (key, region) = (n.to_string(), Region { offsets: &[0, 0], sizes: &[rows, columns] });
@@ -119,13 +129,13 @@ proptest! {
             plan.add_entry(key, Some(TensorInfo { properties: Properties::plain("uint8"), shape: region.sizes.into() }))?;
             plan.add_row(region)?;
         }
-        commit(&context, directory(), plan, &[writer.finish()?.0], &options)?;
+        job.commit(plan, &[writer.finish()?.0], &options)?;
 
-        let checkpoint = Arc::new(Checkpoint::open(&context, directory(), 0)?);
-        let (mut reader, mut scratch) = (Reader::new(&context, checkpoint.clone(), true), Scratch::default());
+        let checkpoint = Arc::new(Checkpoint::open(&job.context, &job.folder, 0)?);
+        let (mut reader, mut scratch) = (Reader::new(&job.context, checkpoint.clone(), true), Scratch::default());
         for (row, &(rows, columns)) in shapes.iter().enumerate() {
             let record = checkpoint.manifest.record(row);
-            let file = storage.disk().contents(&checkpoint.file_path(record.file)).clone();
+            let file = system.disk().contents(checkpoint.file(record.file).path()).clone();
             prop_assert_eq!(check_whole(&file[record.offset as usize..][..record.length as usize]), Ok(Verdict::Verified));
 
             let (top, left) = (corners[0] % (rows + 1), corners[1] % columns);

@@ -1,34 +1,26 @@
 //! The write pipeline.
 //!
 //! A file is a stream of records, produced front to back. The caller's thread only lays it out and
-//! cuts it into page-aligned segments. Workers checksum and write those, several at a time, so small
+//! cuts it into segments, which are the parts of an upload. Workers checksum and write those, several at a time, so small
 //! records share one request and a large one keeps every worker busy.
 
+mod checksums;
 mod pool;
 mod rank;
 mod segment;
-mod tally;
 
-use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use super::Context;
-use super::commit::sync_directory;
-use super::removal::remove_files;
-use crate::error::IoContext;
 use crate::format::record::Frame;
 use crate::format::{Body, DType, FileInfo, Manifest, Parsed, Properties, Record, TensorInfo};
 use crate::geometry::Region;
-use crate::storage::IoMode;
+use crate::store::{IoMode, Location, Upload, Uploads};
 use crate::{Error, Result};
+use checksums::{RecordChecksums, Sums};
 use pool::{Job, Output, Pool};
 pub use rank::{FilePlan, RankWriter};
-use segment::{Part, Segment};
-use tally::{Sums, Tally};
-
-/// Files beyond these hold no descriptor between requests, so there may be any number of them.
-const MAX_OPEN_FILES: usize = Context::MAX_THREADS;
+use segment::{Segment, Span};
 
 /// Bytes to write, which must not change until the writer drops them.
 pub type Piece = Arc<dyn AsRef<[u8]> + Send + Sync>;
@@ -55,62 +47,57 @@ pub struct FileId(usize);
 #[derive(Clone, Copy, Debug)]
 pub struct WriteStats {
     pub mode: IoMode,
-    /// False if syncing was asked for, and the file system cannot do it.
+    /// False if syncing was asked for, and the store cannot do it.
     pub sync_supported: bool,
 }
 
 struct Stream {
     name: String,
+    upload: Arc<dyn Upload>,
     /// `None` once it is closed.
     output: Option<Arc<Output>>,
     /// What has not gone to the workers yet.
     segment: Segment,
     /// The record being written, and how much of its payload has come.
-    current: Option<(Arc<Tally>, u64)>,
+    current: Option<(Arc<RecordChecksums>, u64)>,
 }
 
 /// Writes data files. Dropping it before [`Writer::finish`] has succeeded removes them.
 pub struct Writer {
     context: Context,
-    directory: PathBuf,
-    sync: bool,
-    use_direct: Arc<AtomicBool>,
+    folder: Location,
+    uploads: Box<dyn Uploads>,
+    part_unit: u64,
     segment_size: u64,
     pool: Pool,
     streams: Vec<Stream>,
-    unclosed: usize,
     /// One entry per record. Its rows are placed at the end, when their checksums are known.
     report: Manifest,
     records: Vec<(Record, Arc<OnceLock<Sums>>)>,
 }
 
 impl Writer {
-    pub fn create(context: &Context, directory: &Path, sync: bool) -> Result<Self> {
-        context.storage.create_directory(directory).during("create it", directory)?;
-        // With no sync to wait for, nothing is faster than the page cache.
-        let use_direct = match context.mode {
-            None if !sync => Arc::default(),
-            _ => context.direct_flag(directory),
-        };
+    pub fn create(context: &Context, folder: &Location) -> Result<Self> {
+        let (uploads, limits) = (folder.begin_uploads()?, folder.limits());
+        let units = (context.request_size(&limits) / limits.part_unit).max(1);
         Ok(Self {
             context: context.clone(),
-            directory: directory.to_owned(),
-            sync,
-            segment_size: context.request_size(use_direct.load(Relaxed)),
-            pool: Pool::start(context, directory, &use_direct, sync)?,
-            use_direct,
+            folder: folder.clone(),
+            uploads,
+            part_unit: limits.part_unit,
+            segment_size: units * limits.part_unit,
+            pool: Pool::start(context)?,
             streams: Vec::new(),
-            unclosed: 0,
             report: Manifest::default(),
             records: Vec::new(),
         })
     }
 
     pub fn open_file(&mut self, name: String) -> FileId {
-        self.unclosed += 1;
-        let stays_open = self.unclosed <= MAX_OPEN_FILES;
-        let output = Some(Arc::new(Output::new(self.directory.join(&name), stays_open)));
-        self.streams.push(Stream { name, output, segment: Segment::default(), current: None });
+        let upload: Arc<dyn Upload> = self.uploads.create(&name).into();
+        let output = Some(Arc::new(Output(upload.clone())));
+        let segment = Segment::default();
+        self.streams.push(Stream { name, upload, output, segment, current: None });
         FileId(self.streams.len() - 1)
     }
 
@@ -122,7 +109,7 @@ impl Writer {
     /// Starts a record, which ends once [`Self::append`] has been given all of its payload.
     pub fn begin(&mut self, FileId(file): FileId, item: Item) -> Result<()> {
         self.check_between_records(file)?;
-        self.describe(item).map_err(|cause| Error::format(&self.directory, cause))?;
+        self.describe(item).map_err(|cause| Error::format(self.folder.path(), cause))?;
         let offset = self.streams[file].segment.end();
         let (len, frame) = match item.content {
             Content::Dense { dtype, region } => {
@@ -130,31 +117,30 @@ impl Writer {
             }
             Content::Archive { len, .. } | Content::Value { len } => (len, None),
         };
-        let tally = Arc::new(Tally::new(len, frame));
-        let payload_at = tally.head().len() as u32;
+        let checksums = Arc::new(RecordChecksums::new(len, frame));
+        let payload_at = checksums.head().len() as u32;
         let body =
             if payload_at == 0 { Body::Opaque } else { Body::Dense { payload_at, frame_crc: 0 } };
-        let record = Record { file: file as u32, offset, length: tally.record_len(), body };
-        self.records.push((record, tally.sums()));
-        self.push(file, Part::head(&tally))?;
-        self.advance(file, tally, 0)
+        let record = Record { file: file as u32, offset, length: checksums.record_len(), body };
+        self.records.push((record, checksums.sums()));
+        self.push(file, Span::head(&checksums))?;
+        self.advance(file, checksums, 0)
     }
 
     pub fn append(&mut self, FileId(file): FileId, piece: Piece) -> Result<()> {
         let len = (*piece).as_ref().len() as u64;
         match self.streams[file].current.take() {
-            Some((tally, at)) if at + len <= tally.payload_len() => {
-                self.push(file, Part::payload(&tally, piece, at))?;
-                self.advance(file, tally, at + len)
+            Some((checksums, at)) if at + len <= checksums.payload_len() => {
+                self.push(file, Span::payload(&checksums, piece, at))?;
+                self.advance(file, checksums, at + len)
             }
             None if len == 0 => Ok(()),
-            _ => Err(Error::invalid(&self.directory, "a record was given too many bytes")),
+            _ => Err(Error::invalid(self.folder.path(), "a record was given too many bytes")),
         }
     }
 
     pub fn close_file(&mut self, FileId(file): FileId) -> Result<()> {
         self.check_between_records(file)?;
-        self.unclosed -= 1;
         let stream = &mut self.streams[file];
         let segment = stream.segment.take();
         match stream.output.take() {
@@ -166,7 +152,7 @@ impl Writer {
     /// Starts writing all that it has been given, without waiting for segments to fill.
     pub fn flush(&mut self) -> Result<()> {
         (0..self.streams.len()).try_for_each(|file| {
-            let segment = self.streams[file].segment.take_whole_pages();
+            let segment = self.streams[file].segment.take_whole_units(self.part_unit);
             self.submit(file, segment)
         })
     }
@@ -179,27 +165,28 @@ impl Writer {
         self.pool.wait(&self.context, |_| released())
     }
 
-    /// Makes the files durable, and reports what is in them.
-    pub fn finish(mut self) -> Result<(Manifest, WriteStats)> {
+    /// Makes the files durable, and reports what is in them. They `stand_alone` unless a commit
+    /// into the same folder is to follow.
+    pub fn finish(mut self, stand_alone: bool) -> Result<(Manifest, WriteStats)> {
         for file in 0..self.streams.len() {
             if self.streams[file].output.is_some() {
                 self.close_file(FileId(file))?;
             }
         }
         self.pool.wait(&self.context, |unfinished| unfinished == 0)?;
-        if self.sync && !self.streams.is_empty() {
-            sync_directory(&self.context, &self.directory)?;
-        }
-        let report = self.report().map_err(|cause| Error::format(&self.directory, cause))?;
+        let sync_supported = self.uploads.finish(stand_alone)?;
+        let report = self.report().map_err(|cause| Error::format(self.folder.path(), cause))?;
         self.streams.clear();
-        let mode = if self.use_direct.load(Relaxed) { IoMode::Direct } else { IoMode::Buffered };
-        Ok((report, WriteStats { mode, sync_supported: self.pool.sync_supported() }))
+        Ok((report, WriteStats { mode: self.folder.limits().mode, sync_supported }))
     }
 
     fn check_between_records(&self, file: usize) -> Result<()> {
         match &self.streams[file] {
             Stream { current: None, output: Some(_), .. } => Ok(()),
-            _ => Err(Error::invalid(&self.directory, "a record is unfinished, or its file closed")),
+            _ => Err(Error::invalid(
+                self.folder.path(),
+                "a record is unfinished, or its file closed",
+            )),
         }
     }
 
@@ -215,18 +202,18 @@ impl Writer {
         self.report.add_row(region).map(drop)
     }
 
-    fn advance(&mut self, file: usize, tally: Arc<Tally>, at: u64) -> Result<()> {
-        if at == tally.payload_len() {
-            return self.push(file, Part::tail(&tally));
+    fn advance(&mut self, file: usize, checksums: Arc<RecordChecksums>, at: u64) -> Result<()> {
+        if at == checksums.payload_len() {
+            return self.push(file, Span::tail(&checksums));
         }
-        self.streams[file].current = Some((tally, at));
+        self.streams[file].current = Some((checksums, at));
         Ok(())
     }
 
-    fn push(&mut self, file: usize, mut part: Part) -> Result<()> {
-        while part.len() > 0 {
+    fn push(&mut self, file: usize, mut span: Span) -> Result<()> {
+        while span.len() > 0 {
             let segment = &mut self.streams[file].segment;
-            segment.push(part.split_off_front(self.segment_size - segment.len()));
+            segment.push(span.split_off_front(self.segment_size - segment.len()));
             if segment.len() == self.segment_size {
                 let full = segment.take();
                 self.submit(file, full)?;
@@ -261,7 +248,10 @@ impl Writer {
 impl Drop for Writer {
     fn drop(&mut self) {
         self.pool.stop();
-        let files: Vec<_> = self.streams.drain(..).map(|stream| stream.name).collect();
-        remove_files(&self.context, &self.directory, &files);
+        let uploads: Vec<_> = self.streams.drain(..).map(|stream| stream.upload).collect();
+        let _ = self.context.uninterruptible().for_each(&uploads, |upload| {
+            upload.abort();
+            Ok(())
+        });
     }
 }

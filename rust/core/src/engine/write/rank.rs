@@ -1,16 +1,14 @@
 //! One rank's share of a save: names its files, and spreads its records over them.
 
-use std::path::Path;
-
 use super::{FileId, Item, Piece, WriteStats, Writer};
-use crate::engine::commit::sync_ancestors;
 use crate::engine::{CommitOptions, Context, names, stock_names};
 use crate::format::Manifest;
+use crate::store::{self, Location};
 use crate::{Error, Result};
 
-/// Records stay in one file for this long, so that a small save makes one file and neighbours in
+/// A file takes this many bytes before the next has its turn, so that a small save makes one file and neighbours in
 /// the plan are neighbours on disk.
-const STINT: u64 = 4 << 20;
+const TURN_BYTES: u64 = 4 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FilePlan {
@@ -26,24 +24,26 @@ pub struct RankWriter {
     plan: FilePlan,
     options: CommitOptions,
     files: Vec<FileId>,
-    /// The file in use, and its length when its stint began.
+    /// The file in use, and its length when its turn began.
     current: Option<(FileId, u64)>,
 }
 
 impl RankWriter {
+    /// The `token` goes into the files' names, and no other save may have used it. By default this
+    /// rank draws its own.
     pub fn create(
         context: &Context,
-        directory: &Path,
+        folder: &Location,
         rank: u32,
+        token: Option<&str>,
         plan: FilePlan,
         options: &CommitOptions,
     ) -> Result<Self> {
-        let writer = Writer::create(context, directory, options.sync)?;
-        // On a shared file system the commit does this, once for all ranks.
-        if options.sync && !options.shared_filesystem {
-            sync_ancestors(context, directory)?;
-        }
-        let (token, options) = (names::token()?, options.clone());
+        let token = match token {
+            Some(token) if names::is_token(token) => token.to_owned(),
+            _ => store::token()?,
+        };
+        let (writer, options) = (Writer::create(context, folder)?, options.clone());
         let mut this =
             Self { writer, rank, token, plan, options, files: Vec::new(), current: None };
         if this.options.stock_file_names {
@@ -59,7 +59,7 @@ impl RankWriter {
                 self.writer.close_file(file)?;
                 self.switch(None)
             }
-            (Some((file, since)), _) if self.writer.file_len(file) - since < STINT => file,
+            (Some((file, since)), _) if self.writer.file_len(file) - since < TURN_BYTES => file,
             _ if self.files.len() < self.writer.context.thread_count() => self.switch(None),
             _ => self
                 .switch(self.files.iter().copied().min_by_key(|&file| self.writer.file_len(file))),
@@ -69,7 +69,8 @@ impl RankWriter {
 
     /// More bytes of the record that was begun last.
     pub fn append(&mut self, piece: Piece) -> Result<()> {
-        let no_record = || Error::invalid(&self.writer.directory, "bytes came before their record");
+        let no_record =
+            || Error::invalid(self.writer.folder.path(), "bytes came before their record");
         let (file, _) = self.current.ok_or_else(no_record)?;
         self.writer.append(file, piece)
     }
@@ -80,15 +81,15 @@ impl RankWriter {
     }
 
     pub fn finish(self) -> Result<(Manifest, WriteStats)> {
-        let (context, directory) = (self.writer.context.clone(), self.writer.directory.clone());
-        let (mut report, stats) = self.writer.finish()?;
+        let (context, folder) = (self.writer.context.clone(), self.writer.folder.clone());
+        let (mut report, stats) = self.writer.finish(!self.options.shared_filesystem)?;
         if self.options.stock_file_names && !self.options.shared_filesystem {
-            stock_names::rename_own(&context, &directory, &mut report, &self.options)?;
+            stock_names::rename_own(&context, &folder, &mut report, &self.options)?;
         }
         Ok((report, stats))
     }
 
-    /// To the given file, or else to a new one.
+    /// Switches to the given file, or else to a new one.
     fn switch(&mut self, file: Option<FileId>) -> FileId {
         let file = file.unwrap_or_else(|| {
             let file =

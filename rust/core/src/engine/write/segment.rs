@@ -1,44 +1,52 @@
 //! A stretch of a file that one request writes, as references to the bytes that go there.
 
-use std::io::IoSlice;
 use std::ops::Range;
 use std::sync::Arc;
 
 use super::Piece;
-use super::tally::Tally;
+use super::checksums::RecordChecksums;
 use crate::Result;
-use crate::error::IoContext;
-use crate::memory::{PAGE, Scratch};
-use crate::storage::DataFile;
+use crate::memory::Scratch;
+use crate::store::Upload;
 
 #[derive(Clone)]
 enum Source {
     Head,
-    /// A piece, and where its first byte lies in the payload.
-    Payload(Piece, u64),
+    Payload {
+        piece: Piece,
+        /// Where the piece's first byte lies in the payload.
+        at: u64,
+        /// Whether the piece is the writer's own copy, and not the caller's.
+        is_copy: bool,
+    },
     Tail,
 }
 
 /// Some of the bytes of one record.
 #[derive(Clone)]
-pub(super) struct Part {
-    tally: Arc<Tally>,
+pub(super) struct Span {
+    checksums: Arc<RecordChecksums>,
     source: Source,
     range: Range<usize>,
 }
 
-impl Part {
-    pub fn head(tally: &Arc<Tally>) -> Self {
-        Self { tally: tally.clone(), source: Source::Head, range: 0..tally.head().len() }
+impl Span {
+    pub fn head(checksums: &Arc<RecordChecksums>) -> Self {
+        Self {
+            checksums: checksums.clone(),
+            source: Source::Head,
+            range: 0..checksums.head().len(),
+        }
     }
 
-    pub fn payload(tally: &Arc<Tally>, piece: Piece, at: u64) -> Self {
+    pub fn payload(checksums: &Arc<RecordChecksums>, piece: Piece, at: u64) -> Self {
         let range = 0..(*piece).as_ref().len();
-        Self { tally: tally.clone(), source: Source::Payload(piece, at), range }
+        let source = Source::Payload { piece, at, is_copy: false };
+        Self { checksums: checksums.clone(), source, range }
     }
 
-    pub fn tail(tally: &Arc<Tally>) -> Self {
-        Self { tally: tally.clone(), source: Source::Tail, range: 0..tally.tail_len() }
+    pub fn tail(checksums: &Arc<RecordChecksums>) -> Self {
+        Self { checksums: checksums.clone(), source: Source::Tail, range: 0..checksums.tail_len() }
     }
 
     pub fn len(&self) -> u64 {
@@ -53,15 +61,20 @@ impl Part {
 
     /// The same bytes, with no hold on the caller's piece.
     fn detached(self) -> Self {
-        let Source::Payload(_, at) = self.source else { return self };
-        Self::payload(&self.tally, Arc::new(self.bytes().to_vec()), at + self.range.start as u64)
+        let Source::Payload { at, is_copy: false, .. } = self.source else { return self };
+        let (piece, at) = (Arc::new(self.bytes().to_vec()), at + self.range.start as u64);
+        Self {
+            source: Source::Payload { piece, at, is_copy: true },
+            range: 0..self.range.len(),
+            ..self
+        }
     }
 
     fn bytes(&self) -> &[u8] {
         let whole = match &self.source {
-            Source::Head => self.tally.head(),
-            Source::Payload(piece, _) => (**piece).as_ref(),
-            Source::Tail => self.tally.tail(),
+            Source::Head => self.checksums.head(),
+            Source::Payload { piece, .. } => (**piece).as_ref(),
+            Source::Tail => self.checksums.tail(),
         };
         &whole[self.range.clone()]
     }
@@ -69,10 +82,10 @@ impl Part {
 
 #[derive(Default)]
 pub(super) struct Segment {
-    /// A multiple of the page size.
+    /// A multiple of the store's unit for parts.
     offset: u64,
     len: u64,
-    parts: Vec<Part>,
+    spans: Vec<Span>,
 }
 
 impl Segment {
@@ -84,9 +97,9 @@ impl Segment {
         self.offset + self.len
     }
 
-    pub fn push(&mut self, part: Part) {
-        self.len += part.len();
-        self.parts.push(part);
+    pub fn push(&mut self, span: Span) {
+        self.len += span.len();
+        self.spans.push(span);
     }
 
     /// Takes everything, and leaves the empty segment that follows.
@@ -94,18 +107,18 @@ impl Segment {
         std::mem::replace(self, Self { offset: self.end(), ..Self::default() })
     }
 
-    /// Takes the whole pages, and leaves a copy of the rest, which holds on to no piece.
-    pub fn take_whole_pages(&mut self) -> Self {
-        let Self { offset, len, parts } = std::mem::take(self);
-        let whole = len / PAGE * PAGE;
+    /// Takes the whole units, and leaves a copy of the rest, which holds on to no piece.
+    pub fn take_whole_units(&mut self, unit: u64) -> Self {
+        let Self { offset, len, spans } = std::mem::take(self);
+        let whole = len / unit * unit;
         let mut front = Self { offset, ..Self::default() };
         self.offset = offset + whole;
-        for mut part in parts {
+        for mut span in spans {
             if front.len < whole {
-                front.push(part.split_off_front(whole - front.len));
+                front.push(span.split_off_front(whole - front.len));
             }
-            if part.len() > 0 {
-                self.push(part.detached());
+            if span.len() > 0 {
+                self.push(span.detached());
             }
         }
         front
@@ -113,26 +126,15 @@ impl Segment {
 
     /// Must come before [`Self::write`].
     pub fn checksum(&self) {
-        for part in &self.parts {
-            if let Source::Payload(_, at) = part.source {
-                part.tally.add(at + part.range.start as u64, part.bytes());
+        for span in &self.spans {
+            if let Source::Payload { at, .. } = span.source {
+                span.checksums.add(at + span.range.start as u64, span.bytes());
             }
         }
     }
 
-    pub fn write(&self, file: &DataFile, scratch: &mut Scratch) -> Result<()> {
-        let parts = self.parts.iter().map(Part::bytes);
-        if !file.is_direct() {
-            return file.write_all(&mut parts.map(IoSlice::new).collect::<Vec<_>>(), self.offset);
-        }
-        let scratch = scratch.get(self.len as usize).during("get a buffer", file.path())?;
-        let mut at = 0;
-        for bytes in parts {
-            scratch[at..][..bytes.len()].copy_from_slice(bytes);
-            at += bytes.len();
-        }
-        // Only a file's last segment ends within a page, which then goes through the page cache.
-        let (pages, rest) = scratch.split_at((self.len / PAGE * PAGE) as usize);
-        file.write_all(&mut [pages, rest].map(IoSlice::new), self.offset)
+    pub fn write(&self, upload: &dyn Upload, scratch: &mut Scratch) -> Result<()> {
+        let pieces: Vec<_> = self.spans.iter().map(Span::bytes).collect();
+        if self.len == 0 { Ok(()) } else { upload.write_part(self.offset, &pieces, scratch) }
     }
 }

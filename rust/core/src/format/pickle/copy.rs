@@ -59,6 +59,15 @@ impl<'g> Copier<'g> {
         self.value(value, out, 0).map(drop)
     }
 
+    /// Has what was written last take the place of `value` wherever that is copied from now on.
+    pub fn substitute(&mut self, value: Value, out: &mut Pickler) {
+        self.remember(value, out, LEAF);
+    }
+
+    pub fn has_written(&self, value: Value) -> bool {
+        self.recall(value).is_some()
+    }
+
     fn value(&mut self, value: Value, out: &mut Pickler, depth: usize) -> Parsed<Extent> {
         let extent = match self.recall(value) {
             Some((memo, extent)) => {

@@ -13,8 +13,8 @@ const MAX_GROWTH: usize = 64;
 const COST_OF_A_STEP: usize = 32;
 
 pub enum Leaf<'g> {
-    /// With the key of its storage.
-    Tensor(Layout, &'g str),
+    /// `storage` is the key of its storage, and `value` its place in the pickle.
+    Tensor { layout: Layout, storage: &'g str, value: Value },
     /// A pickle that numbers its storages from 0, and their keys in the file.
     Value(Vec<u8>, Vec<&'g str>),
 }
@@ -106,7 +106,7 @@ impl<'g> Walk<'g> {
             return (0..).zip(items).try_for_each(|(at, &item)| self.enter(Step::Index(at), item));
         }
         let leaf = match plain_tensor(graph, value) {
-            Some((layout, storage)) => Leaf::Tensor(layout, storage),
+            Some((layout, storage)) => Leaf::Tensor { layout, storage, value },
             None => {
                 let (pickle, storages) = extract(graph, value)?;
                 self.spend(pickle.len(), depth)?;

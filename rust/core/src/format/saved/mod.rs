@@ -4,10 +4,12 @@
 mod digest;
 mod flatten;
 mod nest;
+mod outline;
 
 pub use digest::digest;
 pub use flatten::{Flat, Leaf, flatten};
 pub use nest::{Stored, nest};
+pub use outline::{Omitted, Outline, outline};
 
 use super::pickle::{self, Copier, Graph, Pickle, Pickler, Value};
 use super::zip::{Archive, Builder, Excerpt};

@@ -11,7 +11,6 @@ mod to_pt;
 mod to_safetensors;
 
 use std::collections::HashSet;
-use std::path::Path;
 
 use serde::Serialize;
 
@@ -23,6 +22,7 @@ use super::source::{Format, Source};
 use super::{Progress, misuse, shown, some_of};
 use crate::engine::Context;
 use crate::format::nesting::{self, SAFETENSORS_METADATA};
+use crate::store::Location;
 use crate::{Error, Result};
 use destination::{Destination, Step, is_hub_name};
 use pump::{Pump, Pumped, carried_rows};
@@ -93,8 +93,8 @@ impl Job<'_> {
 
 pub fn convert(
     context: &Context,
-    source: &Path,
-    destination: &Path,
+    source: &Location,
+    destination: &Location,
     options: &Options,
     progress: Progress,
 ) -> Result<Conversion> {
@@ -105,8 +105,8 @@ pub fn convert(
 pub(super) fn convert_within(
     context: &Context,
     Budget { threads, slab }: Budget,
-    source: &Path,
-    destination: &Path,
+    source: &Location,
+    destination: &Location,
     options: &Options,
     progress: Progress,
 ) -> Result<Conversion> {
@@ -114,7 +114,7 @@ pub(super) fn convert_within(
     let mesh = options.mesh.as_deref().unwrap_or(&[1]);
     let world_size = place::world_size(mesh)?;
     let source = &Source::open(context, source)?;
-    let destination = &Destination::check(context, source, destination, options)?;
+    let destination = &Destination::check(source, destination, options)?;
     let mut items = select::select(source, &options.selection)?;
     place::place(&mut items, mesh, &options.place)?;
 
@@ -149,8 +149,8 @@ pub(super) fn convert_within(
     let unwritten: HashSet<_> = left_out[known_before..].iter().map(|it| &it.name).collect();
     items.retain(|item| !unwritten.contains(&item.key));
     Ok(Conversion {
-        source: shown(&source.path),
-        destination: shown(&destination.path),
+        source: shown(source.path()),
+        destination: destination.location.to_string(),
         format: destination.format,
         dry_run: options.dry_run,
         world_size: (destination.format == Format::Dcp).then_some(world_size),
@@ -173,7 +173,7 @@ fn carry_over(
     let format = destination.format;
     if format != Format::Dcp {
         let added = nesting::added_attributes(&source.manifest().attributes);
-        let mut added = added.map_err(|cause| Error::format(&source.path, cause))?;
+        let mut added = added.map_err(|cause| Error::format(source.path(), cause))?;
         added.retain(|name| format != Format::Safetensors || name != SAFETENSORS_METADATA);
         let reason = "the format has no place for this attribute of the metadata";
         left_out.extend(added.into_iter().map(|name| LeftOut { name, reason }));
@@ -181,7 +181,7 @@ fn carry_over(
     let mut files = side_files::find(context, source, left_out)?;
     files.retain(|name| {
         let reason = match format {
-            _ if source.path.join(name) == destination.path => return false,
+            _ if source.location.join(name) == destination.location => return false,
             _ if destination.file.is_some() => "one file cannot hold another",
             Format::Safetensors if is_hub_name(name) => "the new weights take this file's place",
             _ => return true,
@@ -199,24 +199,24 @@ fn write(
     left_out: &mut Vec<LeftOut>,
 ) -> Result<Pumped> {
     let Job { context, destination, .. } = *job;
-    let folder = &destination.path;
-    let stage = destination.stage(context)?;
-    side_files::copy(context, &job.source.path, side_files, &stage.path)?;
+    let folder = &destination.location;
+    let stage = destination.stage()?;
+    side_files::copy(context, &job.source.location, side_files, &stage.folder)?;
     if destination.format == Format::Dcp && destination.exists_as_folder() {
         let write = |before_commit: Step| to_dcp::write(job, folder, before_commit);
-        return destination.commit_into(context, &stage, side_files, write);
+        return destination.commit_into(&stage, side_files, write);
     }
     let pumped = match (destination.format, &destination.file) {
-        (Format::Pt, Some(name)) => to_pt::write(job, &stage.path, name, left_out)?,
-        (Format::Safetensors, _) => to_safetensors::write(job, &stage.path, volumes)?,
-        _ => to_dcp::write(job, &stage.path, &|| Ok(()))?,
+        (Format::Pt, Some(name)) => to_pt::write(job, &stage.folder, name, left_out)?,
+        (Format::Safetensors, _) => to_safetensors::write(job, &stage.folder, volumes)?,
+        _ => to_dcp::write(job, &stage.folder, &|| Ok(()))?,
     };
     if destination.file.is_some() {
         destination.publish_file(context, &stage, job.overwrite)?;
     } else if destination.exists_as_folder() {
         destination.publish_weights(context, &stage, volumes, side_files)?;
     } else {
-        stage.publish_as(folder)?;
+        stage.publish_as(context, folder)?;
     }
     Ok(pumped)
 }

@@ -9,9 +9,10 @@ use std::path::Path;
 use std::sync::{Arc, Mutex};
 
 use super::select::Item;
-use crate::engine::{Content, Context, FileId, Piece, Reader, Writer, lock};
+use crate::engine::{Content, Context, FileId, Piece, Reader, Writer};
 use crate::error::IoContext;
 use crate::format::{Body, Manifest};
+use crate::lock;
 use crate::memory::Scratch;
 use crate::ops::bands::{Carver, Chunks, Cuboid, bands, stored_rows};
 use crate::ops::source::Source;
@@ -137,8 +138,8 @@ pub(super) struct Pumped {
 
 impl Pumped {
     /// Makes the sink's files durable, and reports what is in them.
-    pub fn finish(&mut self, writer: Writer) -> Result<Manifest> {
-        let (report, stats) = writer.finish()?;
+    pub fn finish(&mut self, writer: Writer, stand_alone: bool) -> Result<Manifest> {
+        let (report, stats) = writer.finish(stand_alone)?;
         self.sync_supported = stats.sync_supported;
         Ok(report)
     }
@@ -218,12 +219,12 @@ impl<'a> Pump<'a> {
                 carried.extend(carried_rows(self.source, item).into_iter().map(|r| (band.item, r)));
             } else if is_foreign(item) && !self.foreign.contains(&band.item) {
                 let problem = "only torch can decode some of its chunks. Exclude it";
-                let error = Error::new(crate::ErrorKind::Unsupported, &self.source.path, problem);
+                let error = Error::new(crate::ErrorKind::Unsupported, self.source.path(), problem);
                 return Err(error.for_key(&item.entry.key));
             }
         }
         let rows: Vec<_> = carried.iter().map(|&(_, row)| row).collect();
-        let records = self.source.records(self.context, &mut self.reader, &rows)?;
+        let records = self.source.records(&mut self.reader, &rows)?;
         let mut records = carried.into_iter().zip(records).peekable();
 
         for Band { item, is_first, parts } in batch.bands {

@@ -92,7 +92,7 @@ pub(super) fn select<'a>(source: &'a Source, selection: &Selection) -> Result<Ve
     });
     let target = target.transpose()?;
     let mut paths =
-        nesting::paths(&manifest.attributes).map_err(|e| Error::format(&source.path, e))?;
+        nesting::paths(&manifest.attributes).map_err(|e| Error::format(source.path(), e))?;
     let mut items = Vec::new();
     for entry in filter(manifest.entries(), selection)? {
         let path = paths.remove(&entry.key).unwrap_or_else(|| vec![Step::Name(entry.key.clone())]);

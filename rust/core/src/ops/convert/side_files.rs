@@ -1,22 +1,20 @@
 //! The files that other tools keep beside a checkpoint: `meta.pt`, `config.json` and the like.
 
 use std::collections::{HashSet, VecDeque};
-use std::path::Path;
 use std::sync::Arc;
 
 use super::LeftOut;
 use super::pump::write_bare;
 use crate::Result;
 use crate::engine::{Context, Writer, names};
-use crate::error::IoContext;
-use crate::ops::source::{Source, parent_of};
-use crate::ops::stage::{files_under, sync_folders};
-use crate::storage::{Access, DataFile};
+use crate::ops::source::Source;
+use crate::ops::stage::files_under;
+use crate::store::Location;
 
 const PIECE: u64 = 1 << 20;
 const PIECES_IN_FLIGHT: usize = 4;
 
-/// Their paths within the source's folder.
+/// Lists them, by their paths within the source's folder.
 pub(super) fn find(
     context: &Context,
     source: &Source,
@@ -25,8 +23,8 @@ pub(super) fn find(
     if !source.is_folder {
         return Ok(Vec::new());
     }
-    let root = &source.path;
-    let present = context.storage.list(root).during("list it", root)?;
+    let root = &source.location;
+    let present = root.list()?;
     let parts = names::local_ranks(&present).into_iter().map(Some).chain([None]);
     let mut own: HashSet<_> = parts.map(names::metadata).chain(source.index.clone()).collect();
     own.extend(source.manifest().files().iter().map(|file| file.name.clone()));
@@ -37,12 +35,13 @@ pub(super) fn find(
     found.sort_unstable();
     let mut files = Vec::new();
     for name in found.into_iter().filter(|name| !own.contains(name)) {
-        let reason = match DataFile::buffered(&*context.storage, &root.join(&name), Access::Read) {
+        let reason = match root.join(&name).open() {
             _ if names::is_data_file(&name) => "no metadata names this data file",
             Err(error) if error.is_not_found() && name.contains(char::REPLACEMENT_CHARACTER) => {
                 "its name is not UTF-8"
             }
-            Err(error) if error.is_not_found() || error.os_code().is_none() => {
+            Err(error) if error.is_dangling_link() => "it is a dangling link",
+            Err(error) if error.is_not_found() || error.is_not_an_object() => {
                 "it is no regular file"
             }
             opened => {
@@ -56,16 +55,19 @@ pub(super) fn find(
 }
 
 /// Copies them durably.
-pub(super) fn copy(context: &Context, from: &Path, files: &[String], to: &Path) -> Result<()> {
+pub(super) fn copy(
+    context: &Context,
+    from: &Location,
+    files: &[String],
+    to: &Location,
+) -> Result<()> {
     if files.is_empty() {
         return Ok(());
     }
-    let mut writer = Writer::create(context, to, true)?;
+    let mut writer = Writer::create(context, to)?;
     let mut in_flight = VecDeque::new();
     for name in files {
-        let parent = parent_of(&to.join(name));
-        context.storage.create_directory(&parent).during("create it", &parent)?;
-        let original = DataFile::buffered(&*context.storage, &from.join(name), Access::Read)?;
+        let original = from.join(name).open()?;
         let (size, file) = (original.size()?, writer.open_file(name.clone()));
         for at in (0..size).step_by(PIECE as usize) {
             let piece = Arc::new(original.read_vec(at, PIECE.min(size - at))?);
@@ -78,6 +80,5 @@ pub(super) fn copy(context: &Context, from: &Path, files: &[String], to: &Path) 
         }
         writer.close_file(file)?;
     }
-    writer.finish()?;
-    sync_folders(context, to, files)
+    writer.finish(true).map(drop)
 }

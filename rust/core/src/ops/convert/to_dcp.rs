@@ -1,7 +1,6 @@
 //! Writes a DCP checkpoint: one data file for each rank, and the usual commit.
 
 use std::collections::HashSet;
-use std::path::Path;
 
 use super::Job;
 use super::destination::Step;
@@ -10,6 +9,7 @@ use super::select::Item;
 use crate::engine::{self, CommitOptions, Content, FileId, Piece, Writer, names};
 use crate::format::{Manifest, Origin, Parsed, nesting};
 use crate::ops::source::Source;
+use crate::store::{self, Location};
 use crate::{Error, Result, VERSION};
 
 struct DcpSink<'a> {
@@ -60,16 +60,16 @@ impl Sink for DcpSink<'_> {
 }
 
 /// `before_commit` runs once all of the source has been read, and has passed its checksums.
-pub(super) fn write(job: &Job, directory: &Path, before_commit: Step) -> Result<Pumped> {
+pub(super) fn write(job: &Job, folder: &Location, before_commit: Step) -> Result<Pumped> {
     let Job { context, source, items, world_size, .. } = *job;
-    let token = &names::token()?;
+    let token = &store::token()?;
     let pump = job.pump()?;
-    let writer = Writer::create(context, directory, true)?;
+    let writer = Writer::create(context, folder)?;
     let mut sink = DcpSink { source, items, writer, token, files: vec![None; world_size as usize] };
     let mut pumped = pump.run(&mut sink, job.progress)?;
-    let plan = plan(job, &pumped.foreign, token).map_err(|e| Error::format(&source.path, e))?;
+    let plan = plan(job, &pumped.foreign, token).map_err(|e| Error::format(source.path(), e))?;
     before_commit()?;
-    let report = pumped.finish(sink.writer)?;
+    let report = pumped.finish(sink.writer, false)?;
     let options = CommitOptions {
         origin: Origin {
             writer: VERSION.to_owned(),
@@ -78,12 +78,11 @@ pub(super) fn write(job: &Job, directory: &Path, before_commit: Step) -> Result<
             rank: None,
         },
         overwrite: job.overwrite,
-        sync: true,
         stock_file_names: false,
         shared_filesystem: true,
         visibility_timeout: None,
     };
-    engine::commit(context, directory, plan, &[report], &options)?;
+    engine::commit(context, folder, plan, &[report], &options)?;
     Ok(pumped)
 }
 
@@ -104,7 +103,7 @@ fn plan(job: &Job, carried: &HashSet<usize>, save_id: &str) -> Parsed<Manifest> 
         }
     }
     let moves = items.iter().map(|item| (&*item.entry.key, (&*item.key, &*item.path)));
-    let identity = [&*job.destination.path.to_string_lossy(), save_id];
+    let identity = [&*job.destination.location.to_string(), save_id];
     plan.attributes = nesting::follow(&old.attributes, &moves.collect(), identity)?;
     Ok(plan)
 }

@@ -10,6 +10,7 @@ use crate::engine::{FileId, Piece, Writer};
 use crate::format::checksum;
 use crate::format::nesting::Step;
 use crate::format::saved::{self, Packer, Stored};
+use crate::store::Location;
 use crate::{Error, ErrorKind, Result};
 
 struct PtSink<'a> {
@@ -62,7 +63,7 @@ impl Sink for PtSink<'_> {
         let (source, item) = (self.job.source, &self.job.items[item]);
         if carried_rows(source, item).len() > 1 {
             let problem = "it is no plain tensor, so only torch can join its chunks. Exclude it";
-            let error = Error::new(ErrorKind::Unsupported, &source.path, problem);
+            let error = Error::new(ErrorKind::Unsupported, source.path(), problem);
             return Err(error.for_key(&item.entry.key));
         }
         let Ok((pickle, storages)) = saved::unpack((*bytes).as_ref()) else {
@@ -86,20 +87,20 @@ pub(super) fn check_nesting(items: &[Item]) -> Result<()> {
 
 pub(super) fn write(
     job: &Job,
-    directory: &Path,
+    folder: &Location,
     name: &str,
     left_out: &mut Vec<LeftOut>,
 ) -> Result<Pumped> {
     let pump = job.pump()?;
-    let mut writer = Writer::create(job.context, directory, true)?;
+    let mut writer = Writer::create(job.context, folder)?;
     let (file, (packer, head)) = (writer.open_file(name.to_owned()), Packer::start());
     let mut sink =
         PtSink { job, writer, file, packer, leaves: Vec::new(), left_out, crc: 0, remaining: 0 };
     sink.put(head)?;
     let mut pumped = pump.run(&mut sink, job.progress)?;
     let PtSink { mut writer, packer, leaves, .. } = sink;
-    let pickle = saved::nest(&leaves).map_err(|cause| Error::format(&job.source.path, cause))?;
+    let pickle = saved::nest(&leaves).map_err(|cause| Error::format(job.source.path(), cause))?;
     write_bare(&mut writer, file, Arc::new(packer.finish(&pickle)))?;
-    pumped.finish(writer)?;
+    pumped.finish(writer, true)?;
     Ok(pumped)
 }

@@ -12,6 +12,7 @@ use crate::engine::{FileId, Piece, Writer};
 use crate::format::nesting;
 use crate::format::safetensors::{self, Metadata, Tensor};
 use crate::ops::source::{HUB_INDEX, HUB_WEIGHTS};
+use crate::store::Location;
 use crate::{Error, ErrorKind, Result};
 
 /// A file, and the items in it.
@@ -91,19 +92,19 @@ impl Sink for SafetensorsSink<'_> {
 
     fn record(&mut self, item: usize, _: usize, _: Piece) -> Result<()> {
         let problem = "it is no plain tensor, which is all that safetensors holds. Exclude it";
-        let error = Error::new(ErrorKind::Unsupported, &self.job.source.path, problem);
+        let error = Error::new(ErrorKind::Unsupported, self.job.source.path(), problem);
         Err(error.for_key(&self.job.items[item].entry.key))
     }
 }
 
 /// With an index, if there are several.
-pub(super) fn write(job: &Job, directory: &Path, volumes: &[Volume]) -> Result<Pumped> {
+pub(super) fn write(job: &Job, folder: &Location, volumes: &[Volume]) -> Result<Pumped> {
     let metadata = nesting::safetensors_metadata(&job.source.manifest().attributes);
-    let mut metadata = metadata.map_err(|cause| Error::format(&job.source.path, cause))?;
+    let mut metadata = metadata.map_err(|cause| Error::format(job.source.path(), cause))?;
     // transformers refuses a file that does not say.
     metadata.entry("format".to_owned()).or_insert_with(|| "pt".to_owned());
     let pump = job.pump()?;
-    let writer = Writer::create(job.context, directory, true)?;
+    let writer = Writer::create(job.context, folder)?;
     let mut sink =
         SafetensorsSink { job, volumes: volumes.iter().peekable(), metadata, writer, file: None };
     let mut pumped = pump.run(&mut sink, job.progress)?;
@@ -116,6 +117,6 @@ pub(super) fn write(job: &Job, directory: &Path, volumes: &[Volume]) -> Result<P
         let file = sink.writer.open_file(HUB_INDEX.to_owned());
         write_bare(&mut sink.writer, file, Arc::new(index))?;
     }
-    pumped.finish(sink.writer)?;
+    pumped.finish(sink.writer, true)?;
     Ok(pumped)
 }

@@ -1,25 +1,26 @@
 //! What an operation reads. Every format is presented as a [`Checkpoint`], so that one pipeline
 //! reads and checks them all.
 
-mod locate;
+mod identify;
 mod safetensors;
 mod torch_file;
 
 use std::collections::HashMap;
-use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use serde::Serialize;
 
-pub(super) use locate::{HUB_INDEX, HUB_WEIGHTS, folder_of, locate, parent_of};
+pub(super) use identify::{HUB_INDEX, HUB_WEIGHTS, folder_of, identify};
+pub use torch_file::TorchFile;
 
 use super::bands::stored_rows;
 use crate::engine::{Checkpoint, Context, Reader};
 use crate::format::record::PlainRecord;
 use crate::format::{Body, Entry, Manifest, Parsed, Properties, Record, TensorInfo};
 use crate::geometry::{Dims, Region};
+use crate::store::Location;
 use crate::{Error, Result};
-use locate::Location;
+use identify::Identified;
 use torch_file::SavedValue;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -47,14 +48,13 @@ impl std::str::FromStr for Format {
 pub(super) struct Source {
     pub format: Format,
     /// A file, or a folder that may hold other tools' files too.
-    pub path: PathBuf,
+    pub location: Location,
     pub is_folder: bool,
     /// The file that lists the others, if the format has one besides `.metadata`.
     pub index: Option<String>,
     pub checkpoint: Arc<Checkpoint>,
     /// What flat keys cannot say about it.
     pub notes: Vec<String>,
-    layouts: HashMap<usize, PlainRecord>,
     values: HashMap<usize, SavedValue>,
 }
 
@@ -85,31 +85,38 @@ impl Import {
         self.layouts.insert(row, plain);
         Ok(())
     }
+
+    fn checkpoint(&mut self, folder: Location) -> Checkpoint {
+        let mut checkpoint = Checkpoint::of(folder, std::mem::take(&mut self.manifest));
+        checkpoint.layouts = std::mem::take(&mut self.layouts);
+        checkpoint
+    }
 }
 
 impl Source {
-    pub fn open(context: &Context, path: &Path) -> Result<Self> {
-        Self::at(context, locate(context, path)?)
+    pub fn open(context: &Context, location: &Location) -> Result<Self> {
+        Self::at(context, identify(location)?)
     }
 
-    pub fn at(context: &Context, location: Location) -> Result<Self> {
-        let Location { format, path, directory, name } = location;
-        let index = name.clone().filter(|name| locate::is_index(name));
-        let import = match (format, name) {
-            (Format::Safetensors, Some(name)) => {
-                Some(safetensors::open(context, &directory, name)?)
-            }
-            (_, Some(name)) => Some(torch_file::open(context, &directory, name)?),
+    pub fn at(context: &Context, identified: Identified) -> Result<Self> {
+        let Identified { format, location, folder, name } = identified;
+        let index = name.clone().filter(|name| identify::is_index(name));
+        let mut import = match (format, name) {
+            (Format::Safetensors, Some(name)) => Some(safetensors::open(context, &folder, name)?),
+            (_, Some(name)) => Some(torch_file::open(context, &location, name)?),
             (_, None) => None,
         };
-        let is_folder = path == directory;
-        let is_imported = import.is_some();
-        let Import { manifest, notes, layouts, values } = import.unwrap_or_default();
-        let checkpoint = Arc::new(match is_imported {
-            true => Checkpoint::of(directory, manifest),
-            false => Checkpoint::open(context, &directory, 0)?,
+        let is_folder = location == folder;
+        let checkpoint = Arc::new(match &mut import {
+            Some(import) => import.checkpoint(folder),
+            None => Checkpoint::open(context, &folder, 0)?,
         });
-        Ok(Self { format, path, is_folder, index, checkpoint, notes, layouts, values })
+        let Import { notes, values, .. } = import.unwrap_or_default();
+        Ok(Self { format, location, is_folder, index, checkpoint, notes, values })
+    }
+
+    pub fn path(&self) -> &std::path::Path {
+        self.location.path()
     }
 
     pub fn manifest(&self) -> &Manifest {
@@ -129,27 +136,17 @@ impl Source {
         }
         self.checkpoint.check_files(context, &rows)?;
         let mut reader = Reader::new(context, self.checkpoint.clone(), true);
-        self.introduce(&mut reader, &rows);
+        reader.announce(&rows);
         Ok(reader)
     }
 
-    /// Tells a reader what it needs to know of these rows.
-    pub fn introduce(&self, reader: &mut Reader, rows: &[usize]) {
-        reader.adopt(rows.iter().filter_map(|row| Some((*row, self.layouts.get(row)?.clone()))));
-    }
-
     /// Rows that are no plain tensors, checked, each as a record of a DCP checkpoint.
-    pub fn records(
-        &self,
-        context: &Context,
-        reader: &mut Reader,
-        rows: &[usize],
-    ) -> Result<Vec<Vec<u8>>> {
+    pub fn records(&self, reader: &mut Reader, rows: &[usize]) -> Result<Vec<Vec<u8>>> {
         if self.format == Format::Dcp {
             return reader.read_records(rows);
         }
         let values = rows.iter().filter_map(|row| Some((*row, self.values.get(row)?)));
-        values.map(|(row, value)| value.record(context, &self.checkpoint, row)).collect()
+        values.map(|(row, value)| value.record(&self.checkpoint, row)).collect()
     }
 
     /// About how long [`Self::records`] makes a row.

@@ -1,27 +1,26 @@
 //! Opens a safetensors file, or the files that an index names.
 
 use std::collections::BTreeSet;
-use std::path::Path;
 
 use super::Import;
-use super::locate::is_index;
+use super::identify::is_index;
 use crate::engine::Context;
 use crate::format::nesting::{self, Step};
 use crate::format::record::{Layout, PlainRecord};
 use crate::format::safetensors::{self, Header, MAX_HEADER_LEN, Metadata, PREFIX_LEN, Tensor};
 use crate::format::{FileInfo, Parsed};
-use crate::storage::{Access, DataFile};
+use crate::store::Location;
 use crate::{Error, Result};
 
 /// torch's `HuggingFaceStorageWriter` marks files whose tensors are only shards with this.
 const SHARDING_INFO: &str = "DCP_SHARDING_INFO";
 
-pub(super) fn open(context: &Context, directory: &Path, name: String) -> Result<Import> {
-    let path = directory.join(&name);
+pub(super) fn open(context: &Context, folder: &Location, name: String) -> Result<Import> {
+    let path = folder.path().join(&name);
     let blame = |cause| Error::format(&path, cause);
     let mut weight_map = None;
     if is_index(&name) {
-        let file = DataFile::buffered(&*context.storage, &path, Access::Read)?;
+        let file = folder.join(&name).open()?;
         let len = file.size()?;
         safetensors::check_len(len).map_err(blame)?;
         let json = file.read_vec(0, len)?;
@@ -34,8 +33,12 @@ pub(super) fn open(context: &Context, directory: &Path, name: String) -> Result<
         import.manifest.add_file(FileInfo { name: name.clone(), size: None }).map_err(blame)?;
     }
     let headers = context.map(import.manifest.files(), |file| {
-        read_header(context, &directory.join(&file.name)).map_err(|error| match error {
-            _ if error.is_not_found() => Error::incomplete(error.path(), "this file is missing"),
+        read_header(&folder.join(&file.name)).map_err(|error| match error {
+            _ if error.is_not_found() => Error::missing(
+                error,
+                "this file is missing",
+                "Finish copying the checkpoint, or use an earlier one",
+            ),
             _ => error,
         })
     })?;
@@ -57,7 +60,8 @@ pub(super) fn open(context: &Context, directory: &Path, name: String) -> Result<
     for (key, name) in weight_map.iter().flatten() {
         let file = manifest.find(key).map(|entry| manifest.record(entry.rows.start).file);
         if file.is_none_or(|file| manifest.files()[file as usize].name != *name) {
-            let error = Error::incomplete(&directory.join(name), "the index says that it is here");
+            let error =
+                Error::incomplete(&folder.path().join(name), "the index says that it is here");
             return Err(error.for_key(key));
         }
     }
@@ -72,9 +76,9 @@ pub(super) fn open(context: &Context, directory: &Path, name: String) -> Result<
     Ok(import)
 }
 
-/// With the offset of the first tensor's bytes.
-fn read_header(context: &Context, path: &Path) -> Result<(Header, u64)> {
-    let file = DataFile::buffered(&*context.storage, path, Access::Read)?;
+/// Returns the header, and the offset of the first tensor's bytes.
+fn read_header(location: &Location) -> Result<(Header, u64)> {
+    let (file, path) = (location.open()?, location.path());
     let (size, prefix) = (file.size()?, file.read_vec(0, PREFIX_LEN)?);
     let len = prefix.first_chunk().map_or(0, |&prefix| u64::from_le_bytes(prefix));
     if len > MAX_HEADER_LEN {

@@ -2,19 +2,18 @@
 
 use std::collections::HashMap;
 use std::ops::Range;
-use std::path::Path;
 
 use super::Import;
 use crate::engine::{Checkpoint, Context};
-use crate::format::record::PlainRecord;
-use crate::format::saved::{self, Flat, Leaf};
+use crate::format::record::{Layout, PlainRecord};
+use crate::format::saved::{self, Flat, Leaf, Omitted};
 use crate::format::zip::{self, Excerpt, Member};
 use crate::format::{
     Body, FileInfo, Parsed, Record, checksum, malformed, metadata, nesting, pickle, unsupported,
 };
 use crate::geometry::Region;
 use crate::ops::some_of;
-use crate::storage::{Access, DataFile};
+use crate::store::{Location, Object};
 use crate::{Error, Result};
 
 /// The directory of a few thousand tensors lies within this much of the end.
@@ -33,7 +32,7 @@ impl Stored {
         self.bytes.end - self.bytes.start
     }
 
-    fn read(&self, file: &DataFile) -> Result<Vec<u8>> {
+    fn read(&self, file: &dyn Object) -> Result<Vec<u8>> {
         let (Range { start, end }, crc) = (&self.bytes, self.crc);
         let bytes = file.read_vec(*start, self.len())?;
         if crc.is_some_and(|crc| crc != checksum::crc(&bytes)) {
@@ -56,42 +55,111 @@ impl SavedValue {
         self.pickle.len() as u64 + self.storages.iter().map(Stored::len).sum::<u64>()
     }
 
-    pub fn record(
-        &self,
-        context: &Context,
-        checkpoint: &Checkpoint,
-        row: usize,
-    ) -> Result<Vec<u8>> {
-        let read = |storage: &Stored| {
-            let path = checkpoint.file_path(0);
-            storage.read(&DataFile::buffered(&*context.storage, &path, Access::Read)?)
-        };
+    pub fn record(&self, checkpoint: &Checkpoint, row: usize) -> Result<Vec<u8>> {
+        let read = |storage: &Stored| storage.read(&*checkpoint.file(0).open()?);
         let storages = self.storages.iter().map(read).collect::<Result<Vec<_>>>();
         let storages = storages.map_err(|e| e.for_key(&checkpoint.manifest.entry_of(row).key))?;
         Ok(saved::pack(&self.pickle, &storages))
     }
 }
 
-pub(super) fn open(context: &Context, directory: &Path, name: String) -> Result<Import> {
-    let file = DataFile::buffered(&*context.storage, &directory.join(&name), Access::Read)?;
-    let blame = |cause| Error::format(file.path(), cause);
-    let size = file.size()?;
-    let entries = read_directory(context, &file, size)?;
-    if entries.contains_key(&b"constants.pkl"[..]) {
-        return Err(blame(unsupported!("it is a TorchScript archive. Save a state dict instead")));
+/// A zip archive that torch wrote, with its pickle read and checked.
+struct Archive {
+    file: Box<dyn Object>,
+    info: FileInfo,
+    members: HashMap<Vec<u8>, Stored>,
+    pickle: Vec<u8>,
+    pickled: Stored,
+}
+
+impl Archive {
+    fn open(context: &Context, location: &Location, name: String) -> Result<Self> {
+        let file = location.open()?;
+        let blame = |cause| Error::format(file.path(), cause);
+        let size = file.size()?;
+        let members = read_directory(context, &*file, size)?;
+        if members.contains_key(&b"constants.pkl"[..]) {
+            return Err(blame(unsupported!(
+                "it is a TorchScript archive. Save a state dict instead"
+            )));
+        }
+        let byte_order = members.get(&b"byteorder"[..]).map(|it| it.read(&*file)).transpose()?;
+        saved::check_byte_order(byte_order.as_deref()).map_err(blame)?;
+        let pickled = members.get(&b"data.pkl"[..]).cloned();
+        let pickled = pickled.ok_or_else(|| blame(unsupported!("it is a zip, but not torch's")))?;
+        metadata::check_len(pickled.len()).map_err(blame)?;
+        let (info, pickle) = (FileInfo { name, size: Some(size) }, pickled.read(&*file)?);
+        Ok(Self { file, info, members, pickle, pickled })
     }
-    let byte_order = entries.get(&b"byteorder"[..]).map(|entry| entry.read(&file)).transpose()?;
-    saved::check_byte_order(byte_order.as_deref()).map_err(blame)?;
-    let pickled = entries.get(&b"data.pkl"[..]);
-    let pickled = pickled.ok_or_else(|| blame(unsupported!("it is a zip, but not torch's")))?;
-    metadata::check_len(pickled.len()).map_err(blame)?;
-    let info = FileInfo { name, size: Some(size) };
-    import(info, &pickled.read(&file)?, pickled, &entries).map_err(blame)
+
+    fn storage(&self, name: &str, key: &str) -> Parsed<Stored> {
+        let found = self.members.get(format!("data/{name}").as_bytes()).cloned();
+        found.ok_or_else(|| malformed!("the bytes of {key:?} are missing"))
+    }
+
+    fn add_tensor(
+        &self,
+        import: &mut Import,
+        key: String,
+        layout: Layout,
+        name: &str,
+    ) -> Parsed<()> {
+        let storage = self.storage(name, &key)?;
+        if !layout.fits(storage.len()) {
+            return Err(malformed!("{key:?} reaches past its bytes"));
+        }
+        let plain = PlainRecord { layout, payload: 0..storage.len(), crc: storage.crc };
+        import.add_tensor(key, 0, storage.bytes.start, plain)
+    }
+}
+
+/// A `torch.save` file, opened for a process that has torch. torch unpickles the outline, and the
+/// core reads the plain tensors, each only if it is wanted.
+pub struct TorchFile {
+    /// An entry for each tensor that the outline omits, in the same order.
+    pub tensors: Checkpoint,
+    /// A `torch.save` archive of the [outline](saved::Outline), every byte of which was checked.
+    pub outline: Vec<u8>,
+    pub has_checksums: bool,
+}
+
+impl TorchFile {
+    pub fn open(context: &Context, location: &Location) -> Result<Self> {
+        let blame = |cause| Error::format(location.path(), cause);
+        let name = location.path().file_name().unwrap_or_default();
+        let archive = Archive::open(context, location, name.to_string_lossy().into())?;
+        let pickle = pickle::parse(&archive.pickle).map_err(blame)?;
+        let outline = saved::outline(&pickle).map_err(blame)?;
+        let mut import = Import::default();
+        import.manifest.add_file(archive.info.clone()).map_err(blame)?;
+        for Omitted { key, layout, storage } in outline.omitted {
+            archive.add_tensor(&mut import, key, layout, storage).map_err(blame)?;
+        }
+        let storages = context.map(&outline.storages, |name| {
+            archive.storage(name, "a value").map_err(blame)?.read(&*archive.file)
+        })?;
+        let mut members: Vec<_> =
+            archive.members.values().map(|it| (it.bytes.start, it.crc)).collect();
+        members.sort_unstable();
+        let crcs: Vec<_> =
+            members.iter().flat_map(|(_, crc)| crc.unwrap_or(0).to_le_bytes()).collect();
+        let mut tensors = import.checkpoint(location.parent());
+        tensors.fingerprint =
+            format!("file/{:08x}", checksum::crc_of_parts([&crcs, &archive.pickle[..]]));
+        tensors.sole_file = name.to_str().is_none().then(|| location.clone());
+        let has_checksums = archive.pickled.crc.is_some();
+        Ok(Self { tensors, outline: saved::pack(&outline.pickle, &storages), has_checksums })
+    }
+}
+
+pub(super) fn open(context: &Context, location: &Location, name: String) -> Result<Import> {
+    let archive = Archive::open(context, location, name)?;
+    import(&archive).map_err(|cause| Error::format(location.path(), cause))
 }
 
 fn read_directory(
     context: &Context,
-    file: &DataFile,
+    file: &dyn Object,
     len: u64,
 ) -> Result<HashMap<Vec<u8>, Stored>> {
     let blame = |cause| Error::format(file.path(), cause);
@@ -116,7 +184,7 @@ fn read_directory(
         entry.member(&header, len).map_err(blame)
     })?;
     if members.iter().any(|member| member.compressed) {
-        return Err(blame(unsupported!("it is compressed. Save it again with torch")));
+        return Err(blame(unsupported!("it has been compressed. Save it again with torch")));
     }
     zip::check_distinct(&mut members).map_err(blame)?;
     let has_checksums = members.iter().any(|member| member.crc != 0);
@@ -126,36 +194,25 @@ fn read_directory(
     Ok(members.into_iter().map(stored).collect())
 }
 
-fn import(
-    file: FileInfo,
-    pickle: &[u8],
-    pickled: &Stored,
-    entries: &HashMap<Vec<u8>, Stored>,
-) -> Parsed<Import> {
-    let pickle = pickle::parse(pickle)?;
+fn import(archive: &Archive) -> Parsed<Import> {
+    let (pickle, pickled) = (pickle::parse(&archive.pickle)?, &archive.pickled);
     let Flat { leaves, numbered, decorated } = saved::flatten(&pickle)?;
     let mut import = Import::default();
-    let file = import.manifest.add_file(file)?;
+    let file = import.manifest.add_file(archive.info.clone())?;
     let paths = leaves.iter().map(|(path, _)| &path[..]);
     import.manifest.attributes = nesting::new_attributes(paths, &Default::default());
     let mut holders = Vec::new();
     for (path, leaf) in leaves {
         let key = nesting::flat_key(&path);
-        let storage = |name: &str| {
-            let found = entries.get(format!("data/{name}").as_bytes()).cloned();
-            found.ok_or_else(|| malformed!("the bytes of {key:?} are missing"))
-        };
         match leaf {
-            Leaf::Tensor(layout, name) => {
-                let storage = storage(name)?;
-                if !layout.fits(storage.len()) {
-                    return Err(malformed!("{key:?} reaches past its bytes"));
-                }
-                let plain = PlainRecord { layout, payload: 0..storage.len(), crc: storage.crc };
-                import.add_tensor(key, file, storage.bytes.start, plain)?;
+            Leaf::Tensor { layout, storage, .. } => {
+                archive.add_tensor(&mut import, key, layout, storage)?;
             }
             Leaf::Value(pickle, names) => {
-                let storages: Vec<_> = names.into_iter().map(storage).collect::<Parsed<_>>()?;
+                let storages: Vec<_> = names
+                    .into_iter()
+                    .map(|name| archive.storage(name, &key))
+                    .collect::<Parsed<_>>()?;
                 holders.extend((!storages.is_empty()).then(|| key.clone()));
                 import.manifest.add_entry(key, None)?;
                 let row = import.manifest.add_row(Region::POINT)?;

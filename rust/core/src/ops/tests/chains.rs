@@ -31,16 +31,16 @@ proptest! {
         links in prop::collection::vec(prop::collection::vec((1..4u32, [0..12usize, 0..12, 0..12]), 1..3), 1..4),
         slab in prop_oneof![2..100u64, 1000..5000u64],
     ) {
-        let (storage, original) = (Simulated::new(Disk::default()), model(&shapes, 1));
-        put(&storage, "/0.safetensors", &original);
+        let (system, original) = (Simulated::new(Disk::default()), model(&shapes, 1));
+        put(&system, "/0.safetensors", &original);
         let mut last = "/0.safetensors".to_owned();
         for (number, link) in links.iter().enumerate() {
             let next = format!("/{number}");
-            run(&storage, &last, &next, &options(link, &shapes), slab).unwrap();
+            run(&system, &last, &next, &options(link, &shapes), slab).unwrap();
             last = next;
         }
-        run(&storage, &last, "/last.pt", &Options::default(), slab).unwrap();
-        run(&storage, "/last.pt", "/last.safetensors", &Options::default(), slab).unwrap();
-        prop_assert_eq!(get(&storage, "/last.safetensors"), Some(original));
+        run(&system, &last, "/last.pt", &Options::default(), slab).unwrap();
+        run(&system, "/last.pt", "/last.safetensors", &Options::default(), slab).unwrap();
+        prop_assert_eq!(get(&system, "/last.safetensors"), Some(original));
     }
 }

@@ -8,8 +8,8 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use rustix::io::Errno;
 
 use super::*;
-use crate::storage::Storage;
-use crate::storage::simulated::{Fault, Op};
+use crate::store::files::simulated::{Fault, Op};
+use crate::store::files::system::FileSystem;
 
 const OLD: u16 = 1;
 const NEW: u16 = 2;
@@ -66,67 +66,67 @@ fn source(generation: u16) -> String {
 
 impl Scenario {
     fn new(path: &'static str, max_shard_size: Option<u64>, before: Before) -> Self {
-        let storage = Simulated::new(Disk::default());
+        let system = Simulated::new(Disk::default());
         for generation in [OLD, NEW] {
             let weights = model(&[vec![3, 2], vec![7]], generation);
-            put(&storage, &format!("{}/model.safetensors", source(generation)), &weights);
-            put(&storage, &format!("{}/{SIDE_FILE}", source(generation)), &[generation as u8]);
+            put(&system, &format!("{}/model.safetensors", source(generation)), &weights);
+            put(&system, &format!("{}/{SIDE_FILE}", source(generation)), &[generation as u8]);
         }
         let mesh = path.ends_with("dcp").then(|| vec![2]);
         let options = Options { mesh, max_shard_size, overwrite: true, ..Options::default() };
         match before {
             Before::Nothing => {}
-            Before::EmptyFolder => storage.create_directory(path.as_ref()).unwrap(),
+            Before::EmptyFolder => system.create_directory(path.as_ref()).unwrap(),
             Before::Old(max_shard_size) => {
                 let options = Options { max_shard_size, ..options.clone() };
-                run(&storage, &source(OLD), path, &options, SLAB).unwrap();
+                run(&system, &source(OLD), path, &options, SLAB).unwrap();
             }
         }
         // Everything is durable from here on.
         for folder in ["/", "/out", path] {
-            let _ = storage.sync_directory(folder.as_ref());
+            let _ = system.sync_directory(folder.as_ref());
         }
-        Self { path, options, before, start: storage.disk(), verdicts: RefCell::default() }
+        Self { path, options, before, start: system.disk(), verdicts: RefCell::default() }
     }
 
-    fn run(&self, storage: &Simulated) -> Result<()> {
-        run(storage, &source(NEW), self.path, &self.options, SLAB)
+    fn run(&self, system: &Simulated) -> Result<()> {
+        run(system, &source(NEW), self.path, &self.options, SLAB)
     }
 
     fn ops(&self) -> Vec<Op> {
-        let storage = Simulated::new(self.start.clone());
-        self.run(&storage).unwrap();
-        storage.ops()
+        let system = Simulated::new(self.start.clone());
+        self.run(&system).unwrap();
+        system.ops()
     }
 
-    fn files(&self, storage: &Simulated) -> Files {
-        storage.resolve(self.path.as_ref()).ok()?;
-        let inside = storage.list(self.path.as_ref()).unwrap_or_default();
+    fn files(&self, system: &Simulated) -> Files {
+        system.resolve(self.path.as_ref()).ok()?;
+        let inside = system.list(self.path.as_ref()).unwrap_or_default();
         let paths = inside.iter().map(|name| format!("{}/{name}", self.path));
         let paths = paths.chain([self.path.to_owned()]);
-        Some(paths.filter_map(|path| get(storage, &path).map(|bytes| (path, bytes))).collect())
+        Some(paths.filter_map(|path| get(system, &path).map(|bytes| (path, bytes))).collect())
     }
 
-    fn found(&self, storage: &Simulated) -> Found {
-        let Some(files) = self.files(storage) else { return Found::Nothing };
+    fn found(&self, system: &Simulated) -> Found {
+        let Some(files) = self.files(system) else { return Found::Nothing };
         let entries = [".metadata", ".pt", "/a.safetensors", "/model.safetensors", ".index.json"];
         if !files.iter().any(|(path, _)| entries.iter().any(|entry| path.ends_with(entry))) {
             return Found::NoCheckpoint;
         }
         let is = |&generation: &u16| {
             let (source, progress) = (source(generation), &|_, _| {});
-            let compared = diff(&context(storage), source.as_ref(), self.path.as_ref(), progress);
+            let compared = diff(&context(), &system.at(source), &system.at(self.path), progress);
             compared.is_ok_and(|compared| compared.identical)
         };
         let is_folder = !self.path.contains('.');
-        let side_file = get(storage, &format!("{}/{SIDE_FILE}", self.path));
+        let side_file = get(system, &format!("{}/{SIDE_FILE}", self.path));
         let has_side_file = side_file.is_some_and(|bytes| bytes.len() == 1);
         let generation = [OLD, NEW].into_iter().find(is).filter(|_| has_side_file || !is_folder);
         generation.map_or(Found::Broken, Found::Whole)
     }
 
     /// Runs the conversion, and returns each broken promise.
-    fn violations(&self, storage: &Simulated) -> Vec<String> {
+    fn violations(&self, system: &Simulated) -> Vec<String> {
         let before = match self.before {
             Before::Nothing => Found::Nothing,
             Before::EmptyFolder => Found::NoCheckpoint,
@@ -137,7 +137,7 @@ impl Scenario {
         if self.before == Before::Old(Some(20)) && self.options.max_shard_size == Some(20) {
             allowed.push(Found::NoCheckpoint);
         }
-        let returned = self.run(storage).is_ok();
+        let returned = self.run(system).is_ok();
         let (mut broken, mut verdicts) = (Vec::new(), self.verdicts.borrow_mut());
         let mut check = |moment: &str, disk: &Disk, allowed: &[Found]| {
             for left in Disk::remains_of(std::slice::from_ref(disk)).into_iter().map(Simulated::new)
@@ -149,11 +149,11 @@ impl Scenario {
                 }
             }
         };
-        for (step, disk) in storage.history().iter().enumerate() {
+        for (step, disk) in system.history().iter().enumerate() {
             check(&format!("after step {step}"), disk, &allowed);
         }
         if returned {
-            check("after it returned", &storage.disk(), &[Found::Whole(NEW)]);
+            check("after it returned", &system.disk(), &[Found::Whole(NEW)]);
         }
         broken
     }
@@ -166,9 +166,9 @@ impl Scenario {
 #[test]
 fn a_kill_or_a_power_cut_after_any_step_leaves_old_or_new() {
     for scenario in scenarios() {
-        let storage = scenario.recorder();
-        assert_eq!(scenario.violations(&storage), [""; 0]);
-        assert_eq!(scenario.found(&storage), Found::Whole(NEW));
+        let system = scenario.recorder();
+        assert_eq!(scenario.violations(&system), [""; 0]);
+        assert_eq!(scenario.found(&system), Found::Whole(NEW));
     }
 }
 
@@ -179,9 +179,9 @@ fn so_does_a_failure_of_any_step_followed_by_either() {
             let has_effect = !matches!(op, Op::Read(_) | Op::Size | Op::Stat | Op::List);
             let after = has_effect.then_some(Fault::FailAfter(Errno::IO));
             for fault in after.into_iter().chain([Fault::Fail(Errno::NOSPC)]) {
-                let storage =
+                let system =
                     scenario.recorder().with_faults(move |n, _, _| (n == failing).then_some(fault));
-                assert_eq!(scenario.violations(&storage), [""; 0], "{fault:?} at {failing}");
+                assert_eq!(scenario.violations(&system), [""; 0], "{fault:?} at {failing}");
             }
         }
     }
@@ -193,11 +193,11 @@ fn leaving_out_the_sync_of_any_file_breaks_the_promise() {
     for scenario in scenarios() {
         for skipped in 0..scenario.ops().into_iter().filter(|&op| op == Op::SyncFile).count() {
             let seen = AtomicUsize::new(0);
-            let storage = scenario.recorder().with_faults(move |_, op, _| {
+            let system = scenario.recorder().with_faults(move |_, op, _| {
                 (op == Op::SyncFile && seen.fetch_add(1, Relaxed) == skipped)
                     .then_some(Fault::Ignore)
             });
-            assert_ne!(scenario.violations(&storage), [""; 0], "{} {skipped}", scenario.path);
+            assert_ne!(scenario.violations(&system), [""; 0], "{} {skipped}", scenario.path);
         }
     }
 }
@@ -207,12 +207,14 @@ fn a_full_disk_leaves_nothing_behind() {
     for scenario in scenarios() {
         let ops = scenario.ops();
         let list = |disk: &Disk| ["/out", scenario.path].map(|folder| disk.list(folder.as_ref()));
-        for failing in (0..ops.len()).filter(|&n| matches!(ops[n], Op::Write(_) | Op::SyncFile)) {
-            let storage = Simulated::new(scenario.start.clone())
+        for failing in
+            (0..ops.len()).filter(|&n| matches!(ops[n], Op::Write(_) | Op::SyncFile | Op::Close))
+        {
+            let system = Simulated::new(scenario.start.clone())
                 .with_faults(move |n, _, _| (n == failing).then_some(Fault::Fail(Errno::NOSPC)));
-            let error = scenario.run(&storage).unwrap_err();
+            let error = scenario.run(&system).unwrap_err();
             assert_eq!(error.os_code(), Some(Errno::NOSPC.raw_os_error()));
-            assert_eq!(list(&storage.disk()), list(&scenario.start), "at {failing}");
+            assert_eq!(list(&system.disk()), list(&scenario.start), "at {failing}");
         }
     }
 }

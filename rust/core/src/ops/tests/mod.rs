@@ -1,25 +1,22 @@
-//! The tools on simulated storage. A test model is a few arrays of `uint16`, all of whose elements
+//! The tools on a simulated file system. A test model is a few arrays of `uint16`, all of whose elements
 //! follow from its `generation`.
 
 mod chains;
 mod crashes;
+mod objects;
 mod parsers;
-
-use std::io::IoSlice;
-use std::path::Path;
-use std::sync::Arc;
 
 use super::convert::{Budget, convert_within};
 use super::*;
 use crate::Result;
-use crate::engine::{Context, sync_ancestors};
+use crate::engine::Context;
 use crate::format::DType;
 use crate::format::safetensors::{Tensor, encode_header};
-use crate::storage::simulated::{Disk, Simulated};
-use crate::storage::{Access, DataFile};
+use crate::store::files::simulated::{Disk, Simulated};
+use crate::store::{Location, PutMode};
 
-fn context(storage: &Simulated) -> Context {
-    Context { storage: Arc::new(storage.clone()), ..Context::local(1).with_threads(Some(1)) }
+fn context() -> Context {
+    Context::local(1).with_threads(Some(1))
 }
 
 /// As a safetensors file.
@@ -37,22 +34,23 @@ fn model(shapes: &[Vec<u64>], generation: u16) -> Vec<u8> {
     bytes
 }
 
-fn put(storage: &Simulated, path: &str, bytes: &[u8]) {
-    let (context, path) = (context(storage), Path::new(path));
-    context.storage.create_directory(path.parent().unwrap()).unwrap();
-    let file = DataFile::buffered(storage, path, Access::Create).unwrap();
-    file.write_all(&mut [IoSlice::new(bytes)], 0).unwrap();
-    file.sync().unwrap();
-    sync_ancestors(&context, path).unwrap();
+fn put(system: &Simulated, path: &str, bytes: &[u8]) {
+    system.at(path).put(bytes, PutMode::Replace).unwrap();
 }
 
-fn get(storage: &Simulated, path: &str) -> Option<Vec<u8>> {
-    let file = DataFile::buffered(storage, Path::new(path), Access::Read).ok()?;
+fn contents(location: &Location) -> Option<Vec<u8>> {
+    let file = location.open().ok()?;
     file.read_vec(0, file.size().unwrap()).ok()
 }
 
-fn run(storage: &Simulated, from: &str, to: &str, options: &Options, slab: u64) -> Result<()> {
-    let budget = Budget { threads: 1, slab };
-    convert_within(&context(storage), budget, from.as_ref(), to.as_ref(), options, &|_, _| {})
-        .map(drop)
+fn get(system: &Simulated, path: &str) -> Option<Vec<u8>> {
+    contents(&system.at(path))
+}
+
+fn run_between(from: &Location, to: &Location, options: &Options, slab: u64) -> Result<()> {
+    convert_within(&context(), Budget { threads: 1, slab }, from, to, options, &|_, _| {}).map(drop)
+}
+
+fn run(system: &Simulated, from: &str, to: &str, options: &Options, slab: u64) -> Result<()> {
+    run_between(&system.at(from), &system.at(to), options, slab)
 }

@@ -65,10 +65,10 @@ proptest! {
         // A stride of 0 lets a few bytes stand for any number.
         let storage = Simulated::new(Disk::default());
         put(&storage, "/in.pt", &file);
-        let found = inspect(&context(&storage), "/in.pt".as_ref());
+        let found = inspect(&context(), &storage.at("/in.pt"));
         if found.is_ok_and(|found| found.contents.tensors.values().all(|t| t.bytes < Some(1 << 20))) {
             run(&storage, "/in.pt", "/out.pt", &Options::default(), 1 << 16).unwrap();
-            let compared = diff(&context(&storage), "/in.pt".as_ref(), "/out.pt".as_ref(), &|_, _| {});
+            let compared = diff(&context(), &storage.at("/in.pt"), &storage.at("/out.pt"), &|_, _| {});
             prop_assert!(compared.unwrap().identical);
         }
     }
@@ -103,10 +103,7 @@ fn a_zip_directory_that_is_longer_than_the_first_read() {
     let pt = converted("/in.safetensors", &many, "/out.pt").unwrap();
     let storage = Simulated::new(Disk::default());
     put(&storage, "/in.pt", &pt);
-    assert_eq!(
-        inspect(&context(&storage), "/in.pt".as_ref()).unwrap().contents.tensors.len(),
-        5000
-    );
+    assert_eq!(inspect(&context(), &storage.at("/in.pt")).unwrap().contents.tensors.len(), 5000);
 }
 
 #[test]

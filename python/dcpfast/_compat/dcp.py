@@ -1,0 +1,94 @@
+"""The private parts of `torch.distributed.checkpoint`."""
+
+import sys
+import weakref
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch.distributed.checkpoint import filesystem
+from torch.distributed.checkpoint.filesystem import FileSystem
+from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
+from torch.distributed.checkpoint.planner_helpers import _create_write_items
+from torch.distributed.checkpoint.utils import find_tensor_shard
+
+
+def storage_info(file: str, offset: int, length: int, compressed: bool) -> Any:
+    info = filesystem._StorageInfo(file, offset, length)
+    if compressed:
+        info.transform_descriptors = ["stream.zstd/1"]
+    return info
+
+
+def rank_prefix(rank: int, token: str | None) -> Any:
+    """Makes a save plan's `storage_data` of the stock writer's class, since plans are cached."""
+    prefix = filesystem._StoragePrefix(f"__{rank}_")
+    vars(prefix)["dcpfast_token"] = token
+    return prefix
+
+
+def take_prefix(storage_data: object) -> tuple[int | None, str | None]:
+    """Returns the rank and the token. The token goes, since a cached plan must not use it again."""
+    if not isinstance(storage_data, filesystem._StoragePrefix):
+        return None, None
+    digits = storage_data.prefix.strip("_")
+    return int(digits) if digits.isdecimal() else None, vars(storage_data).pop(
+        "dcpfast_token", None
+    )
+
+
+def stock_attributes(side: str) -> dict[str, Any]:
+    """Makes the attributes that stock's "Writer" or "Reader" has, and ours has no other use for."""
+    attributes: dict[str, Any] = {
+        "fs": FileSystem(),
+        "rank": None,
+        "use_collectives": True,
+    }
+    if transforms := getattr(filesystem, f"_Storage{side}Transforms", None):
+        attributes["transforms"] = transforms(None)
+    if side == "Writer":
+        formats = getattr(filesystem, "SerializationFormat", None)
+        attributes["serialization_format"] = formats.TORCH_SAVE if formats else "torch_save"
+        attributes |= {"type_check": False, "state_dict_cache": None}
+    return attributes
+
+
+def checkpointed_parts(
+    key: str, tensor: torch.Tensor
+) -> tuple[torch.Size, list[tuple[ChunkStorageMetadata, torch.Tensor]]]:
+    """Returns the whole shape and the local parts that DCP would save of a tensor."""
+    items = [
+        (it.index, it.tensor_data) for it in _create_write_items(key, tensor) if it.tensor_data
+    ]
+    parts = [(data.chunk, find_tensor_shard(tensor, index)) for index, data in items]
+    return items[0][1].size if items else tensor.size(), parts
+
+
+class Caller(NamedTuple):
+    """The ranks that take part in a `dcp.save` or a `dcp.load`."""
+
+    rank: int
+    world_size: int
+    group: dist.ProcessGroup | None
+    planner: object = None
+    call: object = None
+    """Equal for two callers that were found within one call of DCP."""
+
+
+def dcp_caller() -> Caller | None:
+    """Finds the `dcp.save` or `dcp.load` that is setting up the calling writer or reader, if any.
+
+    DCP tells them neither its process group nor its world size nor its planner, so this reads its
+    stack frame.
+    """
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        module = frame.f_globals.get("__name__", "")
+        if frame.f_code.co_name == "local_step" and module.startswith("torch.distributed.check"):
+            world = frame.f_locals.get("distW")
+            if world is not None:
+                planner, call = frame.f_locals.get("planner"), weakref.ref(world)
+                return Caller(world.rank, world.get_world_size(), world.group, planner, call)
+        frame = frame.f_back
+    return None

@@ -1,0 +1,46 @@
+"""The ranks that take part in a save or a load, which DCP does not tell a writer or a reader."""
+
+import uuid
+import warnings
+
+import torch.distributed as dist
+
+from dcpfast._compat.dcp import Caller
+from dcpfast.errors import CheckpointError
+
+
+def ranks_of(
+    group: dist.ProcessGroup | None, found: Caller | None, warn_as: str | None = None
+) -> Caller:
+    """Takes the group that the user gave, or else DCP's, or else the default group.
+
+    The last is a guess, of which the class named `warn_as` warns.
+    """
+    if group is None and found is not None:
+        return found
+    if not dist.is_initialized():
+        return Caller(0, 1, None)
+    ranks = Caller(dist.get_rank(group), dist.get_world_size(group), group)
+    if ranks.rank < 0:
+        raise CheckpointError("this rank is not in process_group")
+    if group is None and ranks.world_size > 1 and warn_as is not None:
+        warnings.warn(
+            f"{warn_as} was not called by dcp.save or dcp.load in a way that it knows, so it "
+            f"assumes that all {ranks.world_size} ranks take part. Pass process_group= to it",
+            RuntimeWarning,
+            stacklevel=3,
+        )
+    return ranks
+
+
+def agreed_save_id(ranks: Caller) -> str:
+    """Names a save with `use_collectives=False`, so that parts of two are never taken for one.
+
+    It takes one small broadcast, on the group on which DCP ends such a save with a barrier. The
+    job's store would not do: it outlives a restart, after which old parts would pass for new.
+    """
+    names = [str(uuid.uuid4())]
+    if ranks.world_size > 1:
+        first = dist.get_global_rank(ranks.group, 0) if ranks.group else 0
+        dist.broadcast_object_list(names, first, ranks.group)
+    return names[0]

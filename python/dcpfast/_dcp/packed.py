@@ -1,0 +1,91 @@
+"""The parts of a `SavePlan`, which stay packed unless something looks into them."""
+
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from types import MappingProxyType
+from typing import Any
+
+import torch
+from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex
+from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
+
+from dcpfast import _native
+from dcpfast._dcp.metadata import native_properties, torch_properties
+from dcpfast._io.garbage import collector_paused
+from dcpfast._io.native import Entry
+from dcpfast._io.plans import PlanMessage, Receipt, assigned_rows
+from dcpfast._lazy import LazyDict, LazyList
+from dcpfast._tensors.shards import Box
+
+
+def entry_of(item: WriteItem) -> Entry:
+    if (data := item.tensor_data) is None:
+        return Entry(item.index.fqn)
+    return Entry(item.index.fqn, native_properties(data.properties), data.size, [data.chunk])
+
+
+class PackedItems(LazyList):
+    """`SavePlan.items`: all of a rank's items, or in the coordinator's reply, those to write."""
+
+    message: PlanMessage
+    assigned: bytes | None = None
+    """A bit for each item."""
+    receipt: Receipt | None = None
+    originals: Mapping[int, WriteItem] = MappingProxyType({})
+    """By position, the items that torch or a tensor's hook made. An entry may not tell all."""
+
+    @classmethod
+    def of(cls, message: PlanMessage, **attributes: Any) -> "PackedItems":
+        items = cls()
+        vars(items).update(attributes, message=message)
+        return items
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: it for name, it in vars(self).items() if name not in ("entries", "originals")}
+
+    @functools.cached_property
+    def entries(self) -> list[Entry]:
+        """One for each item, with one box."""
+        table = _native.Table(self.message.plan.table)
+        return [
+            Entry(it.key, it.properties, it.shape, [Box(*map(torch.Size, *table.chunks(n)))])
+            for n, it in enumerate(table.entries())
+        ]
+
+    def _positions(self) -> Sequence[int]:
+        count = len(self.entries)
+        return range(count) if self.assigned is None else assigned_rows(self.assigned, count)
+
+    def keys_and_boxes(self) -> Iterator[tuple[int, str, Any]]:
+        """Yields the position, the key and the box of each item, without making the item."""
+        for position in self._positions():
+            entry = self.entries[position]
+            yield position, entry.key, entry.properties and entry.boxes[0]
+
+    def item_at(self, position: int) -> WriteItem:
+        if position in self.originals:
+            return self.originals[position]
+        entry, kind = self.entries[position], WriteItemType(self.message.plan.item_types[position])
+        if entry.properties is None:
+            return WriteItem(MetadataIndex(entry.key), kind)
+        box: Any = entry.boxes[0]
+        chunk = ChunkStorageMetadata(box.offsets, box.sizes)
+        data = TensorWriteData(chunk, torch_properties(entry.properties), torch.Size(entry.shape))
+        return WriteItem(MetadataIndex(entry.key, box.offsets), kind, tensor_data=data)
+
+    @collector_paused()
+    def unpack(self) -> list[Any]:
+        return [*map(self.item_at, self._positions())]
+
+
+class PackedPaths(LazyDict):
+    """`SavePlan.planner_data`: where each flat key is in the nested state."""
+
+    def __init__(self, message: PlanMessage) -> None:
+        self.message = message
+
+    def unpack(self) -> dict[Any, Any]:
+        return self.message.plan.unpack_paths()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return (PackedPaths, (self.message,)) if self.is_untouched else (dict, (self.data,))

@@ -1,0 +1,127 @@
+"""Turns the items of a load plan into reads, and does them through the planner's hooks."""
+
+import dataclasses
+import io
+from typing import Any
+
+from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
+from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPlanner, ReadItem
+
+from dcpfast import _native
+from dcpfast._dcp.lending import hand_back_value, inherits, lent_tensors
+from dcpfast._io.garbage import collector_paused
+from dcpfast._io.load import Load
+from dcpfast._io.reading import Hooks, Read
+from dcpfast._lazy import StorageTable
+from dcpfast._tensors.shards import sole_shard
+from dcpfast.errors import CheckpointError
+
+_FINGERPRINT = "dcpfast save "
+
+
+def with_fingerprint(plan: LoadPlan, fingerprint: str) -> LoadPlan:
+    """Notes which save a plan is for.
+
+    Planners keep `storage_data` when they copy a plan, so it goes there. If a subclass has put
+    something of its own there, that stays, and an attribute has to do.
+    """
+    if plan.storage_data is None or _is_fingerprint(plan.storage_data):
+        return dataclasses.replace(plan, storage_data=_FINGERPRINT + fingerprint)
+    plan = dataclasses.replace(plan)
+    vars(plan)["dcpfast_save"] = _FINGERPRINT + fingerprint
+    return plan
+
+
+def fingerprint_of(plan: LoadPlan) -> str | None:
+    noted = vars(plan).get("dcpfast_save", plan.storage_data)
+    return noted.removeprefix(_FINGERPRINT) if _is_fingerprint(noted) else None
+
+
+def _is_fingerprint(storage_data: object) -> bool:
+    return isinstance(storage_data, str) and storage_data.startswith(_FINGERPRINT)
+
+
+class PlanReader:
+    """Finds the stored rows that a plan's items refer to, and reads them."""
+
+    def __init__(self, load: Load, storage_data: Any = None) -> None:
+        self.load, self._storage_data = load, storage_data
+        self._checked: tuple[list[ReadItem], list[_native.Row]] = [], []
+
+    def rows_of(self, items: list[ReadItem]) -> list[_native.Row]:
+        """Raises unless all of them are there."""
+        items = list(items)
+        if items != self._checked[0]:
+            self.load.check_keys(item.storage_index.fqn for item in items)
+            rows = self._find(items)
+            self.load.checkpoint.check_files([row.number for row in rows])
+            self._checked = items, rows
+        return self._checked[1]
+
+    def read(self, items: list[ReadItem], planner: LoadPlanner) -> None:
+        def take_value(read: Read, record: bytes) -> None:
+            try:
+                planner.load_bytes(read.source, io.BytesIO(record))
+            except Exception as error:
+                # No checksum covers a stock record's zip headers, or a record that is no zip.
+                is_zip = record.startswith(b"PK") and "PytorchStreamReader" not in str(error)
+                if is_zip or self.load.checkpoint.is_ours:
+                    raise
+                problem = f"its record cannot be decoded ({error!r})"
+                raise self.load.checkpoint.damage(read.row.number, problem) from None
+            hand_back_value(planner, read.key)
+
+        # A shard that lies wholly in a hole has no item in the plan.
+        self.load.check_keys(getattr(planner, "state_dict", None) or ())
+        tensors, values = _reads_of(items, self.rows_of(items), planner)
+        commits = not inherits(planner, DefaultLoadPlanner, "commit_tensor")
+        hooks = Hooks(
+            lambda read: planner.resolve_tensor(read.source),
+            (lambda read, target: planner.commit_tensor(read.source, target)) if commits else None,
+        )
+        self.load.read(tensors, values, take_value, hooks)
+
+    @collector_paused()
+    def _find(self, items: list[ReadItem]) -> list[_native.Row]:
+        checkpoint, table = self.load.checkpoint, self._storage_data
+        indexes = (item.storage_index for item in items)
+        if table is None or (
+            isinstance(table, StorageTable) and table.checkpoint and table.is_untouched
+        ):
+            return [checkpoint.find(index.fqn, index.offset, index.index) for index in indexes]
+        # Someone may have edited the table, to rename keys for example, so go by what it says.
+        records = enumerate(checkpoint.table.records())
+        numbers = {(it.file, it.offset, it.length): number for number, it in records if it}
+        rows = []
+        for index in indexes:
+            info = table.get(index)
+            number = info and numbers.get((info.relative_path, info.offset, info.length))
+            if number is None or (row := checkpoint.row(number)) is None:
+                raise CheckpointError(
+                    f"{self.load.path}: key {index.fqn!r}: the metadata given to the reader does "
+                    "not describe this checkpoint. Read it again",
+                    str(self.load.path),
+                    index.fqn,
+                )
+            rows.append(row)
+        self.load.check_keys(checkpoint.key_of(row.number) for row in rows)
+        return rows
+
+
+@collector_paused()
+def _reads_of(
+    items: list[ReadItem], rows: list[_native.Row], planner: LoadPlanner
+) -> tuple[list[Read], list[Read]]:
+    """Returns the reads of tensors, and those of values."""
+    lent, tensors, values = lent_tensors(planner), [], []
+    for item, row in zip(items, rows, strict=True):
+        key, target = item.dest_index.fqn, None
+        if item.type is LoadItemType.BYTE_IO:
+            values.append(Read(key, row, source=item))
+            continue
+        if key in lent:
+            target = sole_shard(lent[key])
+            if target is None or target.shape != item.lengths:
+                target = planner.resolve_tensor(item)
+        tensors.append(Read(key, row, item.storage_offsets, item.lengths, target, item))
+    return tensors, values

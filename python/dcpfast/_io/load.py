@@ -1,0 +1,102 @@
+"""One rank's load from one checkpoint: the checks before it, the reads, and how far they held."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from dcpfast import _inert, _native
+from dcpfast._io.options import ReaderOptions, native_context
+from dcpfast._io.reading import Hooks, RankReader, Read
+from dcpfast._tensors import arrays
+from dcpfast._tensors.shards import Shard
+from dcpfast.errors import CheckpointError, CorruptCheckpoint
+from dcpfast.stats import ReadStats, logger, timed
+
+
+def open_checkpoint(
+    location: _native.Location, options: ReaderOptions, rank: int
+) -> _native.Checkpoint:
+    """Where each rank of a rank-local save stored its own copy of a key, `rank`'s is used."""
+    context = native_context(options.thread_count)
+    return _native.Checkpoint(options.applied_to(location), context, rank)
+
+
+def different_saves(path: Path, who: str, what: str = "saves") -> CheckpointError:
+    return CheckpointError(
+        f"{path}: {who} opened different {what}. Give every rank the same path; if another job "
+        "has just saved to it, load again",
+        str(path),
+    )
+
+
+class Load:
+    def __init__(
+        self, path: Path, checkpoint: _native.Checkpoint, options: ReaderOptions, stats: ReadStats
+    ) -> None:
+        self.path, self.checkpoint, self.stats, self._options = path, checkpoint, stats, options
+        self._broken_keys: set[str] | None = None
+
+    @contextlib.contextmanager
+    def attributes(self) -> Iterator[tuple[Any, Any]]:
+        """Yields the other attributes of torch's `Metadata`, and those of its entries by key.
+
+        They can be anything, so an error in the block is taken for damage too.
+        """
+        pickled = self.checkpoint.attributes()
+        try:
+            yield _inert.loads(pickled, self._options.trusted_classes)
+        except Exception as error:
+            raise CorruptCheckpoint(
+                f"{self.path}: its metadata holds objects that cannot be rebuilt ({error!r}). "
+                "Restore .metadata from a copy, or use an earlier checkpoint",
+                str(self.path),
+            ) from None
+
+    def reads_into(self, key: str, entry: int, shards: list[Shard]) -> list[Read]:
+        """Lists the reads that fill the shards from the checkpoint's entry of that number."""
+        reads = []
+        for overlap in self.checkpoint.table.overlaps(entry, [shard.box for shard in shards]):
+            box, target = shards[overlap.wanted]
+            if (sizes := overlap.sizes) != box.sizes:
+                target = arrays.narrow(arrays.unwrapped(target), overlap.in_wanted, sizes)
+            reads.append(Read(key, overlap.row, overlap.in_stored, sizes, target))
+        return reads
+
+    def check_keys(self, keys: Iterable[str | None]) -> None:
+        """Raises if the chunks of one of the keys do not make up its tensor."""
+        # Our own were checked at their commit too, but only this check does not trust the writer.
+        if self._broken_keys is None:
+            self._broken_keys = set(self.checkpoint.broken_keys())
+        if self._broken_keys:
+            for key in sorted(self._broken_keys.intersection(keys)):
+                self.checkpoint.check_key(key)
+
+    def read(
+        self,
+        tensors: list[Read],
+        values: Sequence[Read] = (),
+        take_value: Callable[[Read, bytes], None] = lambda read, record: None,
+        hooks: Hooks | None = None,
+    ) -> None:
+        """Does the reads. Nothing that they gave may be trusted unless this returns."""
+        stats, verify = self.stats, bool(self._options.verify)
+        with timed(stats, "read"):
+            core = _native.Reader(self.checkpoint, [read.row.number for read in tensors], verify)
+            reader = RankReader(self.checkpoint, core, hooks)
+            for read, record in reader.read_values(values):
+                take_value(read, record)
+            reader.read_tensors(tensors)
+            summary = core.finish()
+        stats.io_mode = summary.io_mode
+        stats.bytes += reader.bytes
+        stats.bytes_read += summary.bytes_read
+        stats.unverifiable += summary.unverifiable
+        if verify:
+            stats.verified = "checkpoint" if self.checkpoint.is_ours else "records"
+        if stats.unverifiable:
+            stats.verified = "partly"
+        reader.casts.warn(self.path)
+
+    def log(self) -> None:
+        logger.info("loaded from %s: %s", self.path, self.stats)

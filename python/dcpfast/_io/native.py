@@ -1,0 +1,80 @@
+"""What Python hands to the Rust core, which reads these fields by name."""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+
+from dcpfast import _inert, _native
+from dcpfast._tensors.arrays import Dims, short_name
+from dcpfast._tensors.shards import AnyBox
+
+
+class TableRows(NamedTuple):
+    """The boxes of one entry of a table, left in the core."""
+
+    table: _native.Table
+    entry: int
+
+
+class Entry(NamedTuple):
+    """A key that is to be saved. A value has no properties, no shape and no boxes."""
+
+    key: str
+    properties: _native.Properties | None = None
+    shape: Dims = ()
+    boxes: list[Any] | TableRows = []  # noqa: RUF012
+
+
+class Piece(NamedTuple):
+    """Bytes to write."""
+
+    key: str | None
+    """None if the piece continues the record of the piece before it."""
+    dtype: str | None
+    """None for a value, as is `box`."""
+    box: AnyBox | None
+    owner: torch.UntypedStorage | bytes
+    """Holds the bytes. The core keeps it alive for as long as it needs them."""
+    address: int | None
+    """Of a chunk's row-major elements. None if `owner` is the `bytes` of a whole record."""
+    length: int
+
+
+class Request(NamedTuple):
+    """A box of a stored row, and the host memory to read it into."""
+
+    row: int
+    offsets: Dims
+    """Where the box starts in the row's chunk."""
+    address: int
+    """The caller keeps the storage alive, through a tensor that nobody else can point elsewhere."""
+    sizes: Dims
+    strides: Dims
+    """In elements."""
+    itemsize: int
+
+
+@functools.cache
+def properties(
+    dtype: object, layout: object, requires_grad: bool, pin_memory: bool, memory_format: int = 0
+) -> _native.Properties:
+    return _native.Properties(
+        dtype=short_name(dtype),
+        layout=short_name(layout),
+        requires_grad=requires_grad,
+        memory_format=memory_format,
+        pin_memory=pin_memory,
+    )
+
+
+def properties_of_shard(shard: torch.Tensor, requires_grad: bool) -> _native.Properties:
+    """Like DCP, this calls every tensor contiguous, whatever its strides."""
+    return properties(shard.dtype, shard.layout, requires_grad, shard.is_pinned())
+
+
+@functools.cache
+def torch_constant(name: str, kind: type) -> Any:
+    """Looks up a dtype or a layout. One that this torch lacks gets an inert stand-in."""
+    found = vars(torch).get(name)
+    return found if isinstance(found, kind) else _inert.inert_class("torch", name)

@@ -1,0 +1,103 @@
+"""Locations, and the options of a save or a load. It imports no torch, since the tools use it."""
+
+import dataclasses
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar
+
+from dcpfast import _native
+from dcpfast._names import listed
+from dcpfast.errors import NotSupported
+
+PathLike = str | os.PathLike[str]
+_Options = TypeVar("_Options", "WriterOptions", "ReaderOptions")
+
+
+def locate(path: PathLike) -> _native.Location:
+    """Parses what a user gave as a path. A URL is refused."""
+    return _native.Location(os.fsdecode(path))
+
+
+def is_local(path: PathLike) -> bool:
+    try:
+        locate(path)
+    except NotSupported:
+        return False
+    return True
+
+
+def check_thread_count(thread_count: int | None) -> None:
+    if thread_count is not None and (not isinstance(thread_count, int) or thread_count < 1):
+        raise NotSupported(f"thread_count must be a positive integer or None, not {thread_count!r}")
+
+
+def native_context(thread_count: int | None) -> _native.Context:
+    check_thread_count(thread_count)
+    # The ranks on a node share its cores. torchrun says how many they are.
+    ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
+    return _native.Context(threads=thread_count, node_ranks=int(ranks) if ranks.isdecimal() else 1)
+
+
+@dataclasses.dataclass(frozen=True)
+class WriterOptions:
+    """The arguments of `FastWriter` that say how a save is written."""
+
+    single_file_per_rank: bool = True
+    sync_files: bool = True
+    thread_count: int | None = None
+    per_thread_copy_ahead: int = 10_000_000
+    cache_staged_state_dict: bool = True
+    overwrite: bool = True
+    shared_filesystem: bool = True
+    visibility_timeout: float | None = None
+    direct_io: bool | None = None
+    stock_file_names: bool = False
+
+    def __post_init__(self) -> None:
+        check_thread_count(self.thread_count)
+        if self.visibility_timeout is not None and not self.visibility_timeout >= 0:
+            raise NotSupported(
+                f"visibility_timeout must be 0 or more, not {self.visibility_timeout}"
+            )
+
+    def applied_to(self, location: _native.Location) -> _native.Location:
+        return _configured(location, self.direct_io, bool(self.sync_files))
+
+
+@dataclasses.dataclass(frozen=True)
+class ReaderOptions:
+    """The arguments of `FastReader` that say how a checkpoint is read."""
+
+    verify: bool = True
+    thread_count: int | None = None
+    direct_io: bool | None = None
+    trusted_classes: Iterable[type] = ()
+    repair: bool = True
+
+    def __post_init__(self) -> None:
+        check_thread_count(self.thread_count)
+
+    def applied_to(self, location: _native.Location) -> _native.Location:
+        return _configured(location, self.direct_io, sync=True)
+
+
+def _configured(location: _native.Location, direct_io: bool | None, sync: bool) -> _native.Location:
+    """The result is absolute, so that it outlasts a change of the working directory."""
+    direct_io = None if direct_io is None else bool(direct_io)
+    return location.absolute().with_options(direct_io=direct_io, sync=sync)
+
+
+def options_of(kind: type[_Options], owner: object) -> _Options:
+    """Reads the options from the attributes of a writer or a reader, which a user may change."""
+    return kind(**{field.name: getattr(owner, field.name) for field in dataclasses.fields(kind)})
+
+
+def parse_options(kind: type[_Options], given: Mapping[str, Any] | None) -> _Options:
+    """Checks the dict that was passed as `writer_options` or `reader_options`."""
+    argument = "writer_options" if kind is WriterOptions else "reader_options"
+    if not isinstance(given, Mapping | None):
+        raise NotSupported(f"{argument} must be a dict, not a {type(given).__name__}")
+    known = [field.name for field in dataclasses.fields(kind)]
+    if unknown := [name for name in given or () if name not in known]:
+        raise NotSupported(f"{argument} takes no {listed(unknown)}. It takes {', '.join(known)}")
+    return kind(**given or {})

@@ -1,0 +1,223 @@
+"""Reads one rank's tensors through the Rust core, and through the ring where they need a copy."""
+
+import dataclasses
+import io
+import math
+import pickle
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from dcpfast import _native
+from dcpfast._io.garbage import collector_paused
+from dcpfast._io.native import Request
+from dcpfast._tensors import arrays, ring
+from dcpfast._tensors.casts import LossyCasts
+from dcpfast._tensors.devices import Copies
+from dcpfast.errors import _RefusedPickle
+
+_BATCH_BYTES = 32 << 20
+
+
+class Read(NamedTuple):
+    """A box of one stored chunk, or one value."""
+
+    key: str
+    row: _native.Row
+    offsets: arrays.Dims = ()
+    """Where the box starts in the stored chunk."""
+    sizes: arrays.Dims = ()
+    target: torch.Tensor | None = None
+    """The state's own memory for the box. If it is None, the `Hooks` give one when it is needed."""
+    source: Any = None
+    """What the caller needs in its hooks."""
+
+
+class Hooks(NamedTuple):
+    """For targets that may be temporaries, each of which must be done with before the next."""
+
+    target_of: Callable[[Read], torch.Tensor]
+    filled: Callable[[Read, torch.Tensor], None] | None
+
+
+@dataclasses.dataclass
+class _Staged:
+    """A read that goes through the ring."""
+
+    read: Read
+    target: torch.Tensor | None = None
+    assembly: torch.Tensor | None = None
+    """Where the pieces go: the target, unless it is of a kind that may not be sliceable."""
+    elements_left: int = 0
+
+
+class _Piece(NamedTuple):
+    staged: _Staged
+    offsets: arrays.Dims
+    room: torch.Tensor
+
+
+class RankReader:
+    """Fills plain host tensors where they are, and all other tensors through the ring."""
+
+    def __init__(
+        self, checkpoint: _native.Checkpoint, core: _native.Reader, hooks: Hooks | None
+    ) -> None:
+        self._checkpoint, self._core, self._hooks = checkpoint, core, hooks
+        self._ring = ring.Ring()
+        self._copies = Copies()
+        self.bytes = 0
+        self.casts = LossyCasts()
+
+    def read_values(self, reads: Sequence[Read]) -> Iterator[tuple[Read, bytes]]:
+        """Yields each value's verified bytes, holding only a batch of them at a time."""
+        start = size = 0
+        for end, read in enumerate(reads, 1):
+            size += read.row.length
+            if size >= _BATCH_BYTES or end == len(reads):
+                records = self._core.read_records([read.row.number for read in reads[start:end]])
+                self.bytes += sum(map(len, records))
+                yield from zip(reads[start:end], records, strict=True)
+                start, size = end, 0
+
+    def read_tensors(self, reads: list[Read]) -> None:
+        direct, targets, requests, staged = self._sort(reads)
+        foreign = set(self._core.read(requests))
+        for read, target in zip(direct, targets, strict=True):
+            if foreign and read.row.number in foreign:
+                self.casts.copy(read.key, target, self._decode(read))
+            self.bytes += target.nbytes
+        # As copy_ would, so that autograd notices if it has saved one of them.
+        torch.autograd.graph.increment_version(targets)
+        try:
+            self._read_staged(staged)
+        finally:
+            self._copies.fence()()
+            self._ring.drain()
+
+    @collector_paused()
+    def _sort(
+        self, reads: list[Read]
+    ) -> tuple[list[Read], list[torch.Tensor], list[Request], list[_Staged]]:
+        """Returns the reads that need no copy, their targets and requests, and the other reads."""
+        direct, targets, requests, staged = [], [], [], []
+        # Staged reads are filled last, so a later key that shares memory with one must be too.
+        staged_memory: set[int] = set()
+        for read in reads:
+            if read.target is None:
+                staged.append(_Staged(read))
+                continue
+            target = _checked(read, read.target)
+            if _can_fill(target, read.row) and target.data_ptr() not in staged_memory:
+                direct.append(read)
+                targets.append(target)
+                requests.append(_request(read.row, read.offsets, target))
+            else:
+                staged.append(_Staged(read, target))
+                staged_memory.add(target.data_ptr() if arrays.is_array(target) else 0)
+        return direct, targets, requests, staged
+
+    def _read_staged(self, all_staged: list[_Staged]) -> None:
+        slot: ring.Slot | None = None
+        batch: list[_Piece] = []
+        for staged in all_staged:
+            staged.elements_left = math.prod(staged.read.sizes)
+            dtype = arrays.DTYPES.get(staged.read.row.dtype or "")
+            if dtype is None:
+                self._deliver(slot, batch)
+                self._deliver_foreign(staged)
+                continue
+            for offsets, sizes in arrays.pieces(staged.read.sizes, ring.piece_limit(dtype)):
+                while slot is None or (room := slot.take(dtype, sizes)) is None:
+                    self._deliver(slot, batch)
+                    slot = self._ring.next_slot()
+                batch.append(_Piece(staged, offsets, room))
+                self.bytes += room.nbytes
+        self._deliver(slot, batch)
+
+    def _deliver(self, slot: ring.Slot | None, batch: list[_Piece]) -> None:
+        """Reads the pieces into their slot, starts copying them on, and empties the batch."""
+        if slot is None or not batch:
+            return
+        requests = [_request(s.read.row, _added(s.read.offsets, at), to) for s, at, to in batch]
+        foreign = set(self._core.read(requests))
+        for staged, offsets, room in batch:
+            if staged.read.row.number not in foreign:
+                self._deliver_piece(staged, offsets, room)
+            elif not any(offsets):
+                self._deliver_foreign(staged)
+        batch.clear()
+        slot.release = self._copies.fence()
+
+    def _deliver_piece(self, staged: _Staged, offsets: arrays.Dims, room: torch.Tensor) -> None:
+        read, target = staged.read, self._target_of(staged)
+        if staged.assembly is None:
+            self.casts.note(read.key, room.dtype, target.dtype)
+            plain = arrays.is_array(target) and target.shape == tuple(read.sizes)
+            staged.assembly = target if plain else room.new_empty(read.sizes)
+        self._copies.start(arrays.narrow(staged.assembly, offsets, room.shape), room)
+        staged.elements_left -= room.numel()
+        if not staged.elements_left:
+            if staged.assembly is not target:
+                self._copies.fence()()
+                self.casts.copy(read.key, target, staged.assembly)
+            self._finish(staged, target)
+
+    def _deliver_foreign(self, staged: _Staged) -> None:
+        target = self._target_of(staged)
+        self.casts.copy(staged.read.key, target, self._decode(staged.read))
+        self._finish(staged, target)
+
+    def _target_of(self, staged: _Staged) -> torch.Tensor:
+        if staged.target is None:
+            assert self._hooks is not None
+            staged.target = _checked(staged.read, self._hooks.target_of(staged.read))
+        return staged.target
+
+    def _finish(self, staged: _Staged, target: torch.Tensor) -> None:
+        if self._hooks is not None and self._hooks.filled is not None:
+            self._copies.fence()()
+            self._hooks.filled(staged.read, target)
+        staged.target = staged.assembly = None
+
+    def _decode(self, read: Read) -> torch.Tensor:
+        """Has torch decode a record that the core cannot, and returns the read's box of it."""
+        (record,) = self._core.read_records([read.row.number])
+        try:
+            chunk = torch.load(io.BytesIO(record), map_location="cpu", weights_only=True)
+        except pickle.UnpicklingError as error:
+            problem = f"key {read.key!r}: torch cannot load its record. {error}"
+            raise _RefusedPickle(problem, key=read.key) from None
+        ends = _added(read.offsets, read.sizes)
+        fits = isinstance(chunk, torch.Tensor) and chunk.dim() == len(ends)
+        if not fits or any(end > size for end, size in zip(ends, chunk.shape, strict=True)):
+            problem = "its record is not the chunk that is listed"
+            raise self._checkpoint.damage(read.row.number, problem)
+        return arrays.narrow(chunk, read.offsets, read.sizes)
+
+
+def _checked(read: Read, given: torch.Tensor) -> torch.Tensor:
+    target = arrays.unwrapped(given)
+    arrays.check_shape(target, read.sizes, read.key, "reads")
+    if target.is_meta or arrays.is_array(target):
+        arrays.checked_storage(target, read.key)
+    return target
+
+
+def _can_fill(target: torch.Tensor, row: _native.Row) -> bool:
+    return (
+        arrays.is_array(target)
+        and arrays.DTYPE_NAMES[target.dtype] == row.dtype
+        and arrays.shows_its_values(target)
+        and arrays.has_dense_rows(target)
+    )
+
+
+def _request(row: _native.Row, offsets: arrays.Dims, target: torch.Tensor) -> Request:
+    address, sizes, strides = target.data_ptr(), target.shape, target.stride()
+    return Request(row.number, offsets, address, sizes, strides, target.itemsize)
+
+
+def _added(first: arrays.Dims, second: arrays.Dims) -> list[int]:
+    return [a + b for a, b in zip(first, second, strict=True)]

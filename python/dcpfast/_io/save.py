@@ -1,0 +1,93 @@
+"""One rank's part in one save: it writes its share, and the coordinator then commits."""
+
+import contextlib
+import pickle
+import secrets
+import time
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+from dcpfast import _native
+from dcpfast._io.native import Entry
+from dcpfast._io.options import WriterOptions, native_context
+from dcpfast._io.writing import Fetch, RankWriter, Write
+from dcpfast.errors import CheckpointError
+from dcpfast.stats import WriteStats, logger, timed
+
+DCP_VERSION = "1.0.0"
+"""What torch calls the version of the checkpoints that we write."""
+
+
+def new_token() -> str:
+    """Makes the part of the data files' names by which a save that fails can be cleared away."""
+    return secrets.token_hex(8)
+
+
+def pickled_attributes(of_metadata: dict[str, Any], of_entries: dict[str, Any]) -> bytes:
+    """Packs all of torch's `Metadata` that is not a key, a chunk or a place in a file."""
+    try:
+        return pickle.dumps((of_metadata, of_entries), protocol=4)
+    except Exception as error:
+        raise CheckpointError(
+            f"the planner put something in the metadata that cannot be pickled ({error!r})"
+        ) from None
+
+
+class Save:
+    """Attributes:
+
+    destination: Checks the folder, and removes the files of a save that will not be committed.
+    """
+
+    def __init__(
+        self,
+        location: _native.Location,
+        options: WriterOptions,
+        *,
+        save_id: str,
+        world_size: int,
+        alone_as: int | None = None,
+    ) -> None:
+        """In a rank-local save, each rank commits its own part, `alone_as` that rank."""
+        location = options.applied_to(location)
+        self.path, self.stats = location.path, WriteStats()
+        self._options, self._started = options, time.perf_counter()
+        self.destination = _native.Destination(
+            location,
+            native_context(options.thread_count),
+            save_id=save_id,
+            world_size=world_size,
+            alone_as=alone_as,
+            overwrite=bool(options.overwrite),
+            shared_filesystem=bool(options.shared_filesystem),
+            visibility_timeout=options.visibility_timeout,
+            stock_file_names=bool(options.stock_file_names),
+        )
+
+    def write(self, rank: int, token: str | None, writes: Iterable[Write], fetch: Fetch) -> bytes:
+        """Writes this rank's files, and returns the report that the coordinator needs of them."""
+        stats, per_record = self.stats, not self._options.single_file_per_rank
+        stats.seconds["plan"] = time.perf_counter() - self._started
+        core = _native.Writer(self.destination, rank=rank, token=token, file_per_record=per_record)
+        with timed(stats, "write"), contextlib.closing(core):
+            writer = RankWriter(core)
+            writer.write(writes, fetch)
+            summary = core.finish()
+        stats.bytes, stats.files, stats.io_mode = writer.bytes, summary.files, summary.io_mode
+        if not summary.is_synced:
+            warnings.warn(
+                "this file system cannot fsync, so a checkpoint may not survive a power cut",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+        return summary.report
+
+    def commit(
+        self, entries: list[Entry], attributes: bytes, reports: list[bytes]
+    ) -> _native.Table:
+        """Makes the ranks' files the checkpoint, if they hold all that was planned."""
+        return self.destination.commit(entries, attributes, reports)
+
+    def log(self) -> None:
+        logger.info("saved to %s: %s", self.path, self.stats)

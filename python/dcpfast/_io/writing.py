@@ -1,0 +1,178 @@
+"""Hands one rank's tensors and values to the Rust core, through the ring where they need a copy."""
+
+import functools
+import io
+import math
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import torch
+
+from dcpfast import _compat, _native
+from dcpfast._io.native import Piece
+from dcpfast._tensors import arrays, ring
+from dcpfast._tensors.devices import Copies, Fence
+from dcpfast._tensors.shards import AnyBox
+from dcpfast.errors import CheckpointError
+
+# Small enough that the core starts early, and writes while Python prepares more.
+_BATCH_PIECES = 256
+_BATCH_BYTES = 32 << 20
+_LARGE_ELEMENTS = 1 << 20
+
+
+class Write(NamedTuple):
+    """One chunk of a tensor, or one value."""
+
+    key: str
+    box: AnyBox | None
+    """None for a value."""
+    tensor: torch.Tensor | None
+    """The chunk. If it is None, the chunk or the value is fetched when its turn comes."""
+    owner: torch.Tensor | None
+    """The tensor of the state whose memory the chunk is. If it is None, the chunk may be a
+    temporary or a buffer that is used again, and so is copied before the next is fetched."""
+    source: Any = None
+    """What the caller needs to fetch it."""
+
+
+Fetch = Callable[[Write], torch.Tensor | io.BytesIO]
+
+
+class _Batch(NamedTuple):
+    pieces: list[Piece]
+    slot: ring.Slot
+    copied: Fence
+
+
+class _Watched(NamedTuple):
+    key: str
+    tensor: torch.Tensor
+    version: int
+
+    def check_unchanged(self) -> None:
+        if _compat.version_of(self.tensor) != self.version:
+            raise CheckpointError(
+                f"key {self.key!r} was changed during the save, so nothing was committed. Pause "
+                "whatever changes it, or use dcp.async_save, which takes a snapshot",
+                key=self.key,
+            )
+
+
+def serialized(value: Any) -> io.BytesIO:
+    stream = io.BytesIO()
+    torch.save(value, stream)
+    return stream
+
+
+def _size_class(write: Write) -> int:
+    return 0 if write.box is None else math.prod(write.box.sizes) // _LARGE_ELEMENTS
+
+
+class RankWriter:
+    """Writes one rank's share. It holds at most the ring and one batch of serialized bytes."""
+
+    def __init__(self, core: _native.Writer) -> None:
+        self._core = core
+        self._ring = ring.Ring()
+        self._copies = Copies()
+        self._pieces: list[Piece] = []
+        self._slot: ring.Slot | None = None
+        self._copying: _Batch | None = None
+        self._last_batch = 0
+        self._bytes_sent = 0
+        self._serialized = 0
+        self._watched: list[_Watched] = []
+        self.bytes = 0
+
+    def write(self, writes: Iterable[Write], fetch: Fetch) -> None:
+        """Returns once the core has taken every byte. It raises if a tensor changed meanwhile."""
+        # Large chunks go first, so that the files end together. Small ones keep their order.
+        for write in sorted(writes, key=_size_class, reverse=True):
+            data = fetch(write) if write.tensor is None else write.tensor
+            if isinstance(data, io.BytesIO):
+                self._add_record(write, None, data)
+            else:
+                self._add_tensor(write, data)
+            del data
+            is_full = self.bytes - self._bytes_sent >= _BATCH_BYTES
+            if (is_full or len(self._pieces) >= _BATCH_PIECES) and self._slot is None:
+                self._send()
+        self._send_all()
+        for watched in self._watched:
+            watched.check_unchanged()
+
+    def _add_tensor(self, write: Write, given: torch.Tensor) -> None:
+        key, box, owner = write.key, write.box, write.owner
+        assert box is not None
+        tensor = arrays.unwrapped(given)
+        arrays.check_shape(tensor, box.sizes, key, "says")
+        watched = _Watched(key, tensor, _compat.version_of(tensor))
+        if owner is not None:
+            self._watched.append(watched)
+            # A change to a DTensor counts on it, and not on its local tensor.
+            if isinstance(owner, _compat.DTensor):
+                self._watched.append(_Watched(key, owner, _compat.version_of(owner)))
+        dtype = arrays.short_name(tensor.dtype)
+        if not arrays.is_array(tensor):
+            self._add_record(write, dtype, serialized(_compact(tensor)))
+        else:
+            storage, size = arrays.checked_storage(tensor, key), tensor.nbytes
+            self.bytes += size
+            is_usable = owner is not None and tensor.is_contiguous()
+            if not size or (is_usable and arrays.shows_its_values(tensor)):
+                self._pieces.append(Piece(key, dtype, box, storage, tensor.data_ptr(), size))
+                return
+            self._add_copy(write, dtype, tensor)
+        watched.check_unchanged()
+
+    def _add_copy(self, write: Write, dtype: str, tensor: torch.Tensor) -> None:
+        key: str | None = write.key
+        for offsets, sizes in arrays.pieces(tensor.shape, ring.piece_limit(tensor.dtype)):
+            while self._slot is None or (room := self._slot.take(tensor.dtype, sizes)) is None:
+                if self._slot is not None:
+                    self._send()
+                self._slot = self._ring.next_slot()
+            self._copies.start(room, arrays.narrow(tensor, offsets, sizes))
+            storage = room.untyped_storage()
+            self._pieces.append(Piece(key, dtype, write.box, storage, room.data_ptr(), room.nbytes))
+            key = None
+
+    def _add_record(self, write: Write, dtype: str | None, stream: io.BytesIO) -> None:
+        record = stream.getvalue()
+        self._pieces.append(Piece(write.key, dtype, write.box, record, None, len(record)))
+        self.bytes += len(record)
+        self._serialized += len(record)
+        if self._serialized >= _BATCH_BYTES:
+            self._send_all()
+
+    def _send(self) -> None:
+        """Ends the batch. If it has copies, they get until the end of the next batch to land."""
+        pieces, slot, copied = self._pieces, self._slot, self._copies.fence()
+        self._pieces, self._slot, self._bytes_sent = [], None, self.bytes
+        self._send_copied()
+        if slot is None:
+            self._last_batch = self._core.write(pieces)
+        else:
+            self._copying = _Batch(pieces, slot, copied)
+
+    def _send_copied(self) -> None:
+        if self._copying is not None:
+            (pieces, slot, copied), self._copying = self._copying, None
+            copied()
+            self._last_batch = self._core.write(pieces)
+            slot.release = functools.partial(self._core.wait, self._last_batch)
+
+    def _send_all(self) -> None:
+        """Returns once the core holds no memory of ours."""
+        self._send()
+        self._send_copied()
+        self._core.wait(self._last_batch)
+        self._serialized = 0
+
+
+def _compact(tensor: torch.Tensor) -> torch.Tensor:
+    """`torch.save` stores all of a view's storage, so a view is cloned first."""
+    tensor = tensor.cpu()
+    is_view = tensor.layout is torch.strided and tensor.untyped_storage().nbytes() != tensor.nbytes
+    return tensor.clone() if is_view else tensor

@@ -1,0 +1,1 @@
+"""The kinds of tensor, and copies between devices and host memory."""

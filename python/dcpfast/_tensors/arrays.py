@@ -1,0 +1,117 @@
+"""Which tensors the core may touch directly, and how a large one is cut into pieces."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from dcpfast import _compat, _native
+from dcpfast.errors import CheckpointError, _SizeMismatch
+
+Dims = Sequence[int]
+
+DTYPES: dict[str, torch.dtype] = {
+    name: vars(torch)[name] for name in _native.DTYPES if name in vars(torch)
+}
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
+
+@functools.cache
+def short_name(constant: object) -> str:
+    return str(constant).removeprefix("torch.")
+
+
+def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns a tensor of our own on the same memory, free of autograd and of the wrappers that
+    only stand for a plain tensor. Whatever points the original elsewhere does not move it."""
+    # A sparse or a quantized tensor keeps more than memory, which a copy into an alias would miss.
+    if type(tensor) is torch.Tensor and not tensor.requires_grad and not is_array(tensor):
+        return tensor
+    return _compat.settled(tensor).detach()
+
+
+def is_array(tensor: torch.Tensor) -> bool:
+    """Whether it is a plain strided tensor. Anything else is left to torch."""
+    return (
+        type(tensor) is torch.Tensor
+        and tensor.dtype in DTYPE_NAMES
+        and tensor.layout is torch.strided
+        and not tensor.is_nested
+    )
+
+
+def shows_its_values(array: torch.Tensor) -> bool:
+    """Whether its values are bytes in host memory. A conjugate view's bytes are not its values."""
+    return array.is_cpu and not array.is_conj() and not array.is_neg()
+
+
+def check_shape(tensor: torch.Tensor, sizes: Dims, key: str, verb: str) -> None:
+    # An empty shard may have any empty shape.
+    if tensor.shape != tuple(sizes) and (tensor.numel() or 0 not in sizes):
+        raise _SizeMismatch(
+            f"key {key!r} has mismatch sizes: the plan {verb} {list(sizes)}, but the tensor is "
+            f"{list(tensor.shape)}. Check its placements, or the planner",
+            key=key,
+        )
+
+
+def checked_storage(array: torch.Tensor, key: str) -> torch.UntypedStorage:
+    """Returns a tensor's storage, which is what must be held for as long as its memory is used.
+
+    A tensor that has less memory than its shape says is refused.
+    """
+    storage = array.untyped_storage()
+    if array.is_meta:
+        problem = "is on the meta device, and has no memory. Materialize it first"
+    elif not array.numel():
+        return storage
+    elif storage.nbytes() >= _reach(array) * array.itemsize:
+        if not array.is_cpu or array.data_ptr() > array.storage_offset() * array.itemsize:
+            return storage
+        problem = "has no memory of its own. Clone it first"
+    else:
+        problem = "has had its memory freed. Under FSDP, take it from a fresh state_dict()"
+    raise CheckpointError(f"key {key!r}: the tensor {problem}", key=key)
+
+
+def _reach(array: torch.Tensor) -> int:
+    start = int(array.storage_offset())
+    if array.is_contiguous():
+        return start + array.numel()
+    return start + 1 + sum((n - 1) * s for n, s in zip(array.shape, array.stride(), strict=True))
+
+
+def has_dense_rows(array: torch.Tensor) -> bool:
+    """Whether it is a contiguous tensor, or a box cut out of one."""
+    if array.is_contiguous():
+        return True
+    inner = 1
+    for size, stride in zip(reversed(array.shape), reversed(array.stride()), strict=True):
+        if size > 1:
+            if stride < inner:
+                return False
+            inner = stride * size
+    return True
+
+
+def pieces(shape: Dims, limit: int) -> Iterator[tuple[Dims, Dims]]:
+    """The offsets and sizes of boxes of at most `limit` elements, in row-major order."""
+    if math.prod(shape) <= limit:
+        yield (0,) * len(shape), shape
+        return
+    cut = next(dim for dim in range(len(shape)) if math.prod(shape[dim + 1 :]) <= limit)
+    inner = tuple(shape[cut + 1 :])
+    step = limit // math.prod(inner)
+    for outer in itertools.product(*map(range, shape[:cut])):
+        for start in range(0, shape[cut], step):
+            sizes = (1,) * cut + (min(step, shape[cut] - start), *inner)
+            yield (*outer, start) + (0,) * len(inner), sizes
+
+
+def narrow(tensor: torch.Tensor, offsets: Dims, sizes: Dims) -> torch.Tensor:
+    for dim, (offset, size) in enumerate(zip(offsets, sizes, strict=True)):
+        if size != tensor.size(dim):
+            tensor = tensor.narrow(dim, offset, size)
+    return tensor

@@ -1,0 +1,87 @@
+"""Finds the parts that this rank has of a tensor, and where each lies in the whole."""
+
+from typing import Any, NamedTuple, Protocol, cast
+
+import torch
+
+from dcpfast import _compat
+from dcpfast._compat.dcp import checkpointed_parts
+from dcpfast._compat.dtensor import layout_of, local_tensor
+from dcpfast._tensors.layouts import check_layout
+
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+_SHARD_ATTRIBUTES = frozenset(
+    {"global_offsets", "__get_tensor_shard__", "__create_write_items__", "__create_chunk_list__"}
+)
+
+
+class AnyBox(Protocol):
+    """A `Box`, or torch's `ChunkStorageMetadata`."""
+
+    @property
+    def offsets(self) -> torch.Size: ...
+    @property
+    def sizes(self) -> torch.Size: ...
+
+
+class Box(NamedTuple):
+    """A rectangular part of a tensor. It cannot change, so tensors can share one."""
+
+    offsets: torch.Size
+    sizes: torch.Size
+
+
+class Shard(NamedTuple):
+    box: Box
+    tensor: torch.Tensor
+
+
+def sole_shard(value: object) -> torch.Tensor | None:
+    """Returns this rank's one plain tensor of a value, if that is all there is to the value."""
+    if type(value) is _compat.DTensor and _SHARD_ATTRIBUTES.isdisjoint(vars(value)):
+        value = local_tensor(value)
+    # Attributes can make a plain tensor stand for shards of a larger one.
+    if type(value) in PLAIN_TYPES and _SHARD_ATTRIBUTES.isdisjoint(vars(value)):
+        return cast(torch.Tensor, value)
+    return None
+
+
+class ShardFinder:
+    """torch takes long over a DTensor, and a model has few layouts, so each is worked out once.
+
+    The tensors that it is asked about must outlive it.
+    """
+
+    def __init__(self) -> None:
+        self._known: dict[Any, list[Box]] = {}
+
+    def boxes(self, key: str, tensor: Any) -> list[Box]:
+        """Returns the box of a tensor with a `sole_shard`, or none on a rank outside its mesh."""
+        layout = layout_of(tensor) if type(tensor) is _compat.DTensor else tensor.shape
+        boxes = self._known.get(layout)
+        if boxes is None:
+            boxes = self._known[layout] = _boxes(key, tensor)
+        return boxes
+
+    def shards(self, key: str, tensor: torch.Tensor) -> tuple[torch.Size, list[Shard]]:
+        """Returns the whole shape of any kind of tensor, and this rank's shards of it."""
+        if (local := sole_shard(tensor)) is not None:
+            return tensor.shape, [Shard(box, local) for box in self.boxes(key, tensor)]
+        if isinstance(tensor, _compat.Boxed):
+            return tensor.shape, [Shard(Box(at, it.shape), it) for at, it in tensor.boxes.items()]
+        if isinstance(tensor, _compat.DTensor) and not _is_here(key, tensor):
+            return tensor.shape, []
+        shape, parts = checkpointed_parts(key, tensor)
+        return shape, [Shard(Box(chunk.offsets, chunk.sizes), part) for chunk, part in parts]
+
+
+def _is_here(key: str, tensor: _compat.DTensor) -> bool:
+    check_layout(key, tensor)
+    return tensor.device_mesh.get_coordinate() is not None
+
+
+def _boxes(key: str, tensor: Any) -> list[Box]:
+    if type(tensor) is not _compat.DTensor:
+        return [Box(torch.Size((0,) * tensor.dim()), tensor.shape)]
+    chunks = tensor.__create_chunk_list__() if _is_here(key, tensor) else []
+    return [Box(chunk.offsets, chunk.sizes) for chunk in chunks]

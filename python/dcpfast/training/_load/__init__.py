@@ -1,0 +1,1 @@
+"""Matches a checkpoint with a run, and loads it."""

@@ -1,0 +1,114 @@
+"""The phases of a load. The ranks finish each one together, and only then start the next."""
+
+import dataclasses
+import warnings
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from dcpfast import _native
+from dcpfast._io.load import different_saves
+from dcpfast._io.options import ReaderOptions
+from dcpfast.errors import ResumeWarning
+from dcpfast.stats import logger
+from dcpfast.training._load.context import LoadContext
+from dcpfast.training._load.entries import EntriesLoad, OnWorldChange, policies_by_name
+from dcpfast.training._load.misfits import Misfits, merge_misfits, misfit_error
+from dcpfast.training._load.model import ModelLoad
+from dcpfast.training._load.optimizers import OptimizerLoad
+from dcpfast.training._load.saved import Saved
+from dcpfast.training._load.saved_directory import SavedDirectory
+from dcpfast.training._load.saved_file import SavedFile
+from dcpfast.training._ranks import Ranks
+from dcpfast.training._state import schema, user_state
+from dcpfast.training._state.model import Model
+from dcpfast.training._state.optimizers import name_optimizers
+from dcpfast.training._state.run import Run
+from dcpfast.training.report import LoadReport
+
+
+class Source(NamedTuple):
+    location: _native.Location
+    options: ReaderOptions
+
+    def open(self, rank: int, weights_only: bool) -> Saved:
+        if self.location.is_file():
+            return SavedFile(*self, weights_only)
+        return SavedDirectory(*self, rank, weights_only)
+
+
+@dataclasses.dataclass(frozen=True)
+class LoadOptions:
+    strict: bool = True
+    weights_only: bool = True
+    on_world_change: OnWorldChange = None
+    model_key: str = schema.MODEL
+    optim_key: str = schema.OPTIM
+
+
+def load_run(
+    source: Callable[[], Source], run: Run, options: LoadOptions, ranks: Ranks
+) -> LoadReport:
+    """`source` is called within the first phase, so that its error too is raised on every rank."""
+    load = ranks.run_on_each(lambda: _RankLoad(source(), run, options, ranks))
+    report = load.context.report
+    report.missing, report.unexpected, report.mismatched = ranks.decide(load.plan, load.judge)
+    ranks.run_on_each(load.read)
+    ranks.run_on_each(load.finish)
+    logger.info("%s", report)
+    for message in load.context.warnings:
+        warnings.warn(f"{report.path}: {message}", ResumeWarning, stacklevel=3)
+    return report
+
+
+class _RankLoad:
+    """One rank's load, by phase. Nothing changes until every rank has planned."""
+
+    def __init__(self, source: Source, run: Run, options: LoadOptions, ranks: Ranks) -> None:
+        run.check()
+        self._run, self._options = run, options
+        self._policies = policies_by_name(options.on_world_change, run.per_rank)
+        self._model = Model(run.model)
+        self._optimizers = name_optimizers(run.optimizer, self._model)
+        self.context = LoadContext(source.open(ranks.rank, options.weights_only), ranks)
+
+    @torch.no_grad()
+    def plan(self) -> tuple[str, Misfits]:
+        """Returns the fingerprint of what this rank has opened, and what does not fit."""
+        context, run, model, options = self.context, self._run, self._model, self._options
+        # First, since these may be collectives, which a rank that has failed would not join.
+        templates = {name: user_state.state_of(entry) for name, entry in run.state.items()}
+        others = [options.optim_key, schema.OWN, *run.state]
+        self._weights = ModelLoad(context, model, options.model_key, others)
+        self._states = OptimizerLoad(
+            context, model, self._weights, self._optimizers, options.optim_key
+        )
+        self._entries = EntriesLoad(context, run, model, templates, self._policies)
+        self._fill = context.saved.prepare(context.targets)
+        found = Misfits(context.report.missing, self._weights.spare, context.report.mismatched)
+        return context.saved.load.checkpoint.fingerprint, found
+
+    def judge(self, of_ranks: list[tuple[str, Misfits]]) -> Misfits:
+        saved, options = self.context.saved, self._options
+        if others := [
+            rank for rank, (opened, _) in enumerate(of_ranks) if opened != of_ranks[0][0]
+        ]:
+            raise different_saves(saved.path, f"rank 0 and ranks {others}", saved.noun)
+        found = merge_misfits([found for _, found in of_ranks])
+        if options.strict and any(found):
+            raise misfit_error(found, saved, self._weights.prefix, options.optim_key)
+        return found
+
+    @torch.no_grad()
+    def read(self) -> None:
+        self._model.prepare_for_load()
+        self._fill()
+        self._weights.check_ties(self._options.strict)
+        self.context.saved.load.log()
+        self.context.report.verified = self.context.saved.load.stats.verified
+
+    def finish(self) -> None:
+        self._weights.finish()
+        self._states.finish()
+        self._entries.finish(self._states)

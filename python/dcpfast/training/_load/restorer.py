@@ -1,0 +1,99 @@
+"""Puts loaded values into the entries of `state` and `per_rank`."""
+
+import collections
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+
+from dcpfast._compat import training as compat
+from dcpfast._tensors import arrays
+from dcpfast.training._state.user_state import SCALARS, is_stateful, statefuls
+
+
+class Restorer:
+    """Gives entries their saved values in place where it can, since others may refer to them."""
+
+    def __init__(self, loaded: Iterable[torch.Tensor]) -> None:
+        """An entry that views one of the `loaded` tensors is replaced, and not written through."""
+        self._off_limits = {address for tensor in loaded for address in _storages(tensor)}
+        # Two entries may start out as one object, or as views of one tensor.
+        self._refilled: dict[int, Any] = {}
+        self._written: dict[int, list[range]] = collections.defaultdict(list)
+
+    def restored(self, entry: Any, saved: Any) -> Any:
+        """The entry's new value."""
+        if type(entry) in SCALARS:
+            return saved
+        if is_stateful(entry):
+            entry.load_state_dict(saved)
+            return entry
+        if isinstance(entry, torch.Tensor):
+            return entry if self._fill(entry, saved) else saved
+        # The containers around a Stateful were saved as plain ones.
+        is_alike = type(entry) is type(saved) or bool(statefuls(entry))
+        is_free = is_alike and id(entry) not in self._refilled
+        self._refilled[id(entry)] = entry
+        if isinstance(entry, dict) and isinstance(saved, dict):
+            items = [(key, self.restored(entry.get(key), inner)) for key, inner in saved.items()]
+            target = entry if is_free else saved
+            target.clear()
+            for key, inner in items:
+                target[key] = inner
+            return target
+        if isinstance(entry, list | tuple) and isinstance(saved, list | tuple):
+            parts = list(map(self.restored, itertools.chain(entry, itertools.repeat(None)), saved))
+            if is_free and isinstance(entry, list):
+                entry[:] = parts
+                return entry
+            like = entry if is_alike else saved
+            return getattr(like, "_make", type(like))(parts)
+        if is_free and isinstance(entry, set):
+            entry.clear()
+            entry.update(saved)
+            return entry
+        return saved
+
+    def _fill(self, entry: torch.Tensor, saved: Any) -> bool:
+        if not isinstance(saved, torch.Tensor) or _kind(entry) != _kind(saved):
+            return False
+        own = _local_arrays(entry)
+        if id(entry) in self._refilled or not all(map(self._claim, own)):
+            return False
+        self._refilled[id(entry)] = entry
+        for target, source in zip(own, _local_arrays(saved), strict=True):
+            with torch.inference_mode(target.is_inference()):
+                target.copy_(source)
+        return True
+
+    def _claim(self, tensor: torch.Tensor) -> bool:
+        """Whether writing to it changes nothing that has been loaded, nor one element twice."""
+        if tensor.is_meta:
+            return False
+        if not arrays.is_array(tensor) or not tensor.numel():
+            return True
+        steps = [(n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)]
+        start, storage = tensor.data_ptr(), tensor.untyped_storage().data_ptr()
+        span = range(start, start + (sum(steps) + 1) * tensor.itemsize)
+        if (
+            storage in self._off_limits
+            or len(span) < tensor.nbytes
+            or any(span.start < o.stop and o.start < span.stop for o in self._written[storage])
+        ):
+            return False
+        self._written[storage].append(span)
+        return True
+
+
+def _kind(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.dtype, tensor.layout, compat.is_distributed(tensor)
+
+
+def _local_arrays(tensor: torch.Tensor) -> list[torch.Tensor]:
+    return [arrays.unwrapped(part) for part in compat.local_tensors(tensor)]
+
+
+def _storages(tensor: torch.Tensor) -> Iterator[int]:
+    plain = filter(arrays.is_array, _local_arrays(tensor))
+    return (array.untyped_storage().data_ptr() for array in plain)

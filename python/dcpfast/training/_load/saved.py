@@ -1,0 +1,110 @@
+"""A checkpoint to load from, seen as flat keys, whatever its form."""
+
+import abc
+import bisect
+import io
+import pickle
+import re
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import torch
+
+from dcpfast._compat import training as compat
+from dcpfast._io.garbage import collector_paused
+from dcpfast._io.load import Load
+from dcpfast._io.reading import Read
+from dcpfast._tensors.shards import ShardFinder
+from dcpfast.errors import CheckpointError
+from dcpfast.training._state import schema
+from dcpfast.training._state.trees import Layout
+
+
+class SavedTensor(NamedTuple):
+    shape: torch.Size
+    dtype: Any
+    """An inert stand-in, if this torch lacks it."""
+    layout: Any
+    number: int | None
+    """Of its entry in the core's table. None if torch has decoded it already."""
+
+
+class Saved(abc.ABC):
+    """Reading takes no collective.
+
+    Attributes:
+        entries: Every key, in the order of saving. A value that is no tensor has None.
+    """
+
+    noun: str
+    """What several of its kind are called in a message."""
+
+    def __init__(self, load: Load, entries: dict[str, SavedTensor | None]) -> None:
+        self.load, self.path, self.entries = load, load.path, entries
+        self._sorted = sorted(entries)
+
+    def under(self, prefix: str) -> list[str]:
+        """The keys that continue `prefix` with a dot."""
+        if not prefix:
+            return self._sorted
+        start, stop = (bisect.bisect_left(self._sorted, prefix + end) for end in "./")
+        return self._sorted[start:stop]
+
+    def leaves(self, key: str) -> list[str]:
+        return [key] if key in self.entries else self.under(key)
+
+    def has(self, key: str) -> bool:
+        """Whether anything was saved there, if only an empty dict."""
+        return bool(self.leaves(key)) or schema.layout(key) in self.entries
+
+    def tensor_entry(self, key: str) -> SavedTensor | None:
+        return self.entries.get(key)
+
+    def prefetch(self, keys: Iterable[str]) -> None:  # noqa: B027
+        """Read in one go the non-tensor values at and under these keys."""
+
+    @abc.abstractmethod
+    def layout(self, key: str, live: Any = None) -> Layout: ...
+
+    @abc.abstractmethod
+    def value(self, key: str) -> Any: ...
+
+    @collector_paused()
+    def prepare(self, targets: dict[str, torch.Tensor]) -> Callable[[], None]:
+        """Checks that the tensors can be filled, and returns the function that fills them."""
+        self.load.check_keys(targets)
+        reads: list[Read] = []
+        finder = ShardFinder()
+        for key, target in targets.items():
+            saved, (shape, shards) = self.entries[key], finder.shards(key, target)
+            if saved is None or saved.shape != shape:
+                problem = f"{self.path}: key {key!r} was not saved as a tensor of {list(shape)}"
+                raise CheckpointError(problem, str(self.path), key)
+            if saved.number is not None:
+                reads += self.load.reads_into(key, saved.number, shards)
+        self.load.checkpoint.check_files([read.row.number for read in reads])
+        return lambda: self.load.read(reads)
+
+
+def unpickled(record: bytes, weights_only: bool, path: object, key: str | None = None) -> Any:
+    """Has torch load a `torch.save` archive that the core has verified."""
+    try:
+        return torch.load(
+            io.BytesIO(record), _own_device if key else "cpu", weights_only=weights_only
+        )
+    except pickle.UnpicklingError as error:
+        found = re.search(r"GLOBAL ([\w.]+)", str(error))
+        raise CheckpointError(
+            f"{path}: {f'key {key!r}' if key else 'it'} holds "
+            f"{'a ' + found[1] if found else 'an object'}, which could run code when it is loaded. "
+            "If you trust the checkpoint, pass weights_only=False, or allow the class with "
+            "torch.serialization.add_safe_globals",
+            str(path),
+            key,
+        ) from error
+
+
+def _own_device(storage: Any, location: str) -> Any:
+    """What was on an accelerator goes to this rank's, whichever one it was saved from."""
+    device = None if location == "cpu" else compat.accelerator()
+    return storage if device is None else storage.to(device=device)

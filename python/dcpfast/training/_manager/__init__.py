@@ -1,0 +1,1 @@
+"""The Checkpointer's parts: background saves, the rescue, and pre-emption."""

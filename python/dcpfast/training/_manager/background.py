@@ -1,0 +1,109 @@
+"""One save at a time, written by a thread while training goes on."""
+
+import atexit
+import dataclasses
+import threading
+
+from dcpfast import _native
+from dcpfast._io.options import WriterOptions
+from dcpfast._tensors.staging import Stager
+from dcpfast.errors import CheckpointError
+from dcpfast.stats import logger
+from dcpfast.training._ranks import Ranks
+from dcpfast.training._save.snapshot import Snapshot
+from dcpfast.training._save.writing import Destination, save_together
+from dcpfast.training._state.run import Run
+
+
+@dataclasses.dataclass
+class Retention:
+    keep: int | None
+    keep_every: int | None
+    damaged: set[str] = dataclasses.field(default_factory=set)
+    """The names of checkpoints that failed to load, and so do not count among those kept."""
+
+
+class BackgroundSaver:
+    """Attributes:
+
+    committed: The last step that is known to need no saving.
+    """
+
+    def __init__(
+        self, catalog: _native.Catalog, options: WriterOptions, control: Ranks, retention: Retention
+    ) -> None:
+        self._catalog, self._options = catalog, options
+        self._control, self._retention = control, retention
+        self._writers = Ranks.on_a_new_group()
+        self._stager = Stager()
+        self._thread: threading.Thread | None = None
+        self._step = 0
+        self._error: Exception | None = None
+        self.committed = 0
+
+    def start(self, run: Run, step: int) -> None:
+        self.wait()
+        snapshot = self._control.run_on_each(lambda: Snapshot.of(run, step).staged(self._stager))
+        if not self._options.cache_staged_state_dict:
+            self._stager.release()
+        self._step = step
+        # A daemon, so that it can be abandoned.
+        thread = threading.Thread(target=self._write, args=[snapshot], name="dcpfast-save")
+        thread.daemon = True
+        thread.start()
+        self._thread = thread
+        atexit.register(self._wait_at_exit)
+
+    def _write(self, snapshot: Snapshot) -> None:
+        entry = _native.CatalogEntry.of_step(self._step)
+        destination = Destination(self._catalog.location(entry), self._options)
+        try:
+            self._writers.run_on_first(lambda: self._catalog.begin_save(entry.step))
+            save_together(destination, snapshot, self._writers)
+            self._writers.run_on_first(lambda: self._tidy(entry))
+        except Exception as error:
+            self._error = error
+
+    def _tidy(self, saved: _native.CatalogEntry) -> None:
+        """A failure to tidy up costs space, and is no reason to stop training."""
+        self._retention.damaged.discard(saved.name)
+        failures = []
+        try:
+            self._catalog.end_save(saved.step)
+        except OSError as error:
+            failures.append(str(error))
+        failures += self._catalog.apply_retention(saved.step, **vars(self._retention))
+        for failure in failures:
+            logger.warning("the run could not be tidied up, until the next save: %s", failure)
+
+    def poll(self) -> None:
+        """The ranks vote, so that all hear of a failure at the same step."""
+        if self._thread is not None and self._control.highest(not self._thread.is_alive()):
+            self.wait()
+
+    def wait(self, timeout: float | None = None) -> None:
+        if self._thread is None:
+            return
+        self._thread.join(timeout)
+        if self._thread.is_alive():
+            return
+        atexit.unregister(self._wait_at_exit)
+        error, self._error, self._thread = self._error, None, None
+        if error is None:
+            self.committed = self._step
+            return
+        message = f"the background save of step {self._step} failed: {error}"
+        if isinstance(error, CheckpointError):
+            raise type(error)(message, error.path, error.key) from error.__cause__
+        raise CheckpointError(message) from error
+
+    def release(self) -> None:
+        """After a failure, a save may be waiting for a rank that will never come."""
+        atexit.unregister(self._wait_at_exit)
+        self._stager.release()
+
+    def _wait_at_exit(self) -> None:
+        try:
+            self.wait()
+        except CheckpointError as error:
+            logger.error("%s. Call Checkpointer.wait() before the program ends", error)

@@ -1,0 +1,72 @@
+"""Watches the optimizer's steps and the gradients, to know where in a step training is."""
+
+import enum
+import threading
+import weakref
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from dcpfast.training._state.model import Model
+
+
+class OptimizerSteps:
+    """Counts the steps of every optimizer that has one of the model's parameters.
+
+    Nothing else shows a step that was cut short: not Adam's `step`, and not a tensor's version.
+    """
+
+    def __init__(self, model: Model, patience: float) -> None:
+        self.model = model
+        self.begun = self.unfinished = 0
+        self.gate = threading.Lock()
+        """A step waits, for a time, while a rescue holds this."""
+        self._patience = patience
+        self._known: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        # A compiled step would run the hooks only when it is traced.
+        self._hooks = (
+            register_optimizer_step_pre_hook(torch.compiler.disable(self._begin)),
+            register_optimizer_step_post_hook(torch.compiler.disable(self._finish)),
+        )
+
+    def _counts(self, optimizer: Optimizer) -> bool:
+        holders = (holder for group in optimizer.param_groups for holder in group["params"])
+        if optimizer not in self._known and any(map(self.model.held_by, holders)):
+            self._known.add(optimizer)
+        return optimizer in self._known
+
+    def _begin(self, optimizer: Optimizer, *_: Any) -> None:
+        if self._counts(optimizer):
+            if self.gate.acquire(timeout=self._patience):
+                self.gate.release()
+            self.begun += 1
+            self.unfinished += 1
+
+    def _finish(self, optimizer: Optimizer, *_: Any) -> None:
+        if self._counts(optimizer):
+            self.unfinished -= 1
+
+    def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+
+
+class Gradients(enum.IntEnum):
+    """What has become of those that no update has used. Of all ranks', the highest holds."""
+
+    NONE = 0
+    ACCUMULATING = 1
+    OVERFLOWED = 2
+    """A GradScaler has skipped the update, so they will be dropped."""
+
+    @classmethod
+    def of(cls, model: Model) -> "Gradients":
+        gradients = model.gradients()
+        if not all(gradient.isfinite().all() for gradient in gradients):
+            return cls.OVERFLOWED
+        return cls.ACCUMULATING if any(gradient.any() for gradient in gradients) else cls.NONE

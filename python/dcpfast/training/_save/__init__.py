@@ -1,0 +1,1 @@
+"""Takes a snapshot of a run, checks that the ranks agree, and writes it."""

@@ -1,0 +1,148 @@
+"""Writes a snapshot: with collectives for a save, and with none for a rescue."""
+
+import contextlib
+import io
+import uuid
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch.distributed.checkpoint.metadata import StorageMeta
+
+from dcpfast import _native
+from dcpfast._io.garbage import collector_paused
+from dcpfast._io.native import Entry, TableRows, properties_of_shard
+from dcpfast._io.options import WriterOptions
+from dcpfast._io.plans import PlanCache, PlanMessage, RankPlan, Receipt, assigned_rows
+from dcpfast._io.save import DCP_VERSION, Save, new_token, pickled_attributes
+from dcpfast._io.writing import Write, serialized
+from dcpfast._tensors.shards import ShardFinder
+from dcpfast.stats import timed
+from dcpfast.training._ranks import Ranks
+from dcpfast.training._save.agreement import Agreement, claims_of, find_agreement
+from dcpfast.training._save.contents import FlatState
+from dcpfast.training._save.snapshot import Snapshot
+
+
+class Destination(NamedTuple):
+    location: _native.Location
+    options: WriterOptions
+
+
+def save_together(destination: Destination, snapshot: Snapshot, ranks: Ranks) -> None:
+    agreement = Agreement({}, has_stages=False)
+    if ranks.size > 1:
+        agreement = ranks.decide(lambda: claims_of(snapshot), find_agreement)
+    save = _RankSave(ranks, str(uuid.uuid4()), is_alone=False)
+    share = ranks.decide_for_each(lambda: save.plan(destination, snapshot, agreement), save.assign)
+    with contextlib.closing(save):
+        ranks.decide(lambda: save.write(share), save.commit)
+
+
+def save_alone(
+    destination: Destination,
+    snapshot: Snapshot,
+    ranks: Ranks,
+    has_stages: bool,
+    save_id: str,
+    check: Callable[[], None],
+) -> None:
+    """Writes this rank's part of a rank-local save, and commits it only if `check` then passes.
+
+    The rank cannot know what the others have, so it writes all that it has.
+    """
+    agreement = Agreement(dict.fromkeys(snapshot.varying, ranks.rank), has_stages)
+    save = _RankSave(ranks, save_id, is_alone=True)
+    (share,) = save.assign([save.plan(destination, snapshot, agreement)])
+    with contextlib.closing(save):
+        report = save.write(share)
+        check()
+        save.commit([report])
+
+
+class _Share(NamedTuple):
+    """The coordinator's reply to one rank's plan."""
+
+    assigned: bytes
+    receipt: Receipt | None
+    token: str
+
+
+class _RankSave:
+    """The steps of a save on one rank. Only the coordinator takes `assign` and `commit`."""
+
+    def __init__(self, ranks: Ranks, save_id: str, is_alone: bool) -> None:
+        self._ranks, self._save_id, self._is_alone = ranks, save_id, is_alone
+        self._commits = is_alone or ranks.rank == 0
+        # A rescue may run beside a background save, so it leaves the group's cache alone.
+        self._cache = PlanCache() if is_alone else PlanCache.of_group(ranks.group)
+        self._uncommitted_token: str | None = None
+
+    @torch.no_grad()
+    @collector_paused()
+    def plan(
+        self, destination: Destination, snapshot: Snapshot, agreement: Agreement
+    ) -> PlanMessage:
+        rank, size = self._ranks.rank, self._ranks.size
+        state = FlatState(snapshot, agreement, rank, size)
+        alone_as = rank if self._is_alone else None
+        self._save = Save(*destination, save_id=self._save_id, world_size=size, alone_as=alone_as)
+        self._shown_path = str(destination.location.path)
+        if self._commits or not destination.options.shared_filesystem:
+            self._save.destination.check()
+        entries, finder = [], ShardFinder()
+        self._writes: list[Write] = []
+        for key, value in state.values.items():
+            if not isinstance(value, torch.Tensor):
+                entries.append(Entry(key))
+                self._writes.append(Write(key, None, None, None, value))
+                continue
+            shape, shards = finder.shards(key, value)
+            if shards:
+                properties = properties_of_shard(shards[0].tensor, value.requires_grad)
+                entries.append(Entry(key, properties, shape, [shard.box for shard in shards]))
+                self._writes += (Write(key, box, tensor, value) for box, tensor in shards)
+        self._plan = RankPlan.of(entries, state.paths)
+        return self._cache.message_for(self._plan)
+
+    def assign(self, messages: list[PlanMessage]) -> list[_Share]:
+        plans = [message.plan for message in messages]
+        self._global_plan, receipt = self._cache.global_plan(plans, to_lowest_rank=False)
+        token = self._uncommitted_token = new_token()
+        return [_Share(assigned, receipt, token) for assigned in self._global_plan.assigned]
+
+    @torch.no_grad()
+    def write(self, share: _Share) -> bytes:
+        self._cache.note_receipt(self._plan.digest, share.receipt)
+        writes = [self._writes[row] for row in assigned_rows(share.assigned, len(self._writes))]
+        report = self._save.write(self._ranks.rank, share.token, writes, _serialized_value)
+        if not self._commits:
+            self._save.log()
+        return report
+
+    def commit(self, reports: list[bytes]) -> None:
+        with timed(self._save.stats, "commit"):
+            table = self._global_plan.table
+            entries = [
+                Entry(entry.key, entry.properties, entry.shape, TableRows(table, number))
+                for number, entry in enumerate(table.entries())
+            ]
+            of_metadata = {
+                "planner_data": self._global_plan.paths,
+                "storage_meta": StorageMeta(self._shown_path, self._save_id),
+                "version": DCP_VERSION,
+            }
+            attributes = pickled_attributes(of_metadata, {})
+            # From here on, only the core can tell whether the files may be removed.
+            self._uncommitted_token = None
+            self._save.commit(entries, attributes, reports)
+        self._save.log()
+
+    def close(self) -> None:
+        """On the coordinator, removes all ranks' files if the save did not reach its commit."""
+        if self._uncommitted_token is not None:
+            self._save.destination.discard_by_token(self._uncommitted_token)
+
+
+def _serialized_value(write: Write) -> io.BytesIO:
+    return serialized(write.source)

@@ -1,0 +1,331 @@
+"""This rank's part of a model, by the names that it has with no wrapper.
+
+Nothing here is a collective or a copy, so it also works when a step has been cut short.
+"""
+
+import collections
+import copy
+import dataclasses
+import itertools
+import operator
+from collections.abc import Iterator, Sequence
+from types import NoneType
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from dcpfast import _names
+from dcpfast._compat import fsdp
+from dcpfast._compat import training as compat
+from dcpfast.errors import CheckpointError
+from dcpfast.training._state import schema
+from dcpfast.training._state.flat import boxed
+
+# A module of the user's own may be called "module".
+_SURE_WRAPPERS = _names.WRAPPERS - {"module"}
+EXTRA_STATE = "_extra_state"
+
+
+@dataclasses.dataclass(eq=False)
+class Parameter:
+    names: list[str]
+    """Several if it is tied."""
+    holder: torch.Tensor
+    """What an optimizer is given: the parameter, or the flat one that it is a member of."""
+    unit: fsdp.Unit | None = None
+    member: fsdp.Member | None = None
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.holder.shape if self.member is None else self.member.shape
+
+    @property
+    def is_flat(self) -> bool:
+        return self.member is not None and self.member.original is None
+
+    @property
+    def is_elsewhere(self) -> bool:
+        """Whether FSDP1 has put all of it on other ranks."""
+        return self.member is not None and not self.member.elements and self.shape.numel() > 0
+
+    def tensor(self) -> torch.Tensor:
+        if self.unit is None or self.member is None:
+            return self.holder
+        return boxed(self.member, self.unit.shard(), self.member.position)
+
+    def fits(self, state: torch.Tensor) -> bool:
+        """Whether a tensor of optimizer state has an element for each of the holder's."""
+        if self.unit is None or self.member is None:
+            return state.shape == self.holder.shape
+        if self.is_flat:
+            return state.shape == self.unit.shard().shape
+        count = len(self.member.elements)
+        is_whole = state.shape == self.shape and state.numel() == count
+        return state.dim() > 0 and (state.shape == (count,) or is_whole)
+
+    def new_state(self, dtype: torch.dtype) -> torch.Tensor:
+        """A tensor that fits."""
+        if self.unit is not None and self.is_flat:
+            # The padding between and after the members is in no checkpoint.
+            return torch.zeros_like(self.unit.shard(), dtype=dtype)
+        return torch.empty_like(self.holder, dtype=dtype)
+
+    def view_of(self, state: torch.Tensor) -> torch.Tensor:
+        """This parameter's part of a tensor that fits, in the parameter's own shape."""
+        if self.member is None or state.dim() > 1:
+            return state
+        position = self.member.position if self.is_flat else 0
+        return boxed(self.member, state.detach(), position)
+
+
+class _Part(NamedTuple):
+    """One of the modules that the caller passed."""
+
+    module: nn.Module
+    state: dict[str, Any]
+    """Its state dict, without what FSDP1 has flattened."""
+    names: dict[str, str]
+    """By the keys of `state`."""
+
+
+class Model:
+    """Attributes, each by name:
+
+    weights: The parameters that the state dict has.
+    buffers: The tables and keys at which the persistent buffers are.
+    derived: Other tensors in the state dict, such as those that a hook makes.
+    extras: Extra state, and anything else that may be no tensor or change its size.
+    """
+
+    def __init__(self, model: nn.Module | Sequence[nn.Module]) -> None:
+        roots = listed(model, nn.Module, "model")
+        self.parameters: list[Parameter] = []
+        self.weights: dict[str, Parameter] = {}
+        self.buffers: dict[str, tuple[dict[str, Any], str]] = {}
+        self.derived: dict[str, torch.Tensor] = {}
+        self.extras: dict[str, Any] = {}
+        self._held: dict[int, list[Parameter]] = collections.defaultdict(list)
+        self._units: list[fsdp.Unit] = []
+        self._modules = [module for root in roots for module in root.modules()]
+        self._parts = [self._add(root) for root in roots]
+        self._note_members()
+
+    def held_by(self, holder: torch.Tensor) -> list[Parameter]:
+        return self._held.get(id(holder), [])
+
+    def buffer(self, name: str) -> torch.Tensor:
+        table, key = self.buffers[name]
+        return table[key]  # type: ignore[no-any-return]
+
+    def weight_views(self) -> dict[str, torch.Tensor]:
+        """Tied names share one object."""
+        views = {parameter: parameter.tensor() for parameter in set(self.weights.values())}
+        return {name: views[parameter] for name, parameter in self.weights.items()}
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        """All that has a fixed shape, and is loaded in place."""
+        buffers = {name: self.buffer(name) for name in self.buffers}
+        return self.weight_views() | buffers | self.derived
+
+    def gradients(self) -> list[torch.Tensor]:
+        """This rank's, as plain dense tensors."""
+        found = [parameter.holder.grad for parameter in self.parameters]
+        found += fsdp.unreduced_gradients(self._modules)
+        local = (part for g in found if g is not None for part in compat.local_tensors(g))
+        return [part.coalesce().values() if part.is_sparse else part for part in local]
+
+    def is_current(self) -> bool:
+        """Whether a new map would be the same. It is cheap enough to ask at every step.
+
+        A buffer is looked up when it is wanted, so it may have been replaced.
+        """
+        try:
+            return (
+                not (self.derived or self.extras)
+                and sum(map(len, self._tables)) == self._size
+                and all(map(operator.is_, itertools.chain(*self._live_members), self._members))
+                and all(table[key] is None for table, key in self._unset_buffers)
+                and NoneType not in map(type, self.live_buffers())
+            )
+        except KeyError:
+            return False
+
+    def live_buffers(self) -> list[Any]:
+        """In the order of `buffers`."""
+        return [*map(operator.getitem, self._buffer_tables, self._buffer_keys)]
+
+    def versions(self) -> int:
+        return compat.versions(self._versioned)
+
+    def _note_members(self) -> None:
+        members = [table for module in self._modules for table in compat.member_tables(module)]
+        buffers = [compat.own_buffers(module) for module in self._modules]
+        # FSDP1 writes to its parameters whenever it gathers them.
+        holders = (parameter.holder for parameter in self.parameters if parameter.unit is None)
+        self._versioned = [holder for holder in holders if not holder.is_inference()]
+        self._tables = [*members, *buffers]
+        self._size = sum(map(len, self._tables))
+        self._live_members = [table.values() for table in members if table]
+        self._members = [*itertools.chain(*self._live_members)]
+        self._buffer_tables = [table for table, _ in self.buffers.values()]
+        self._buffer_keys = [key for _, key in self.buffers.values()]
+        self._unset_buffers = [
+            (table, key) for table in buffers for key, buffer in table.items() if buffer is None
+        ]
+
+    def prepare_for_load(self) -> None:
+        for unit in self._units:
+            unit.drop_gathered_copy()
+
+    def finish_load(self, extras: dict[str, Any]) -> None:
+        """Hand over extra state, and run the load hooks. Each tensor is copied onto itself."""
+        with fsdp.without_gathering(self._modules):
+            for module, state, names in self._parts:
+                loaded = copy.copy(state)
+                loaded.update({key: extras[name] for key, name in names.items() if name in extras})
+                module.load_state_dict(loaded, strict=False)
+
+    def _add(self, root: nn.Module) -> _Part:
+        # First, since this is what makes FSDP2 put its sharded parameters back.
+        with fsdp.without_gathering(root.modules()):
+            state = root.state_dict(keep_vars=True)
+        modules = list(root.named_modules(remove_duplicate=False))
+        plain = _PlainNames(modules)
+        flattened = self._add_units(modules, plain)
+        buffers = {}
+        for prefix, module in modules:
+            for key, holder in compat.own_parameters(module).items():
+                name = plain(prefix, key)
+                if holder is not None and key != fsdp.FLAT_PARAMETER and name not in flattened:
+                    self._add_parameter(name, holder)
+            table = compat.own_buffers(module)
+            buffers.update({plain(prefix, key): (table, key) for key, _ in table.items()})
+
+        names = {}
+        for key, value in list(state.items()):
+            prefix, _, leaf = key.rpartition(".")
+            name = plain(prefix, leaf)
+            if leaf == fsdp.FLAT_PARAMETER or name in flattened:
+                del state[key]
+                continue
+            names[key] = name
+            if leaf == EXTRA_STATE or not isinstance(value, torch.Tensor):
+                self._claim(self.extras, name, value)
+                continue
+            _check_materialized(name, value)
+            if held := self.held_by(value):
+                self._claim(self.weights, name, held[0])
+            elif name in buffers and buffers[name][0][buffers[name][1]] is value:
+                if name not in self.buffers or self.buffer(name) is not value:
+                    self._claim(self.buffers, name, buffers[name])
+            else:
+                self._claim(self.derived, name, value)
+        return _Part(root, state, names)
+
+    def _add_units(self, modules: list[tuple[str, nn.Module]], plain: "_PlainNames") -> set[str]:
+        flattened = set()
+        for prefix, module in modules:
+            if (unit := fsdp.unit_of(module)) is None:
+                continue
+            _check_materialized(plain(prefix, fsdp.FLAT_PARAMETER), unit.shard())
+            self._units.append(unit)
+            for member in unit.members():
+                holder = unit.parameter if member.original is None else member.original
+                names = [
+                    plain(*schema.joined(prefix, n).rpartition(".")[::2]) for n in member.names
+                ]
+                held = self._held[id(holder)]
+                # A unit that is reached by two paths is seen twice.
+                parameter = next(
+                    (p for p in held if p.member and p.member.names == member.names), None
+                )
+                if parameter is None:
+                    parameter = Parameter([], holder, unit, member)
+                    held.append(parameter)
+                    self.parameters.append(parameter)
+                parameter.names += names
+                flattened.update(names)
+                for name in names:
+                    self._claim(self.weights, name, parameter)
+        return flattened
+
+    def _add_parameter(self, name: str, holder: torch.Tensor) -> None:
+        held = self._held[id(holder)]
+        if not held:
+            held.append(Parameter([], holder))
+            self.parameters.append(held[0])
+        if name not in held[0].names:
+            held[0].names.append(name)
+
+    def _claim(self, table: dict[str, Any], name: str, value: object) -> None:
+        tables = self.weights, self.buffers, self.derived, self.extras
+        if any(name in other and other[name] is not value for other in tables):
+            raise CheckpointError(
+                f"two of the models have a {name!r}. Give each part names of its own, for example "
+                "by passing them in one nn.ModuleDict",
+                key=name,
+            )
+        table[name] = value
+
+
+class _PlainNames:
+    """From a module's path and a leaf's name to the name with no wrapper."""
+
+    def __init__(self, modules: list[tuple[str, nn.Module]]) -> None:
+        self._prefixes: dict[str, str] = {}
+        self._parallel = {
+            tuple(_parts(prefix))
+            for prefix, module in modules
+            if isinstance(module, DistributedDataParallel | nn.DataParallel)
+        }
+
+    def __call__(self, prefix: str, leaf: str) -> str:
+        if prefix not in self._prefixes:
+            parts = tuple(_parts(prefix))
+            kept = (
+                p for n, p in enumerate(parts) if p != "module" or parts[:n] not in self._parallel
+            )
+            self._prefixes[prefix] = ".".join(kept)
+        return schema.joined(self._prefixes[prefix], leaf)
+
+
+def _parts(prefix: str) -> Iterator[str]:
+    return (part for part in prefix.split(".") if part and part not in _SURE_WRAPPERS)
+
+
+def _check_materialized(name: str, tensor: torch.Tensor) -> None:
+    if tensor.is_meta:
+        raise CheckpointError(
+            f"the model's {name!r} is on the meta device, and has no memory. "
+            "Call model.to_empty(device=...) first",
+            key=name,
+        )
+    if nn.parameter.is_lazy(tensor):
+        raise CheckpointError(
+            f"the model's {name!r} is lazy, and has no shape yet. Run one forward first", key=name
+        )
+
+
+def check_between_steps(model: object, action: str) -> None:
+    """Local, since after a crash the other ranks may not be able to join a collective."""
+    roots = model if isinstance(model, list | tuple) else [model]
+    if fsdp.is_mid_step(m for root in roots if isinstance(root, nn.Module) for m in root.modules()):
+        raise CheckpointError(
+            f"{action} was called in the middle of a training step: a forward or a backward is "
+            "running, or was cut short by an exception. Call it between steps. To keep the last "
+            "completed step when training crashes, train inside a dcpfast.Checkpointer"
+        )
+
+
+def listed(given: Any, kind: type, argument: str) -> list[Any]:
+    """One object, or a list of them."""
+    items = list(given) if isinstance(given, list | tuple) else [given]
+    for item in items:
+        if not isinstance(item, kind):
+            raise CheckpointError(
+                f"{argument} must be a {kind.__name__} or a list of them, not a "
+                f"{type(item).__name__}"
+            )
+    return items

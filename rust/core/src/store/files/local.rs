@@ -1,0 +1,170 @@
+//! The real system calls.
+
+use std::fs;
+use std::io::{self, IoSlice, IoSliceMut};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{CWD, FlockOperation, OFlags, RenameFlags};
+
+use super::system::{Access, File, FileSystem, Medium};
+use crate::error::is_unsupported;
+use crate::store::{IoMode, Stat};
+
+pub struct LocalFileSystem;
+
+impl FileSystem for LocalFileSystem {
+    fn open(&self, path: &Path, access: Access, mode: IoMode) -> io::Result<Box<dyn File>> {
+        let file = fs::OpenOptions::new()
+            .read(access == Access::Read)
+            .write(access != Access::Read)
+            .create_new(access == Access::Create)
+            // Without it, opening a FIFO would wait for a writer for ever.
+            .custom_flags(if access == Access::Read { OFlags::NONBLOCK.bits() as i32 } else { 0 })
+            .open(path)?;
+        if !file.metadata()?.is_file() {
+            return Err(io::Error::new(io::ErrorKind::InvalidInput, "it is not a regular file"));
+        }
+        rustix::fs::fcntl_setfl(&file, flags_for(mode)?)?;
+        Ok(Box::new(file))
+    }
+
+    fn stat(&self, path: &Path) -> io::Result<Stat> {
+        let found = fs::metadata(path)?;
+        Ok(Stat { len: found.len(), modified: found.modified()? })
+    }
+
+    fn resolve(&self, path: &Path) -> io::Result<PathBuf> {
+        fs::canonicalize(path)
+    }
+
+    fn link_target(&self, path: &Path) -> Option<PathBuf> {
+        fs::read_link(path).ok()
+    }
+
+    fn list(&self, directory: &Path) -> io::Result<Vec<String>> {
+        fs::read_dir(directory)?
+            .map(|entry| Ok(entry?.file_name().to_string_lossy().into()))
+            .collect()
+    }
+
+    fn create_directory(&self, directory: &Path) -> io::Result<()> {
+        fs::create_dir_all(directory)
+    }
+
+    fn sync_directory(&self, directory: &Path) -> io::Result<()> {
+        fs::File::open(directory)?.sync_all()
+    }
+
+    fn rename(&self, from: &Path, to: &Path, replace: bool) -> io::Result<()> {
+        if replace {
+            return fs::rename(from, to);
+        }
+        let renamed = rustix::fs::renameat_with(CWD, from, CWD, to, RenameFlags::NOREPLACE);
+        match renamed.map_err(io::Error::from) {
+            Err(error) if is_unsupported(&error) => rename_by_link(from, to),
+            outcome => outcome,
+        }
+    }
+
+    fn link(&self, from: &Path, to: &Path) -> io::Result<()> {
+        fs::hard_link(from, to)
+    }
+
+    fn remove(&self, path: &Path) -> io::Result<()> {
+        fs::remove_file(path)
+    }
+
+    fn remove_directory(&self, directory: &Path) -> io::Result<()> {
+        fs::remove_dir(directory)
+    }
+
+    fn medium(&self, directory: &Path) -> Medium {
+        medium(directory)
+    }
+}
+
+/// NFS and Lustre have no rename that refuses to replace, but a hard link refuses too.
+fn rename_by_link(from: &Path, to: &Path) -> io::Result<()> {
+    match fs::hard_link(from, to) {
+        Ok(()) => fs::remove_file(from).or(Ok(())),
+        Err(_) if fs::exists(to)? => Err(rustix::io::Errno::EXIST.into()),
+        Err(_) => fs::rename(from, to),
+    }
+}
+
+impl File for fs::File {
+    fn read_at(&self, buffers: &mut [IoSliceMut], offset: u64) -> io::Result<usize> {
+        Ok(rustix::io::preadv(self, buffers, offset)?)
+    }
+
+    fn write_at(&self, buffers: &[IoSlice], offset: u64) -> io::Result<usize> {
+        Ok(rustix::io::pwritev(self, buffers, offset)?)
+    }
+
+    fn sync(&self) -> io::Result<()> {
+        self.sync_all()
+    }
+
+    fn size(&self) -> io::Result<u64> {
+        Ok(self.metadata()?.len())
+    }
+
+    fn lock(&self) -> io::Result<()> {
+        Ok(rustix::fs::flock(self, FlockOperation::LockExclusive)?)
+    }
+
+    fn close(self: Box<Self>) -> io::Result<()> {
+        Ok(nix::unistd::close(*self)?)
+    }
+}
+
+fn flags_for(mode: IoMode) -> io::Result<OFlags> {
+    match mode {
+        IoMode::Buffered => Ok(OFlags::empty()),
+        #[cfg(target_os = "linux")]
+        IoMode::Direct => Ok(OFlags::DIRECT),
+        #[cfg(not(target_os = "linux"))]
+        IoMode::Direct => Err(rustix::io::Errno::NOTSUP.into()),
+    }
+}
+
+#[cfg(target_os = "linux")]
+fn medium(directory: &Path) -> Medium {
+    const EXT4: u32 = 0xef53;
+    const XFS: u32 = 0x5846_5342;
+    const BTRFS: u32 = 0x9123_683e;
+    const F2FS: u32 = 0xf2f5_2010;
+    const OVERLAY: u32 = 0x794c_7630;
+    const TMPFS: u32 = 0x0102_1994;
+    const RAMFS: u32 = 0x8584_58f6;
+    match rustix::fs::statfs(directory).map(|found| found.f_type as u32) {
+        Ok(EXT4 | XFS | BTRFS | F2FS | OVERLAY) => Medium::LocalDisk,
+        Ok(TMPFS | RAMFS) => Medium::Memory,
+        _ => Medium::Remote,
+    }
+}
+
+#[cfg(not(target_os = "linux"))]
+fn medium(_: &Path) -> Medium {
+    Medium::Remote
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn renaming_without_replacing_keeps_what_is_there() {
+        let by_rename = |from: &Path, to: &Path| LocalFileSystem.rename(from, to, false);
+        for rename in [by_rename, rename_by_link] {
+            let directory = tempfile::tempdir().unwrap();
+            let [from, to] = ["from", "to"].map(|name| directory.path().join(name));
+            fs::write(&from, "first").unwrap();
+            rename(&from, &to).unwrap();
+            fs::write(&from, "second").unwrap();
+            assert_eq!(rename(&from, &to).unwrap_err().kind(), io::ErrorKind::AlreadyExists);
+            assert_eq!(fs::read_to_string(&to).unwrap(), "first");
+        }
+    }
+}

@@ -1,0 +1,156 @@
+//! The uploads of the file store: files that are written at offsets, synced and closed.
+
+use std::collections::BTreeSet;
+use std::io::IoSlice;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+
+use super::FileStore;
+use super::handle::Handle;
+use super::system::Access;
+use crate::error::IoContext;
+use crate::memory::{PAGE, Scratch};
+use crate::store::location::parent_of;
+use crate::store::{IoMode, Object, Store, Upload, Uploads};
+use crate::{Result, lock};
+
+/// Further files hold no descriptor between their parts, so there may be any number of uploads.
+pub(crate) const MAX_OPEN_FILES: usize = 64;
+
+/// What the uploads of one group have in common.
+struct Group {
+    store: FileStore,
+    folder: PathBuf,
+    mode: IoMode,
+    open_files: AtomicUsize,
+    /// The directories that have new names.
+    changed: Mutex<BTreeSet<PathBuf>>,
+    can_sync: AtomicBool,
+}
+
+pub(super) struct FileUploads(Arc<Group>);
+
+impl FileUploads {
+    pub fn new(store: &FileStore, folder: &Path) -> Self {
+        Self(Arc::new(Group {
+            store: store.clone(),
+            folder: folder.to_owned(),
+            mode: store.limits(folder).mode,
+            open_files: AtomicUsize::new(0),
+            changed: Mutex::default(),
+            can_sync: AtomicBool::new(true),
+        }))
+    }
+}
+
+impl Uploads for FileUploads {
+    fn create(&self, name: &str) -> Box<dyn Upload> {
+        let (group, path) = (self.0.clone(), self.0.folder.join(name));
+        Box::new(FileUpload { group, path, state: Mutex::default() })
+    }
+
+    fn finish(&self, stand_alone: bool) -> Result<bool> {
+        let Group { store, folder, changed, can_sync, .. } = &*self.0;
+        store.sync_directories(lock(changed).iter().map(PathBuf::as_path))?;
+        if stand_alone {
+            store.sync_ancestors(folder)?;
+        }
+        Ok(can_sync.load(Relaxed))
+    }
+}
+
+#[derive(Default)]
+struct State {
+    /// Whether a file of ours may be at the path.
+    is_created: bool,
+    kept_open: Option<Arc<Handle>>,
+}
+
+/// The first thread to need the file creates it.
+struct FileUpload {
+    group: Arc<Group>,
+    path: PathBuf,
+    state: Mutex<State>,
+}
+
+impl FileUpload {
+    fn open(&self) -> Result<Arc<Handle>> {
+        let Group { store, mode, open_files, .. } = &*self.group;
+        let mut state = lock(&self.state);
+        if let Some(file) = &state.kept_open {
+            return Ok(file.clone());
+        }
+        let file = Arc::new(match state.is_created {
+            true => Handle::open(store, &self.path, Access::Write, *mode)?,
+            false => self.create(&mut state)?,
+        });
+        let one_more = |count| (count < MAX_OPEN_FILES).then_some(count + 1);
+        if open_files.fetch_update(Relaxed, Relaxed, one_more).is_ok() {
+            state.kept_open = Some(file.clone());
+        }
+        Ok(file)
+    }
+
+    fn create(&self, state: &mut State) -> Result<Handle> {
+        let Group { store, folder, mode, changed, .. } = &*self.group;
+        let parent = parent_of(&self.path);
+        if parent != folder {
+            store.create_directory(parent)?;
+        }
+        let up_to_the_folder = parent.ancestors().take_while(|above| above.starts_with(folder));
+        lock(changed).extend(up_to_the_folder.map(Path::to_owned));
+        let created = Handle::open(store, &self.path, Access::Create, *mode);
+        state.is_created = !created.as_ref().is_err_and(|error| error.is_conflict());
+        created
+    }
+
+    fn stop_keeping_open(&self) {
+        if lock(&self.state).kept_open.take().is_some() {
+            self.group.open_files.fetch_sub(1, Relaxed);
+        }
+    }
+}
+
+/// Closes a file, unless it is kept open or another thread is using it.
+fn release(file: Arc<Handle>) -> Result<()> {
+    Arc::into_inner(file).map_or(Ok(()), Handle::close)
+}
+
+impl Upload for FileUpload {
+    fn write_part(&self, offset: u64, pieces: &[&[u8]], scratch: &mut Scratch) -> Result<()> {
+        let file = self.open()?;
+        if file.mode() == IoMode::Buffered {
+            let mut buffers: Vec<_> = pieces.iter().map(|piece| IoSlice::new(piece)).collect();
+            file.write_all(&mut buffers, offset)?;
+            return release(file);
+        }
+        let len = pieces.iter().map(|piece| piece.len()).sum();
+        let aligned = scratch.get(len).during("get a buffer", &self.path)?;
+        let mut at = 0;
+        for piece in pieces {
+            aligned[at..][..piece.len()].copy_from_slice(piece);
+            at += piece.len();
+        }
+        // Only a file's last part ends within a page, which then goes through the page cache.
+        let (pages, rest) = aligned.split_at(len - len % PAGE as usize);
+        file.write_all(&mut [pages, rest].map(IoSlice::new), offset)?;
+        release(file)
+    }
+
+    fn finish(&self) -> Result<()> {
+        let file = self.open()?;
+        self.stop_keeping_open();
+        if self.group.store.options.sync && !file.sync()? {
+            self.group.can_sync.store(false, Relaxed);
+        }
+        release(file)
+    }
+
+    fn abort(&self) {
+        self.stop_keeping_open();
+        if std::mem::take(&mut lock(&self.state).is_created) {
+            let _ = self.group.store.system.remove(&self.path);
+        }
+    }
+}

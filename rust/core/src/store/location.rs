@@ -1,0 +1,245 @@
+//! The one parser of locations, and the store's operations by location.
+
+use std::ffi::OsStr;
+use std::fmt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::files::FileStore;
+use super::{Deletion, IoMode, Limits, NewName, Object, PutMode, Stat, Store, Uploads};
+use crate::error::IoContext;
+use crate::{Error, ErrorKind, Result};
+
+/// How a store is to be used.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Options {
+    /// `None` lets the store choose.
+    pub mode: Option<IoMode>,
+    /// Whether changes are made durable.
+    pub sync: bool,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self { mode: None, sync: true }
+    }
+}
+
+/// A path, and the store that it is in. Each operation is that of [`Store`] with the same name.
+#[derive(Clone)]
+pub struct Location {
+    store: Arc<dyn Store>,
+    path: PathBuf,
+}
+
+/// Recognises `s3://bucket`, fsspec's `simplecache::s3://bucket`, and `s3:/bucket`, which is what
+/// Python's `pathlib` makes of the first.
+fn is_url(text: &OsStr) -> bool {
+    let text = text.to_string_lossy();
+    let Some((scheme, rest)) = text.split_once(":/") else { return false };
+    let is_scheme =
+        |name: &str| name.chars().all(|c| c.is_ascii_alphanumeric() || "+.-".contains(c));
+    let is_name = scheme.len() > 1 && scheme.starts_with(|c: char| c.is_ascii_alphabetic());
+    scheme.split("::").all(is_scheme) && (is_name || rest.starts_with('/'))
+}
+
+impl Location {
+    /// Parses what a user gave. It does no I/O. An empty text is the working directory.
+    pub fn parse(text: &OsStr, options: Options) -> Result<Self> {
+        if is_url(text) {
+            let error = Error::new(ErrorKind::Unsupported, text.as_ref(), "URLs are not supported");
+            return Err(
+                error.advise("Use a local or mounted path, or torch's own writer and reader")
+            );
+        }
+        let path = if text.is_empty() { Path::new(".") } else { Path::new(text) };
+        Ok(Self::new(Arc::new(FileStore::local(options)), &path.components().collect::<PathBuf>()))
+    }
+
+    pub fn new(store: Arc<dyn Store>, path: &Path) -> Self {
+        Self { store, path: path.to_owned() }
+    }
+
+    /// The same place, with other options.
+    pub fn with_options(&self, options: Options) -> Self {
+        Self::new(self.store.with_options(options), &self.path)
+    }
+
+    /// The same place, whatever becomes of the working directory.
+    pub fn absolute(&self) -> Result<Self> {
+        Ok(self.at(std::path::absolute(&self.path).during("find it", &self.path)?))
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// The last part of its path, if that is UTF-8.
+    pub fn name(&self) -> Option<&str> {
+        self.path.file_name()?.to_str()
+    }
+
+    pub fn join(&self, name: impl AsRef<Path>) -> Self {
+        self.at(self.path.join(name))
+    }
+
+    pub fn parent(&self) -> Self {
+        self.at(parent_of(&self.path).to_owned())
+    }
+
+    /// This location and each folder above it.
+    pub fn ancestors(&self) -> impl Iterator<Item = Self> {
+        self.path.ancestors().map(|path| self.at(path.to_owned()))
+    }
+
+    /// Whether it is `folder` or lies below it, by name alone.
+    pub fn is_within(&self, folder: &Self) -> bool {
+        self.path.starts_with(&folder.path) && self.store.id() == folder.store.id()
+    }
+
+    fn at(&self, path: PathBuf) -> Self {
+        Self { store: self.store.clone(), path }
+    }
+
+    pub fn limits(&self) -> Limits {
+        self.store.limits(&self.path)
+    }
+
+    /// Opens it for a few small reads.
+    pub fn open(&self) -> Result<Box<dyn Object>> {
+        self.open_in(IoMode::Buffered)
+    }
+
+    pub fn open_in(&self, mode: IoMode) -> Result<Box<dyn Object>> {
+        self.store.open(&self.path, mode)
+    }
+
+    pub fn stat(&self) -> Result<Stat> {
+        self.store.stat(&self.path)
+    }
+
+    /// Whether it is an object that exists.
+    pub fn exists(&self) -> Result<bool> {
+        match self.stat() {
+            Err(error) if error.is_not_found() => Ok(false),
+            outcome => outcome.map(|_| true),
+        }
+    }
+
+    pub fn list(&self) -> Result<Vec<String>> {
+        self.store.list(&self.path)
+    }
+
+    /// As [`Self::list`], with no names for a folder that has not been made yet. A dangling link
+    /// is still an error, since it may lead to a disk that is not mounted.
+    pub fn list_if_present(&self) -> Result<Vec<String>> {
+        match self.list() {
+            Err(error) if error.is_not_found() && !error.is_dangling_link() => Ok(Vec::new()),
+            outcome => outcome,
+        }
+    }
+
+    pub fn resolve(&self) -> Result<Self> {
+        Ok(self.at(self.store.resolve(&self.path)?))
+    }
+
+    pub fn wait_until_visible(&self, len: u64, timeout: Duration) -> Result<Option<u64>> {
+        self.store.wait_until_visible(&self.path, len, timeout)
+    }
+
+    pub fn begin_uploads(&self) -> Result<Box<dyn Uploads>> {
+        self.store.begin_uploads(&self.path)
+    }
+
+    pub fn put(&self, bytes: &[u8], mode: PutMode) -> Result<()> {
+        self.store.put(&self.path, bytes, mode)
+    }
+
+    /// Each pair is a name in this folder and one in `to`, which must be in the same store.
+    pub fn share(&self, to: &Self, names: &[(impl AsRef<str>, impl AsRef<str>)]) -> Result<()> {
+        self.store.share(&self.new_names(to, names))
+    }
+
+    /// Each pair is a name in this folder and one in `to`, which must be in the same store.
+    pub fn relocate(
+        &self,
+        to: &Self,
+        names: &[(impl AsRef<str>, impl AsRef<str>)],
+        replace: bool,
+    ) -> Result<()> {
+        self.store.relocate(&self.new_names(to, names), replace)
+    }
+
+    /// Moves this whole folder to `to`, which must be free.
+    pub fn relocate_folder(&self, to: &Self) -> Result<()> {
+        self.store.relocate(&[(self.path.clone(), to.path.clone())], false)
+    }
+
+    fn new_names(&self, to: &Self, names: &[(impl AsRef<str>, impl AsRef<str>)]) -> Vec<NewName> {
+        names
+            .iter()
+            .map(|(old, new)| (self.path.join(old.as_ref()), to.path.join(new.as_ref())))
+            .collect()
+    }
+
+    /// Deletes objects of this folder.
+    pub fn delete(&self, names: &[impl AsRef<str>], deletion: Deletion) -> Result<()> {
+        let names: Vec<_> = names.iter().map(AsRef::as_ref).collect();
+        self.store.delete(&self.path, &names, deletion)
+    }
+
+    pub fn delete_tree(&self) -> Result<()> {
+        self.store.delete_tree(&self.path)
+    }
+
+    pub fn delete_empty_folder(&self) -> Result<()> {
+        self.store.delete_empty_folder(&self.path)
+    }
+}
+
+pub(super) fn parent_of(path: &Path) -> &Path {
+    path.parent().filter(|parent| *parent != Path::new("")).unwrap_or(Path::new("."))
+}
+
+impl PartialEq for Location {
+    fn eq(&self, other: &Self) -> bool {
+        self.path == other.path && self.store.id() == other.store.id()
+    }
+}
+
+impl fmt::Display for Location {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.path.display().fmt(f)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parsed(text: &str) -> Result<PathBuf> {
+        Location::parse(text.as_ref(), Options::default()).map(|location| location.path)
+    }
+
+    #[test]
+    fn a_url_is_refused_however_it_was_mangled() {
+        for url in ["s3://b/x", "s3:/b/x", "gs://b", "simplecache::s3://b", "git+ssh://h", "c://x"]
+        {
+            assert_eq!(parsed(url).unwrap_err().kind(), ErrorKind::Unsupported, "{url}");
+        }
+    }
+
+    #[test]
+    fn a_colon_elsewhere_is_part_of_a_name() {
+        for path in ["./s3:/b", "/runs/s3://b", "runs/12:30/x", "12:30:/x", "a:b", "c:/x"] {
+            assert_eq!(parsed(path).unwrap(), Path::new(path));
+        }
+    }
+
+    #[test]
+    fn needless_slashes_go() {
+        assert_eq!(parsed("runs//a/./").unwrap().as_os_str(), "runs/a");
+        assert_eq!(parsed("").unwrap().as_os_str(), ".");
+    }
+}

@@ -1,0 +1,196 @@
+//! Where checkpoints are kept. A [`Location`] is a path in a [`Store`], and a store offers what a
+//! checkpoint needs. It is not a file system: it has no append, and it need not have renames or
+//! folders. `conformance.rs` tests each guarantee below against every implementation.
+//!
+//! An *object* is a named sequence of bytes, which never changes once it is whole. A *folder* is a
+//! prefix of names. A change is *durable* if it survives a power cut; a store that was opened with
+//! [`Options::sync`] off promises that of no change.
+
+#[cfg(test)]
+mod conformance;
+pub(crate) mod files;
+mod location;
+#[cfg(test)]
+pub(crate) mod memory;
+
+use std::io::IoSliceMut;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+pub use location::{Location, Options};
+
+use crate::Result;
+use crate::error::IoContext;
+use crate::memory::{Scratch, zeroed};
+
+/// The number of hex digits in a [`token`].
+pub(crate) const TOKEN_LEN: usize = 16;
+
+/// 64 random bits, so that no two writers choose the same name.
+pub fn token() -> Result<String> {
+    let bits = getrandom::u64().map_err(|cause| std::io::Error::other(cause.to_string()));
+    Ok(format!("{:0TOKEN_LEN$x}", bits.during("get random bytes", Path::new(""))?))
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum IoMode {
+    /// Through the host's page cache.
+    Buffered,
+    /// Around the cache. Requests are widened to whole pages, and get no read-ahead.
+    Direct,
+}
+
+/// How a store must be used, and how it is best used, for the objects of one folder.
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    /// The mode of uploads, and the best one for reading many bytes.
+    pub mode: IoMode,
+    /// The size of request that gives the best speed.
+    pub request_size: u64,
+    /// How many reads a node needs in flight to keep the store busy.
+    pub reads_in_flight: usize,
+    /// Every part of an upload but the last must have a multiple of this many bytes.
+    pub part_unit: u64,
+    /// Whether an object that another host has finished may take a while to be visible here.
+    pub shows_writes_late: bool,
+    /// Whether a folder exists apart from its objects, and so can be empty and can be moved.
+    pub has_folders: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Stat {
+    pub len: u64,
+    /// By the store's clock, which need not be this host's.
+    pub modified: SystemTime,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PutMode<'a> {
+    /// The name must be free. Of several writers that race, one succeeds.
+    Create,
+    /// The name may be taken. Of several writers that race, the last wins.
+    Replace,
+    /// The object must hold these bytes. Of several writers that race in this mode, one succeeds,
+    /// except on a file system that has no locks.
+    ReplaceIfUnchanged(&'a [u8]),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Deletion {
+    /// It makes every earlier change to the folder's names durable too, even one that failed.
+    Durable,
+    /// The object may be back after a power cut. This is cheaper, and suits what nothing refers to.
+    Lazy,
+}
+
+/// An existing name, and a new one for the same object.
+pub type NewName = (PathBuf, PathBuf);
+
+/// Errors are told apart by meaning, as with [`crate::Error::is_not_found`], and not by errno.
+pub trait Store: Send + Sync {
+    /// Equal for two stores in which the same path means the same object.
+    fn id(&self) -> String;
+
+    /// The same store, used in another way.
+    fn with_options(&self, options: Options) -> Arc<dyn Store>;
+
+    fn limits(&self, folder: &Path) -> Limits;
+
+    /// Opens an object for reads of ranges. If it is replaced or deleted meanwhile, a read gives
+    /// the old bytes or fails. `mode` is a preference.
+    fn open(&self, path: &Path, mode: IoMode) -> Result<Box<dyn Object>>;
+
+    /// The answer may come from a cache if the store [shows writes late](Limits).
+    fn stat(&self, path: &Path) -> Result<Stat>;
+
+    /// The names of the objects and folders directly in a folder, in any order. The listing is
+    /// fresh, and whatever it shows can then be opened. A name that is not UTF-8 gets replacement
+    /// characters, and so cannot be opened.
+    ///
+    /// A folder with nothing in it is listed as empty, or is not found. An object is not a folder.
+    fn list(&self, folder: &Path) -> Result<Vec<String>>;
+
+    /// The one path that all aliases of an existing object or folder stand for.
+    fn resolve(&self, path: &Path) -> Result<PathBuf>;
+
+    /// Waits until an object has at least `len` bytes, and returns the size that it last saw. With
+    /// no timeout it looks once.
+    fn wait_until_visible(&self, path: &Path, len: u64, timeout: Duration) -> Result<Option<u64>>;
+
+    /// Starts a group of new objects in a folder.
+    fn begin_uploads(&self, folder: &Path) -> Result<Box<dyn Uploads>>;
+
+    /// Writes a small object atomically and durably: at every moment the name has all the old bytes
+    /// or all the new. If `mode` forbids the write, the error [is a conflict](crate::Error).
+    ///
+    /// After an error the object is as it was, unless the error is [in doubt](crate::Error). A
+    /// crash may leave a temporary object, named `.metadata.{token}.tmp`, in the same folder.
+    fn put(&self, path: &Path, bytes: &[u8], mode: PutMode) -> Result<()>;
+
+    /// Durably gives each object a second name, which must be free, with no transfer through this
+    /// host. Either name can then be deleted alone. The error of a store that cannot do this
+    /// [is unsupported](crate::Error).
+    fn share(&self, names: &[NewName]) -> Result<()>;
+
+    /// Durably moves each object, in turn, to a new name, which must be free unless `replace` is
+    /// set. It appears there whole, and a crash may leave it under both names.
+    ///
+    /// A store that [has folders](Limits) also moves a whole folder, atomically.
+    fn relocate(&self, names: &[NewName], replace: bool) -> Result<()>;
+
+    /// Deletes objects of a folder. One that does not exist is no error. Of an alias, only the
+    /// alias goes.
+    fn delete(&self, folder: &Path, names: &[&str], deletion: Deletion) -> Result<()>;
+
+    /// Lazily deletes an object, or a folder with all that is in it. It follows no alias.
+    fn delete_tree(&self, path: &Path) -> Result<()>;
+
+    /// Lazily deletes a folder that must be empty.
+    fn delete_empty_folder(&self, folder: &Path) -> Result<()>;
+}
+
+/// An opened object. Any number of threads may read it at once.
+pub trait Object: Send + Sync {
+    fn path(&self) -> &Path;
+
+    fn size(&self) -> Result<u64>;
+
+    /// The mode of its next read. A direct one is fastest if it is aligned to pages.
+    fn mode(&self) -> IoMode;
+
+    /// Fills the buffers from `offset` up to at least `end`; they may reach past the object's end.
+    /// An object that ends before `end` is incomplete.
+    fn read(&self, buffers: &mut [IoSliceMut], offset: u64, end: u64) -> Result<()>;
+
+    fn read_vec(&self, offset: u64, len: u64) -> Result<Vec<u8>> {
+        let mut bytes = zeroed(len, self.path())?;
+        self.read(&mut [IoSliceMut::new(&mut bytes)], offset, offset + len)?;
+        Ok(bytes)
+    }
+}
+
+/// The objects that one writer adds to a folder.
+pub trait Uploads: Send + Sync {
+    /// The name is relative to the folder, and must be the caller's alone. This does no I/O.
+    fn create(&self, name: &str) -> Box<dyn Upload>;
+
+    /// Makes the finished uploads durable. Unless they `stand_alone`, they need to be so only once
+    /// a later [`Store::put`] into the folder has succeeded, on any host.
+    ///
+    /// Returns false if durability was asked for and the store cannot give it.
+    fn finish(&self, stand_alone: bool) -> Result<bool>;
+}
+
+/// One new object. It must end in `finish` or `abort`; until then it may or may not be visible.
+pub trait Upload: Send + Sync {
+    /// Writes one part, which is the pieces end to end. Parts may come in any order and from any
+    /// number of threads. The store may use `scratch`, and is done with both when it returns.
+    fn write_part(&self, offset: u64, pieces: &[&[u8]], scratch: &mut Scratch) -> Result<()>;
+
+    /// Ends the upload, after all of its parts. Every failure of a write is reported by now.
+    fn finish(&self) -> Result<()>;
+
+    /// Deletes all that was written, finished or not. What it cannot delete costs only space.
+    fn abort(&self);
+}
