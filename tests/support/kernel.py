@@ -17,6 +17,7 @@ _CALLS = {
         "pwrite": [18, 296, 328],
         "fallocate": [285],
         "lock": [73],
+        "close": [3],
     },
     "aarch64": {
         "fsync": [82, 83],
@@ -26,6 +27,7 @@ _CALLS = {
         "pwrite": [68, 70, 287],
         "fallocate": [47],
         "lock": [32],
+        "close": [57],
     },
 }
 needs_linux = pytest.mark.skipif(

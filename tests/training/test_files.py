@@ -1,6 +1,8 @@
 """A `torch.save` file is verified as it is loaded."""
 
+import collections
 import contextlib
+import os
 import zipfile
 
 import dcpfast
@@ -75,3 +77,32 @@ def test_ranks_that_open_different_files_fail_together(tmp_path):
             loaded_from(tmp_path / f"{rank}.pt")
 
     run_ranks(2, job)
+
+
+def test_containers_keys_and_odd_tensors_come_back_as_they_were(tmp_path):
+    shared, tied = torch.arange(6.0), torch.rand(2)
+    entry = {
+        "counts": collections.Counter({3: 1}),
+        "by_number": collections.OrderedDict([(2, tied), (1, [tied, {}])]),
+        "dotted": {"a": torch.rand(1), "a.b": torch.rand(2)},
+        "views": {"turned": shared.view(2, 3).t(), "in_a_tuple": (shared[1:],)},
+        "conjugate": torch.tensor([1 + 2j]).conj(),
+        "sparse": torch.eye(2).to_sparse(),
+        "parameter": nn.Parameter(torch.rand(2)),
+    }
+    file = tmp_path / os.fsdecode(b"caf\xe9.pt")
+    torch.save({"model": {}, "entry": entry}, file)
+    state = {"entry": None}
+    assert dcpfast.load(file, nn.Identity(), state=state).verified == "records"
+    torch.testing.assert_close(state["entry"], entry, rtol=0, atol=0)
+    assert {k: type(v) for k, v in state["entry"].items() if isinstance(v, dict)} == {
+        k: type(v) for k, v in entry.items() if isinstance(v, dict)
+    }
+    assert list(state["entry"]["by_number"]) == [2, 1]
+
+
+def test_damage_to_a_tensor_inside_a_value_is_found(tmp_path):
+    _, (_, inner) = saved_to(file := tmp_path / "model.pt")
+    flip_bit(file, file.read_bytes().index(inner.numpy().tobytes()))
+    with pytest.raises(CorruptCheckpoint, match="fail their checksum"):
+        loaded_from(file)

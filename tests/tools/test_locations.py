@@ -1,0 +1,115 @@
+"""What every entry point makes of a URL or a dangling link, and `clean --older-than`."""
+
+import datetime
+import os
+import time
+from pathlib import Path
+
+import dcpfast
+import pytest
+import torch
+from dcpfast import CheckpointError, FastReader, NotSupported
+from support.checkpoints import fails_with, listing, loaded_like, save
+from support.commands import refusal, report, run
+
+STATE = {"w": torch.ones(3)}
+OLD, NEW = "__0_0.0123456789abcdef.distcp", "__0_1.0123456789abcdef.distcp"
+
+
+@pytest.mark.parametrize("url", ["s3://b/x", Path("s3://b/x"), Path("simplecache::gs://b/x")])
+def test_a_url_is_never_taken_for_a_local_folder(path, tmp_path, monkeypatch, url):
+    save(STATE, path)
+    monkeypatch.chdir(tmp_path)
+    model = torch.nn.Linear(1, 1)
+    calls = [
+        lambda: dcpfast.convert(path, url),
+        lambda: dcpfast.reshard(path, url, 2),
+        lambda: dcpfast.diff(path, url),
+        lambda: dcpfast.save(url, model),
+        lambda: dcpfast.Checkpointer(url, model),
+    ]
+    for call in calls:
+        with pytest.raises(NotSupported, match="URLs are not supported"):
+            call()
+    assert "URLs are not supported" in refusal("convert", path, url)
+    assert listing(tmp_path) == ["checkpoint"]
+
+
+def test_an_empty_path_is_not_the_working_directory_for_a_tool():
+    with pytest.raises(CheckpointError, match="a path is empty"):
+        dcpfast.clean("", yes=True)
+
+
+@pytest.mark.parametrize("below", ["", "inner"])
+def test_a_dangling_link_is_called_one(path, tmp_path, below):
+    save(STATE, path)
+    (link := tmp_path / "latest").symlink_to("step-000500")
+    place, model = link / below, torch.nn.Linear(1, 1)
+    problem = f"{'latest' if below else 'it'} is a dangling link to step-000500"
+    for call in (dcpfast.load, dcpfast.save, dcpfast.Checkpointer):
+        with pytest.raises(CheckpointError, match=problem):
+            call(place, model)
+    with pytest.raises(FileNotFoundError, match=problem):
+        FastReader(place).read_metadata()
+    with fails_with(FileNotFoundError, problem):
+        save(STATE, place)
+    for arguments in (["inspect", place], ["clean", place], ["convert", path, place]):
+        assert problem in refusal(*arguments)
+    assert listing(tmp_path) == ["checkpoint", "latest"]
+
+
+@pytest.mark.parametrize("pattern", ["*.distcp", ".metadata"])
+def test_so_is_one_in_a_checkpoint_as_in_a_model_cache(path, pattern):
+    save(STATE, path)
+    (file,) = path.glob(pattern)
+    file.unlink(), file.symlink_to("../blobs/gone")
+    with fails_with(
+        dcpfast.IncompleteCheckpoint, f"{file.name}: .*it is a dangling link to ../blobs"
+    ):
+        loaded_like(STATE, path)
+
+
+@pytest.fixture
+def with_leftovers(path):
+    """A save has been running for three hours, and last wrote ten minutes ago."""
+    save(STATE, path)
+    for name, minutes in ((OLD, 180), (NEW, 10)):
+        (path / name).write_bytes(b"data")
+        os.utime(path / name, (time.time() - 60 * minutes,) * 2)
+    return path
+
+
+def test_clean_goes_by_the_newest_leftover(with_leftovers):
+    path, before = with_leftovers, listing(with_leftovers)
+    kept = report("clean", path, "--yes", "--older-than", "1h")
+    assert (kept["removed"], kept["too_recent"], len(kept["leftovers"])) == (False, True, 2)
+    assert "may be a running save's" in run("clean", path, "-y", "--older-than=1h 30m").stdout
+    assert not report("clean", path, "--older-than", "5m")["removed"]
+    assert listing(path) == before
+    assert report("clean", path, "--yes", "--older-than", "5min")["removed"]
+    assert listing(path) == [name for name in before if name not in (OLD, NEW)]
+
+
+@pytest.mark.parametrize(
+    ("age", "removed"),
+    [
+        (datetime.timedelta(hours=1), False),
+        (datetime.timedelta(minutes=9), True),
+        (3600, False),
+        (90.5, True),
+        (" 1.5h ", False),
+        (0, True),
+        (None, True),
+    ],
+)
+def test_clean_takes_an_age_in_any_form(with_leftovers, age, removed):
+    assert dcpfast.clean(with_leftovers, yes=True, older_than=age)["removed"] == removed
+    assert (with_leftovers / OLD).exists() != removed
+
+
+@pytest.mark.parametrize("age", ["30", "", "soon", "-1h", -1, float("nan"), "1e400d"])
+def test_what_is_no_age_removes_nothing(with_leftovers, age):
+    with pytest.raises(CheckpointError, match="is no age"):
+        dcpfast.clean(with_leftovers, yes=True, older_than=age)
+    assert "is no age" in refusal("clean", with_leftovers, "--yes", f"--older-than={age}")
+    assert (with_leftovers / OLD).exists()
