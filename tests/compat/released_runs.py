@@ -85,7 +85,7 @@ class Run:
     def own_values(self):
         """What is this rank's alone, with the numbers that its generators would draw next."""
         states = random.getstate(), numpy.random.get_state(), torch.get_rng_state()
-        draws = [random.random(), numpy.random.rand(), int(torch.randint(1 << 30, ()))]
+        draws = [random.random(), numpy.random.rand(), torch.rand(()).item()]
         random.setstate(states[0]), numpy.random.set_state(states[1])
         torch.set_rng_state(states[2])
         (seen,) = self.model.buffers()

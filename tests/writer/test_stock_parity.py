@@ -172,7 +172,8 @@ def test_two_saves_that_start_together_each_keep_their_folder(tmp_path):
 
         def reset(self, checkpoint_id=None):
             super().reset(checkpoint_id)
-            both.wait(60)
+            if threading.current_thread() is not threading.main_thread():
+                both.wait(60)
 
     both, writer = threading.Barrier(2), Waiting("unused")
     saves = [
@@ -227,8 +228,8 @@ def test_a_process_group_takes_the_place_of_dcps_frame(tmp_path):
 
 def test_a_save_on_a_subgroup_records_the_subgroups_size(tmp_path):
     def job(rank):
-        pair = dist.new_group([1, 2])
-        if rank:
+        pair = dist.new_group([0, 2])
+        if rank != 1:
             dcp.save(STATE, storage_writer=FastWriter(tmp_path / "dcp"), process_group=pair)
             dcpfast.save(tmp_path / "run", torch.nn.Identity(), process_group=pair)
 
