@@ -38,7 +38,7 @@ class _Recipe:
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.callable: Any = None
-        """What was called to make it; None if it came from `__new__`."""
+        """The callable that made the object, or None if `__new__` did."""
         self.args, self.kwargs = args, kwargs
         self.state: Any = None
         self.items: list[Any] = []
@@ -59,7 +59,7 @@ class Inert(metaclass=_InertType):
         return instance
 
     def __call__(self, *args: Any) -> Any:
-        """It may stand for a method, through which another object is pickled."""
+        """Records a call: this object may stand for a method that rebuilds another object."""
         result = type(self)(*args)
         result._recipe.callable = self
         return result
@@ -99,7 +99,10 @@ class Inert(metaclass=_InertType):
 
 @functools.cache
 def inert_class(module: str, name: str) -> type:
-    """The stand-in for a class or a function. The core writes a call of this back as the name."""
+    """Returns the stand-in for a class or a function.
+
+    A stand-in pickles as a call of this function, which the core rewrites to the original name.
+    """
     return _InertType("Inert", (Inert,), {"__module__": module, "__qualname__": name})
 
 
@@ -123,5 +126,5 @@ class _Unpickler(pickle.Unpickler):
 
 
 def loads(data: bytes, trusted: Iterable[Any]) -> Any:
-    """Unpickle what the core has vetted. Only `trusted` classes and plain data are really built."""
+    """Unpickles bytes that the core has checked. Builds only `trusted` classes and plain data."""
     return _Unpickler(data, trusted).load()

@@ -21,11 +21,11 @@ from dcpfast._io.garbage import collector_paused
 class Columns(NamedTuple):
     table: _native.Table
     travels: bool = False
-    """Whether to pickle as columns, for other ranks. If not, a pickle has only torch's classes."""
+    """Whether pickles keep the columns, for other ranks. If not, they hold only torch's classes."""
 
 
 class LazyTensor(TensorStorageMetadata):
-    """Turns into its base class when `chunks` is first read."""
+    """A tensor's metadata, which becomes a plain `TensorStorageMetadata` when `chunks` is read."""
 
     _rows: tuple[Columns, int]
 
@@ -65,12 +65,12 @@ class LazyTensor(TensorStorageMetadata):
 
 
 def unbuilt_rows(entry: object) -> tuple[Columns, int] | None:
-    """Where an entry's chunks are, if nothing has read or replaced them."""
+    """Returns an entry's columns and its number there, unless its chunks were read or replaced."""
     return entry._rows if type(entry) is LazyTensor and "chunks" not in vars(entry) else None
 
 
 class LazyDict(collections.UserDict[Any, Any]):
-    """A dict that is unpacked when it is first looked at. Its copies are plain dicts."""
+    """A dict that is unpacked on first use. Its copies are plain dicts."""
 
     @property
     def is_untouched(self) -> bool:
@@ -113,7 +113,7 @@ class StorageTable(LazyDict):
 
 @collector_paused()
 def stored_items(table: _native.Table) -> list[tuple[MetadataIndex, Any]]:
-    """The index and the `_StorageInfo` of each row that is stored."""
+    """Returns the `MetadataIndex` and the `_StorageInfo` of each stored row."""
     indexes = (
         MetadataIndex(entry.key, offsets, n) if entry.properties else MetadataIndex(entry.key)
         for number, entry in enumerate(table.entries())
@@ -127,7 +127,7 @@ def stored_items(table: _native.Table) -> list[tuple[MetadataIndex, Any]]:
 
 
 class LazyList(collections.UserList[Any]):
-    """A list that is unpacked when it is first looked at. Untouched, it can travel packed."""
+    """A list that is unpacked on first use. Until then, it pickles in its packed form."""
 
     def __init__(self, items: Any = None) -> None:
         if items is not None:

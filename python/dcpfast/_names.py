@@ -9,7 +9,7 @@ WRAPPERS = frozenset({"_orig_mod", "module", "_fsdp_wrapped_module", "_checkpoin
 
 
 def bare(key: str) -> str:
-    """The key as it would be with no wrapper."""
+    """Returns the key without the names that wrappers added."""
     if "_mod" not in key and "module." not in key:
         return key
     *path, leaf = key.split(".")
@@ -17,7 +17,7 @@ def bare(key: str) -> str:
 
 
 def renames(wanted: Collection[str], saved: Collection[str]) -> dict[str, str]:
-    """For each wanted key that was saved only with other wrappers, the key that it was saved as."""
+    """Maps each wanted key that was saved only under other wrappers to its saved key."""
     absent = [key for key in wanted if key not in saved]
     if not absent:
         return {}

@@ -1,11 +1,11 @@
-"""What dcpfast raises, besides OSError. All of it pickles, as errors must to reach other ranks."""
+"""The errors that dcpfast raises besides OSError. All pickle, so they can reach other ranks."""
 
 import errno
 import pickle
 
 
 class CheckpointError(RuntimeError):
-    """A save or a load cannot be done right. `path` and `key` say where, if that is known."""
+    """A save or a load cannot be done correctly. `path` and `key` say where, if that is known."""
 
     def __init__(self, message: str, path: str | None = None, key: str | None = None) -> None:
         super().__init__(message)
@@ -14,7 +14,7 @@ class CheckpointError(RuntimeError):
 
 
 class CorruptCheckpoint(CheckpointError):
-    """Bytes are not the ones that were saved."""
+    """The stored bytes differ from the ones that were saved."""
 
 
 class IncompleteCheckpoint(CheckpointError):
@@ -29,7 +29,7 @@ class NotSupported(CheckpointError, ValueError):
     """An option, a location or a format that this release cannot handle."""
 
 
-# Where stock torch raises a class of its own, our error is of that class too.
+# Where stock torch raises a particular class of error, ours inherits from that class too.
 
 
 class _MissingCheckpointFile(IncompleteCheckpoint, FileNotFoundError):

@@ -15,9 +15,9 @@ logger = logging.getLogger("dcpfast")
 @dataclasses.dataclass
 class _Stats:
     bytes: int = 0
-    """Of tensors and values, without headers and padding."""
+    """The size of the tensors and values, without headers and padding."""
     seconds: dict[str, float] = dataclasses.field(default_factory=dict)
-    """By phase."""
+    """The time spent in each phase."""
     io_mode: Literal["direct", "buffered"] | None = None
 
     def __str__(self) -> str:
@@ -27,23 +27,23 @@ class _Stats:
 
 @dataclasses.dataclass
 class WriteStats(_Stats):
-    """The phases are "plan", "write" and, on a rank that commits, "commit"."""
+    """Statistics of a save. Its phases are "plan", "write" and, if the rank commits, "commit"."""
 
     files: int = 0
 
 
 @dataclasses.dataclass
 class ReadStats(_Stats):
-    """The phases are "metadata", "plan" and "read"."""
+    """Statistics of a load. Its phases are "metadata", "plan" and "read"."""
 
     bytes_read: int = 0
-    """Taken from storage, with headers and the unused parts of checksummed blocks."""
+    """The bytes read from storage, with headers and the unused parts of checksummed blocks."""
     verified: Literal["checkpoint", "records", "partly", "no"] = "no"
     """How far the load was verified.
 
     "checkpoint": every byte used is the one that this very save wrote.
     "records": every record used is intact; a stock checkpoint cannot show that all are of one save.
-    "partly": the same, but `unverifiable` records had no checksum.
+    "partly": like "records", but `unverifiable` records had no checksum.
     """
     unverifiable: int = 0
 

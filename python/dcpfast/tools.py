@@ -1,4 +1,4 @@
-"""The commands as functions. They import no torch, and return what `--json` prints.
+"""The command-line tools as functions. They import no torch, and return what `--json` prints.
 
 Each reads a DCP folder, a safetensors file or folder, or a `torch.save` file.
 """
@@ -78,11 +78,11 @@ def convert(
     Args:
         to: The format, if the name of `dst` does not say. By default a folder becomes a Hugging
             Face one if `src` is DCP, and DCP if it is not.
-        max_shard_size: The most that a file of a Hugging Face folder holds: bytes, or "2GB".
-        world_size: The ranks of a DCP destination. Dimension 0 is split as FSDP2 splits it.
-        mesh: Instead, the sizes of a device mesh, such as `(4, 2)`.
-        place: By pattern, the tensor dimension that each mesh dimension splits, or "r":
-            `{"*.wo.weight": (0, 1)}`. The first that matches applies.
+        max_shard_size: The size limit of each file in a Hugging Face folder: bytes, or "2GB".
+        world_size: The number of ranks of a DCP destination. Dimension 0 is split as in FSDP2.
+        mesh: The sizes of a device mesh, such as `(4, 2)`, in place of `world_size`.
+        place: For each key pattern, the tensor dimension that each mesh dimension splits, or "r"
+            to replicate: `{"*.wo.weight": (0, 1)}`. The first pattern that matches applies.
         include: Patterns of the keys to take. One that matches nothing is an error.
         exclude: Patterns of the keys to leave out.
         rename: Prefixes of keys, and what replaces them: `{"model.": ""}`.
@@ -145,7 +145,7 @@ def clean(
 
 
 def _located(path: PathLike) -> _native.Location:
-    # It is most often a variable that was not set, and must not mean the working directory.
+    # An empty path is usually an unset variable, and must not mean the working directory.
     if not os.fspath(path):
         raise CheckpointError("a path is empty")
     return locate(path)

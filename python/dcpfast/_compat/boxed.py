@@ -13,7 +13,7 @@ from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, Wri
 
 
 class Boxed(torch.Tensor):
-    """It has the shape of the whole tensor, and no memory but its boxes, which are by offsets."""
+    """A tensor with the global shape, whose only memory is `boxes`, keyed by their offsets."""
 
     boxes: Mapping[torch.Size, torch.Tensor]
 

@@ -22,14 +22,14 @@ def storage_info(file: str, offset: int, length: int, compressed: bool) -> Any:
 
 
 def rank_prefix(rank: int, token: str | None) -> Any:
-    """Makes a save plan's `storage_data` of the stock writer's class, since plans are cached."""
+    """Makes a plan's `storage_data`, of stock's class since a stock writer may reuse the plan."""
     prefix = filesystem._StoragePrefix(f"__{rank}_")
     vars(prefix)["dcpfast_token"] = token
     return prefix
 
 
 def take_prefix(storage_data: object) -> tuple[int | None, str | None]:
-    """Returns the rank and the token. The token goes, since a cached plan must not use it again."""
+    """Returns the rank and the token. Removes the token, so that a cached plan cannot reuse it."""
     if not isinstance(storage_data, filesystem._StoragePrefix):
         return None, None
     digits = storage_data.prefix.strip("_")
@@ -39,7 +39,7 @@ def take_prefix(storage_data: object) -> tuple[int | None, str | None]:
 
 
 def stock_attributes(side: str) -> dict[str, Any]:
-    """Makes the attributes that stock's "Writer" or "Reader" has, and ours has no other use for."""
+    """Returns the attributes of a stock "Writer" or "Reader" that ours has only to match it."""
     attributes: dict[str, Any] = {
         "fs": FileSystem(),
         "rank": None,
@@ -73,7 +73,7 @@ class Caller(NamedTuple):
     group: dist.ProcessGroup | None
     planner: object = None
     call: object = None
-    """Equal for two callers that were found within one call of DCP."""
+    """Identifies the call of DCP: callers that were found within one call have equal values."""
 
 
 def dcp_caller() -> Caller | None:

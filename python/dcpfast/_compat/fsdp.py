@@ -1,4 +1,4 @@
-"""What FSDP keeps to itself: where the local shards are, and whether a step is under way."""
+"""Reads FSDP's private state: where the local shards are, and whether a step is under way."""
 
 import contextlib
 from collections.abc import Iterable, Iterator
@@ -23,16 +23,16 @@ class Member(NamedTuple):
     """One of the parameters that FSDP1 has flattened into a unit."""
 
     names: list[str]
-    """Relative to the unit's module. A tied parameter has several."""
+    """The parameter's names, relative to the unit's module. A tied parameter has several."""
     shape: torch.Size
     order: tuple[int, ...]
-    """Its dimensions as they lie in memory, outermost first."""
+    """The parameter's dimensions in memory order, outermost first."""
     elements: range
-    """Those that this rank holds."""
+    """The range of the flattened parameter's elements that this rank holds."""
     position: int
-    """Where they start in the unit's shard."""
+    """The offset of those elements in the unit's shard."""
     original: nn.Parameter | None
-    """What an optimizer is given under `use_orig_params=True`."""
+    """The parameter that an optimizer is given under `use_orig_params=True`."""
 
 
 class Unit:
@@ -76,7 +76,10 @@ class Unit:
         return members
 
     def drop_gathered_copy(self) -> None:
-        """A forward with no backward leaves one, which the next forward would use as it is."""
+        """Frees the gathered parameter that a forward with no backward leaves behind.
+
+        The next forward would otherwise use that stale copy.
+        """
         gathered = getattr(self.parameter, "_full_param_padded", None)
         if gathered is not None and gathered.untyped_storage().nbytes():
             self._handle.reshard(free_unsharded_flat_param=True)
@@ -126,7 +129,7 @@ def is_mid_step(modules: Iterable[nn.Module]) -> bool:
 
 
 def unreduced_gradients(modules: Iterable[nn.Module]) -> Iterator[torch.Tensor | None]:
-    """What FSDP2 holds back from `.grad` while it accumulates without communicating."""
+    """Yields the gradients that FSDP2 keeps out of `.grad` while it accumulates with no sync."""
     for state in (m._get_fsdp_state() for m in modules if isinstance(m, FSDPModule)):
         groups: Any = vars(state).get("_fsdp_param_groups", [vars(state).get("_fsdp_param_group")])
         for group in filter(None, groups):

@@ -12,7 +12,7 @@ _DCP = "torch.distributed.checkpoint"
 
 
 def patch_point(module: str, name: str, *parameters: str) -> Any:
-    """What `module` has under the dotted `name`, which must take these parameters."""
+    """Looks up the dotted `name` in `module`, and checks that it takes `parameters`."""
     try:
         found: Any = importlib.import_module(module)
         for part in name.split("."):
@@ -33,7 +33,7 @@ def gone(problem: str) -> NotSupported:
 
 
 def storage_class(name: str) -> Any:
-    """`FileSystemWriter` or `FileSystemReader`, once sure that `checkpoint_id=` builds it too."""
+    """Returns `FileSystemWriter` or `FileSystemReader`, if `checkpoint_id=` builds that class."""
     public = patch_point(_DCP, name, "path")
     if patch_point(f"{_DCP}._storage_utils", name) is not public:
         raise gone(f"checkpoint_id= builds another class than {_DCP}.{name}")
@@ -41,13 +41,13 @@ def storage_class(name: str) -> Any:
 
 
 def file_system_class() -> Any:
-    """It says which paths `checkpoint_id=` gives to those two."""
+    """Returns the class that decides which `checkpoint_id=` gets a file-system writer or reader."""
     patch_point(f"{_DCP}.filesystem", "FileSystem.validate_checkpoint_id", "checkpoint_id")
     return patch_point(f"{_DCP}.filesystem", "FileSystem")
 
 
 def async_executors() -> list[Any]:
-    """The classes whose `execute_save` takes an `async_save` to another thread or process."""
+    """Returns the classes whose `execute_save` runs an `async_save` in a thread or a process."""
     if torch.__version__ < "2.7.0.dev0":
         return []
     found = []

@@ -1,1 +1,1 @@
-"""Fits `_io` to the plans, the metadata and the results of `torch.distributed.checkpoint`."""
+"""Adapts `_io` to the plans, the metadata and the results of `torch.distributed.checkpoint`."""

@@ -1,4 +1,4 @@
-"""The ranks that take part in a save or a load, which DCP does not tell a writer or a reader."""
+"""Finds the ranks in a save or a load, since DCP does not tell a writer or a reader."""
 
 import uuid
 import warnings
@@ -12,9 +12,9 @@ from dcpfast.errors import CheckpointError
 def ranks_of(
     group: dist.ProcessGroup | None, found: Caller | None, warn_as: str | None = None
 ) -> Caller:
-    """Takes the group that the user gave, or else DCP's, or else the default group.
+    """Returns the ranks of the user's group, or else of DCP's, or else of the default group.
 
-    The last is a guess, of which the class named `warn_as` warns.
+    The default group is a guess. If `warn_as` gives a class's name, a warning says so.
     """
     if group is None and found is not None:
         return found
@@ -34,10 +34,11 @@ def ranks_of(
 
 
 def agreed_save_id(ranks: Caller) -> str:
-    """Names a save with `use_collectives=False`, so that parts of two are never taken for one.
+    """Gives all ranks one id for a save with `use_collectives=False`.
 
-    It takes one small broadcast, on the group on which DCP ends such a save with a barrier. The
-    job's store would not do: it outlives a restart, after which old parts would pass for new.
+    The id keeps the parts of two saves from being mixed. It costs one small broadcast, on the group
+    that DCP uses for the barrier at the end of such a save. The job's store cannot carry the id: it
+    outlives a restart, after which old parts would look like new ones.
     """
     names = [str(uuid.uuid4())]
     if ranks.world_size > 1:

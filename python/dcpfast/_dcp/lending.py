@@ -38,8 +38,10 @@ def lent_tensors(planner: Any) -> dict[str, torch.Tensor]:
 
 
 def hand_back_value(planner: object, key: str) -> None:
-    """Gives the caller a loaded value that a default planner has put only into its own copy of the
-    state, as it does with `flatten_state_dict=False`."""
+    """Copies a loaded value into the caller's state dict.
+
+    With `flatten_state_dict=False`, a default planner puts the value only into its own copy.
+    """
     if isinstance(planner, DefaultLoadPlanner) and not planner.flatten_state_dict:
         given = getattr(planner, "original_state_dict", ())
         own = getattr(planner.load_bytes, "__module__", "").startswith(("torch.", "dcpfast."))

@@ -25,7 +25,7 @@ _ENTRY_FIELDS = frozenset({"properties", "size", "chunks", "_rows"})
 
 
 class Unreadable(Metadata):
-    """Raises, wherever it is first used, the error that kept the real metadata from being read."""
+    """Stands in for metadata that could not be read, and raises that error when it is used."""
 
     def __init__(self, error: Exception) -> None:
         self._error = error
@@ -103,11 +103,12 @@ def planned_entries(metadata: Metadata) -> list[Entry]:
 
 
 def record_storage(metadata: Metadata, committed: _native.Table, ranks: int) -> None:
-    """Says in the planner's metadata, which every rank gets back, where everything is stored."""
+    """Fills in `storage_data` in the planner's metadata, which DCP returns to every rank."""
     entries = metadata.state_dict_metadata.values()
     lazy = [(n, entry) for n, entry in enumerate(entries) if unbuilt_rows(entry)]
     if not lazy:
-        # A default planner may cache it for the stock writer, so it gets only torch's classes.
+        # A default planner may cache this metadata and reuse it with the stock writer, so it must
+        # hold only torch's classes.
         metadata.storage_data = dict(stored_items(committed))
         return
     columns = Columns(committed, travels=ranks > 1)
@@ -117,7 +118,7 @@ def record_storage(metadata: Metadata, committed: _native.Table, ranks: int) -> 
 
 
 def attributes_of(metadata: Metadata) -> bytes:
-    """Packs all that is not in the two tables: `planner_data`, and whatever a planner added."""
+    """Pickles the metadata outside its two tables: `planner_data`, and whatever a planner added."""
     per_entry = {
         key: _without(vars(entry), _ENTRY_FIELDS)
         for key, entry in metadata.state_dict_metadata.items()

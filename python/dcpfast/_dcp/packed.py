@@ -1,4 +1,4 @@
-"""The parts of a `SavePlan`, which stay packed unless something looks into them."""
+"""The parts of a `SavePlan`, which stay packed until something reads them."""
 
 import functools
 from collections.abc import Iterator, Mapping, Sequence
@@ -29,10 +29,10 @@ class PackedItems(LazyList):
 
     message: PlanMessage
     assigned: bytes | None = None
-    """A bit for each item."""
+    """One bit for each item, set if this rank is to write it. None stands for all items."""
     receipt: Receipt | None = None
     originals: Mapping[int, WriteItem] = MappingProxyType({})
-    """By position, the items that torch or a tensor's hook made. An entry may not tell all."""
+    """The items that torch or a tensor's hook made, by position. Their entries may say less."""
 
     @classmethod
     def of(cls, message: PlanMessage, **attributes: Any) -> "PackedItems":
@@ -45,7 +45,7 @@ class PackedItems(LazyList):
 
     @functools.cached_property
     def entries(self) -> list[Entry]:
-        """One for each item, with one box."""
+        """The plan's entries: one for each item, each with a single box."""
         table = _native.Table(self.message.plan.table)
         return [
             Entry(it.key, it.properties, it.shape, [Box(*map(torch.Size, *table.chunks(n)))])

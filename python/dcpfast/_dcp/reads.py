@@ -1,4 +1,4 @@
-"""Turns the items of a load plan into reads, and does them through the planner's hooks."""
+"""Turns a load plan's items into reads, and runs them through the planner's hooks."""
 
 import dataclasses
 import io
@@ -20,10 +20,10 @@ _FINGERPRINT = "dcpfast save "
 
 
 def with_fingerprint(plan: LoadPlan, fingerprint: str) -> LoadPlan:
-    """Notes which save a plan is for.
+    """Returns a copy of the plan that records which save it was made for.
 
-    Planners keep `storage_data` when they copy a plan, so it goes there. If a subclass has put
-    something of its own there, that stays, and an attribute has to do.
+    The fingerprint goes in `storage_data`, which planners keep when they copy a plan. If a subclass
+    already uses that field, the fingerprint goes in an extra attribute instead.
     """
     if plan.storage_data is None or _is_fingerprint(plan.storage_data):
         return dataclasses.replace(plan, storage_data=_FINGERPRINT + fingerprint)
@@ -49,7 +49,7 @@ class PlanReader:
         self._checked: tuple[list[ReadItem], list[_native.Row]] = [], []
 
     def rows_of(self, items: list[ReadItem]) -> list[_native.Row]:
-        """Raises unless all of them are there."""
+        """Returns each item's stored row. Raises if a row or its file is missing."""
         items = list(items)
         if items != self._checked[0]:
             self.load.check_keys(item.storage_index.fqn for item in items)
@@ -71,7 +71,7 @@ class PlanReader:
                 raise self.load.checkpoint.damage(read.row.number, problem) from None
             hand_back_value(planner, read.key)
 
-        # A shard that lies wholly in a hole has no item in the plan.
+        # Check the state's keys too: a shard that no stored chunk overlaps has no item in the plan.
         self.load.check_keys(getattr(planner, "state_dict", None) or ())
         tensors, values = _reads_of(items, self.rows_of(items), planner)
         commits = not inherits(planner, DefaultLoadPlanner, "commit_tensor")

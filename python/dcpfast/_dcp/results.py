@@ -1,4 +1,4 @@
-"""What a rank tells the coordinator of its writes: one packed table, seen as `WriteResult`s."""
+"""A rank's report of its writes: one packed table, which DCP sees as a list of `WriteResult`s."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -28,7 +28,8 @@ class Results(LazyList):
 
     @collector_paused()
     def unpack(self) -> list[Any]:
-        # No class of ours is in them, so a stock coordinator would still commit a sound checkpoint.
+        # The results hold only torch's classes, so that a stock coordinator would still commit a
+        # valid checkpoint.
         report, results = tuple(self.report), []
         for index, info in stored_items(_native.Table(self.report.table)):
             info.dcpfast_report = report
@@ -37,7 +38,7 @@ class Results(LazyList):
 
 
 def count_results(results: Sequence[Sequence[WriteResult]], path: Path) -> dict[Report, int]:
-    """The reports, and how many of the results of each have arrived."""
+    """Returns each report, with the number of its results that reached the coordinator."""
     counts: dict[Report, int] = {}
     for rank, of_rank in enumerate(results):
         if isinstance(of_rank, Results) and of_rank.is_untouched:

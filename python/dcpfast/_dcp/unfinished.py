@@ -10,9 +10,9 @@ import threading
 from dcpfast._io.save import Save
 from dcpfast.errors import CheckpointError
 
-# By token. Whoever pops an entry decides whether its files are committed or removed.
+# The planned saves, by token. Whoever pops one decides whether its files are committed or removed.
 _planned: dict[str, tuple[threading.Thread, Save]] = {}
-# A forked child would take its parent's saves for dead ones.
+# A forked child would mistake its parent's running saves for failed ones.
 os.register_at_fork(after_in_child=_planned.clear)
 
 

@@ -17,7 +17,10 @@ from dcpfast.errors import CheckpointError
 
 @collector_paused()
 def writes_of(items: Any, planner: SavePlanner) -> tuple[list[Write], Fetch]:
-    """Of a packed plan, only those items are made that the planner must see."""
+    """Returns a plan's writes, and a function that fetches a write's data from the planner.
+
+    For a packed plan, a `WriteItem` is built only when the planner has to resolve it.
+    """
     item_at: Callable[[int], WriteItem]
     if isinstance(items, PackedItems) and items.is_untouched:
         planned, item_at = items.keys_and_boxes(), items.item_at

@@ -11,10 +11,10 @@ _is_paused = False
 
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
-    """Thousands of new objects set off a full collection, which in a process with torch in it
-    takes longer than making them.
+    """Pauses the garbage collector, if it is called on the main thread.
 
-    The collector belongs to the whole process, so only the main thread pauses it.
+    Thousands of new objects trigger a full collection, which takes longer than making them once
+    torch is imported. The collector belongs to the whole process, so other threads leave it alone.
     """
     global _is_paused
     if not gc.isenabled() or threading.current_thread() is not threading.main_thread():

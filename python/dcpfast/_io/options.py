@@ -82,7 +82,7 @@ class ReaderOptions:
 
 
 def _configured(location: _native.Location, direct_io: bool | None, sync: bool) -> _native.Location:
-    """The result is absolute, so that it outlasts a change of the working directory."""
+    """Applies the options, and makes the location absolute so that `chdir` cannot affect it."""
     direct_io = None if direct_io is None else bool(direct_io)
     return location.absolute().with_options(direct_io=direct_io, sync=sync)
 

@@ -28,10 +28,10 @@ _rank_plans: "weakref.WeakValueDictionary[bytes, RankPlan]" = weakref.WeakValueD
 
 
 class RankPlan:
-    """All that one rank could write, packed. Equal plans in a process are one object.
+    """Everything that one rank could write, packed. Equal plans in a process share one object.
 
     Attributes:
-        table: Its keys and boxes.
+        table: The rank's keys and boxes.
         paths: Where each key is in the nested state.
         item_types: For DCP's planner, the type of each `WriteItem`.
     """
@@ -69,7 +69,7 @@ class PlanMessage:
 
     @property
     def plan(self) -> RankPlan:
-        # Not looked up while unpickling, where an error would leave the other ranks waiting.
+        # The lookup waits until here, since an error in unpickling would hang the other ranks.
         self._plan = self._plan or _rank_plans.get(self.digest)
         if self._plan is None:
             raise CheckpointError(
@@ -82,7 +82,7 @@ class PlanMessage:
 class GlobalPlan(NamedTuple):
     name: str
     rank_plans: list[RankPlan]
-    """Held so that they can be found by their digests."""
+    """Keeps the ranks' plans alive, so that they can be found by their digests."""
     table: _native.Table
     assigned: list[bytes]
     """For each rank, a bit for each row of its own table, set if it is to write that row."""
@@ -118,12 +118,12 @@ class PlanCache:
 
     @staticmethod
     def of_group(group: dist.ProcessGroup | None) -> "PlanCache":
-        """None stands for the default group."""
+        """Returns the cache of a process group. None stands for the default group."""
         group = group or (dist.group.WORLD if dist.is_initialized() else None)
         return _without_group if group is None else _by_group.setdefault(group, PlanCache())
 
     def message_for(self, plan: RankPlan) -> PlanMessage:
-        """Uses up the plan's receipt, so that after a save that fails the plan is sent again."""
+        """Wraps a plan for sending. Its receipt is used up, so a failed save resends the plan."""
         holders = [digests for digests in self._delivered.values() if plan.digest in digests]
         for digests in holders:
             digests.remove(plan.digest)
@@ -132,7 +132,7 @@ class PlanCache:
     def global_plan(
         self, plans: list[RankPlan], to_lowest_rank: bool
     ) -> tuple[GlobalPlan, Receipt | None]:
-        """Runs on the coordinator."""
+        """On the coordinator, joins the ranks' plans or reuses a cached result."""
         if len(plans) == 1:
             # A rank that plans alone must not drop what it has promised to the others.
             return GlobalPlan.of(plans, to_lowest_rank), None

@@ -12,7 +12,7 @@ from dcpfast.errors import LossyCastWarning
 
 
 class LossyCasts:
-    """Collects those of one load, so that each pair of dtypes gets one warning."""
+    """Collects the lossy casts of one load, so that each pair of dtypes gets one warning."""
 
     def __init__(self) -> None:
         self._keys: dict[tuple[torch.dtype, torch.dtype], dict[str, None]] = {}

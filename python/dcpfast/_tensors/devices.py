@@ -1,4 +1,4 @@
-"""Copies between host buffers and tensors on any device, which may finish later."""
+"""Copies between host buffers and tensors on any device. A copy may finish asynchronously."""
 
 from collections.abc import Callable, Iterable
 from typing import Protocol
@@ -6,12 +6,12 @@ from typing import Protocol
 import torch
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-# Of a transposing copy: its width, and the fewest elements that are worth a call.
+# A transposing copy goes in strips: their least width, and the fewest elements worth a call.
 _STRIP_WIDTH = 64
 _STRIP_ELEMENTS = 1 << 16
 
 Fence = Callable[[], None]
-"""Waits until certain copies have landed."""
+"""A function that waits until a group of copies has finished."""
 
 
 class Event(Protocol):
@@ -19,12 +19,12 @@ class Event(Protocol):
 
 
 class Link(Protocol):
-    """The way to and from one device."""
+    """Copies tensors to and from one device."""
 
     def copy(self, target: torch.Tensor, source: torch.Tensor) -> None: ...
 
     def record(self) -> Event | None:
-        """An event that follows every copy so far, or None if they have all landed."""
+        """Returns an event that follows every copy so far, or None if all have finished."""
 
 
 class _Blocking:
@@ -37,7 +37,10 @@ class _Blocking:
 
 
 def _strips(target: torch.Tensor, source: torch.Tensor) -> Iterable[tuple[torch.Tensor, ...]]:
-    """torch copies along the target's rows. Narrow ones keep a transposed source in the cache."""
+    """Splits a transposing copy into strips.
+
+    torch copies along the target's rows, and narrow rows keep a transposed source in the cache.
+    """
     if target.numel() <= _STRIP_ELEMENTS or (dim := _innermost(target)) == _innermost(source):
         return [(target, source)]
     width = max(_STRIP_WIDTH, _STRIP_ELEMENTS * target.size(dim) // target.numel())
@@ -71,16 +74,16 @@ def link_to(device: torch.device) -> Link:
 
 
 class Copies:
-    """Copies that have been started. A host buffer is in use until their fence has been passed."""
+    """Tracks started copies. A host buffer stays in use until their fence has returned."""
 
     def __init__(self) -> None:
         self._links: dict[torch.device, Link] = {}
 
     def start(self, target: torch.Tensor, source: torch.Tensor) -> None:
-        # Left lazy, these would be applied on the host, to bytes that have not arrived.
+        # A lazy conjugation or negation would be applied on the host, before the bytes arrive.
         source = source.resolve_conj().resolve_neg()
         if target.dtype is source.dtype and not (target.is_conj() or target.is_neg()):
-            # As integers every bit survives, and dtypes that have no copy kernel need none.
+            # Copying as integers keeps every bit, and works for dtypes that have no copy kernel.
             bits = _INTEGERS.get(source.itemsize, source.dtype)
             target, source = target.view(bits), source.view(bits)
         device = source.device if target.is_cpu else target.device
@@ -89,7 +92,7 @@ class Copies:
         self._links[device].copy(target, source)
 
     def fence(self) -> Fence:
-        """Covers the copies started since the last fence."""
+        """Returns a function that waits for the copies started since the last fence."""
         events = [event for link in self._links.values() if (event := link.record()) is not None]
         self._links.clear()
 

@@ -1,4 +1,4 @@
-"""Refuses DTensors whose local tensor is not a box of the whole, which is all that DCP can say."""
+"""Refuses DTensors whose local tensor is not one box of the whole, since DCP stores only boxes."""
 
 import functools
 import math
@@ -32,9 +32,10 @@ def _problem(placements: tuple[Any, ...], mesh_shape: tuple[int, ...]) -> str | 
 
 
 def _leaves_one_run(splits: list[tuple[int, int]]) -> bool:
-    """Follows the first rank's indices through each split of a dimension that all divide evenly.
+    """Returns whether these splits of one dimension leave the first rank a contiguous range.
 
-    A strided split cuts the indices into groups, and takes a share of each.
+    It follows that rank's indices through a dimension that every split divides evenly. A strided
+    split cuts the indices into groups, and takes a share of each.
     """
     runs = [range(math.prod(groups * ranks for groups, ranks in splits))]
     for groups, ranks in splits:

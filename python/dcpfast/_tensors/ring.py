@@ -25,14 +25,14 @@ class Slot:
         self._buffer = torch.empty(SLOT_BYTES, dtype=torch.uint8, device="cpu", pin_memory=pinned)
         self._used = 0
         self.release: Callable[[], None] = lambda: None
-        """Waits until whoever was given the slot last is done with it."""
+        """Waits until the slot's last user is done with it."""
 
     def recycle(self) -> None:
         self.release()
         self._used = 0
 
     def take(self, dtype: torch.dtype, shape: Dims) -> torch.Tensor | None:
-        """Room for a piece; None if the slot is too full."""
+        """Returns an uninitialized tensor in the slot's free space, or None if it does not fit."""
         size = math.prod(shape) * dtype.itemsize
         start = self._used + -self._used % _CACHE_LINE
         if start + size > SLOT_BYTES:
@@ -42,7 +42,7 @@ class Slot:
 
 
 class Ring:
-    """Its memory is allocated as it is first needed."""
+    """Hands out slots in turn, and allocates each when it is first needed."""
 
     def __init__(self) -> None:
         self._slots: collections.deque[Slot] = collections.deque()

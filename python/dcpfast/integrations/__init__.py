@@ -1,1 +1,4 @@
-"""For frameworks that build their own writer and reader. Nothing here imports one unasked."""
+"""Adapters for frameworks that build their own writer and reader.
+
+No framework is imported until its adapter is asked for.
+"""

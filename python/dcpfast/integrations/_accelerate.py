@@ -1,6 +1,7 @@
-"""accelerate, and so the transformers Trainer: restores the optimizer state of FSDP1.
+"""Restores FSDP1's optimizer state under accelerate, and so under the transformers Trainer.
 
-accelerate asks the live optimizer what to load. A fresh one has no state, so nothing is loaded.
+accelerate asks the live optimizer what to load. A fresh optimizer has no state, so without this
+adapter nothing is loaded.
 """
 
 import sys
@@ -39,7 +40,7 @@ def reader_for(caller: FrameType) -> type[RoutedReader] | None:
 
 
 class Fsdp1OptimizerReader(RoutedReader):
-    """Lets the checkpoint say which state there is."""
+    """Loads the optimizer state that the checkpoint has, whatever the live optimizer holds."""
 
     def set_up_storage_reader(
         self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any
@@ -74,7 +75,8 @@ def _room_for(entry: object, mesh: DeviceMesh) -> torch.Tensor | None:
     if not isinstance(entry, TensorStorageMetadata):
         return None
     dtype = entry.properties.dtype
-    # What was saved whole is a scalar, or small, or of a parameter that FSDP does not manage.
+    # A tensor that was saved in one chunk is a scalar, is small, or belongs to a parameter that
+    # FSDP does not manage.
     if len(entry.chunks) == 1:
         return torch.empty(entry.size, dtype=dtype, device="cpu")
     # FSDP gathers each tensor in turn and cuts its own share, so any sharding will do.

@@ -1,4 +1,4 @@
-"""Composer: it uploads a rank's data by its stock name, and reads through its own subclasses."""
+"""Adapts to Composer, which uploads data files by their stock names and subclasses the reader."""
 
 import functools
 import sys
@@ -33,23 +33,24 @@ def writer_for(caller: FrameType) -> tuple[type[RoutedWriter], dict[str, Any]] |
         return None
     # Composer may have been imported after the patch.
     check()
-    # Its ranks often save to node-local disks, and upload from there.
+    # Composer's ranks often save to node-local disks, and upload from there.
     return ComposerWriter, {"stock_file_names": True, "shared_filesystem": False}
 
 
 @functools.cache
 def reader_for(subclass: type) -> type[RoutedReader] | None:
-    """The same reader, with ours between it and the stock one, so that its `super()` is ours."""
+    """Derives a class from Composer's reader in which `super()` reaches ours, not the stock one."""
     if subclass.__module__ != _MODULE or not issubclass(subclass, _validating_reader()):
         return None
     return type(subclass.__name__, (subclass, ComposerReader), {})
 
 
 class ComposerWriter(RoutedWriter):
-    """Stock names cannot replace a checkpoint, so it first puts the old one aside, whole."""
+    """Moves the old checkpoint aside first, since files with stock names cannot replace it."""
 
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
-        # Other ranks would race with the coordinator, and refuse the checkpoint as it leaves.
+        # Only the coordinator checks the folder. Other ranks would race with the move, and refuse
+        # to save over the checkpoint that is being moved.
         if not (call := self._current_call()).commits:
             return plan
         if self.overwrite and (reason := _native.put_aside(call.location)):

@@ -1,4 +1,4 @@
-"""What a stock writer or reader turns into under the patch: ours, and still of its own class."""
+"""The classes that the patch gives to stock writers and readers. Each extends ours and stock's."""
 
 from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystemWriter
 

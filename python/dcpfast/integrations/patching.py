@@ -1,7 +1,7 @@
-"""`dcpfast.patch`.
+"""Implements `dcpfast.patch`.
 
-It changes torch's classes and not the names that refer to them, so it reaches code that has
-imported them already: as a stock writer or reader is built, it is turned into ours.
+The patch changes torch's classes, not the names that refer to them, so it also reaches code that
+has already imported them. Each stock writer or reader is turned into ours as it is constructed.
 """
 
 import functools
@@ -44,9 +44,9 @@ class Patch:
         self._writer, self._reader = dict(writer), dict(reader)
 
     def undo(self) -> None:
-        """Give torch its own code back, unless another patch is in force.
+        """Restores torch's own code, unless another patch is in force.
 
-        Writers and readers that were built meanwhile stay ours.
+        Writers and readers that were built under the patch keep using dcpfast.
         """
         with _lock:
             if self in _in_force:
@@ -73,10 +73,10 @@ def patch(
 
     Args:
         writer_options: Arguments for each `FastWriter`. They win over the framework's.
-        reader_options: The same for each `FastReader`.
+        reader_options: Arguments for each `FastReader`.
 
     Raises:
-        NotSupported: Something that the patch counts on has gone from torch, or from a framework
+        NotSupported: Something that the patch relies on is missing from torch or from a framework
             that is imported. Nothing has then been changed.
     """
     this = Patch(writer_options or {}, reader_options or {})
@@ -133,7 +133,7 @@ def _route_writer(writer: Any, given: dict[str, Any], caller: FrameType, patch: 
     if built is not FileSystemWriter:
         return _leave(built)
     kind, defaults = _composer.writer_for(caller) or (RoutedWriter, {})
-    # Nobody closes a writer that they take for stock's, so it keeps no buffers unless asked to.
+    # A framework does not close what it takes for a stock writer, so by default keep no buffers.
     options = {"cache_staged_state_dict": False} | given | defaults | patch._writer
     return _become(writer, kind, options)
 
@@ -166,14 +166,17 @@ def _become(stock: Any, kind: Any, options: dict[str, Any]) -> None:
 
 @functools.cache
 def _leave(subclass: type) -> None:
-    """A subclass may count on anything in its base, so it cannot be given another."""
+    """Warns once that a subclass is left to torch, since it may rely on anything in its base."""
     if not subclass.__module__.startswith(("torch.", "dcpfast.")):
         name = f"{subclass.__module__}.{subclass.__qualname__}"
         logger.warning("%s is left to stock torch, unverified: it is a subclass", name)
 
 
 def _taking_any_local_path(stock: Any) -> Any:
-    """Stock gives a path with no writable parent to fsspec's reader, which verifies nothing."""
+    """Accepts every local path as a `checkpoint_id`.
+
+    Stock gives a path with no writable parent to fsspec's reader, which verifies nothing.
+    """
 
     def validate(cls: type, checkpoint_id: PathLike) -> bool:
         return is_local(checkpoint_id) or bool(stock.__func__(cls, checkpoint_id))
@@ -182,7 +185,10 @@ def _taking_any_local_path(stock: Any) -> Any:
 
 
 def _with_writer(stock: Any) -> Any:
-    """Stock builds the writer later: when the patch may be undone, or in another process."""
+    """Builds the writer of an `async_save` at once.
+
+    Stock builds it later, when the patch may have been undone, or in another process.
+    """
 
     @functools.wraps(stock)
     def execute_save(*args: Any, **kwargs: Any) -> Any:

@@ -87,7 +87,7 @@ class FastCheckpointManager(CheckpointManager):  # type: ignore[misc]
             storage_reader=self._reader,
             planner=FastLoadPlanner(),
         )
-        # It would keep the checkpoint's whole index in memory.
+        # Otherwise the reader would keep the checkpoint's whole index in memory.
         self._reader.reset()
         if MODEL in states:
             states[MODEL].load_state_dict(flat)

@@ -28,7 +28,7 @@ from dcpfast._tensors.arrays import Dims
 from dcpfast._tensors.layouts import check_layout
 from dcpfast._tensors.shards import Box, ShardFinder, sole_shard
 
-# Items share what cannot change, since the garbage collector visits every object.
+# Items share equal `torch.Size` objects, since the garbage collector visits every object.
 _size = functools.lru_cache(maxsize=1024)(torch.Size)
 _Index = tuple[str, Dims | None, int | None]
 """The arguments of a `MetadataIndex`."""
@@ -75,9 +75,9 @@ class FastLoadPlanner(DefaultLoadPlanner):
         hand_back_value(self, read_item.dest_index.fqn)
 
     def _settle_keys(self, metadata: Metadata) -> None:
-        """Let the default planner refuse missing keys, or flatten the state as torch 2.3 did.
+        """Lets the default planner refuse missing keys, or flatten the state as torch 2.3 did.
 
-        It is shown no tensors, so that it looks at no chunks.
+        The metadata that it is given has no tensors, so that it builds no chunks.
         """
         self.metadata = Metadata(
             dict.fromkeys(metadata.state_dict_metadata, BytesStorageMetadata())
@@ -91,7 +91,7 @@ class FastLoadPlanner(DefaultLoadPlanner):
 def _local_chunks(
     key: str, value: Any, shards: ShardFinder
 ) -> Sequence[ChunkStorageMetadata | Box] | None:
-    """None for a kind of value that is left to torch."""
+    """Returns this rank's boxes of `value`, or None for a type that is left to torch."""
     if sole_shard(value) is not None:
         return shards.boxes(key, value)
     if type(value) is _compat.Boxed:
@@ -130,7 +130,7 @@ def _fields(item: ReadItem) -> tuple[Any, ...]:
 
 
 class _Items(LazyList):
-    """`LoadPlan.items`. They travel as one string of bytes, which the coordinator passes back."""
+    """`LoadPlan.items`, pickled as one byte string, which the coordinator returns unopened."""
 
     _packed: bytes
 

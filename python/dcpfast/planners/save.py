@@ -28,10 +28,11 @@ from dcpfast._tensors.shards import ShardFinder, sole_shard
 class FastSavePlanner(DefaultSavePlanner):
     """`DefaultSavePlanner` for large jobs. It has the same arguments, hooks and results.
 
-    Plans travel as packed tables, and only when changed. Replicas are shared out by bytes.
-    A key that differs between ranks in type, dtype or shape is refused.
+    Plans are sent as packed tables, and only when they have changed. Replicas are assigned to ranks
+    so as to balance the bytes written. A key that differs between ranks in type, dtype or shape is
+    refused.
 
-    A subclass may edit the plans. It then gets the default planner's global step, at its speed.
+    A subclass may edit the plans. The default planner's slower global step then runs instead.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""Steps that the ranks take together, so that a failure on one is the same error on all."""
+"""Collectives that raise any rank's error on every rank."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -25,12 +25,12 @@ class Ranks:
 
     @classmethod
     def on_a_new_group(cls) -> "Ranks":
-        """All ranks. Two threads on one group would deadlock."""
+        """Gives all ranks a group for one thread, since two threads on a group would deadlock."""
         group: Any = dist.new_group(backend="gloo") if cls().size > 1 else None
         return cls(group)
 
     def highest(self, byte: int) -> int:
-        """The greatest that any rank has given. The group must take tensors on the CPU."""
+        """Returns the maximum of `byte` over all ranks. The group must accept CPU tensors."""
         if self.size == 1:
             return byte
         vote = torch.tensor([byte], dtype=torch.uint8, device="cpu")
@@ -39,25 +39,25 @@ class Ranks:
         return int(vote)
 
     def run_on_each(self, work: Callable[[], _Said]) -> _Said:
-        """This rank's result, once every rank has one."""
+        """Runs `work` on every rank, and returns this rank's result once all have succeeded."""
         results = []
         self.decide(lambda: results.append(work()), lambda _: None)
         return results.pop()
 
     def run_on_first(self, work: Callable[[], _Verdict]) -> _Verdict:
-        """The result of work that only the first rank does."""
+        """Runs `work` on the first rank only, and returns its result on every rank."""
         return self.decide(lambda: None, lambda _: work())
 
     def decide(
         self, say: Callable[[], _Said], judge: Callable[[list[_Said]], _Verdict]
     ) -> _Verdict:
-        """Every rank has its say, the first judges, and all get the verdict."""
+        """Gathers every rank's `say()`, runs `judge` on the first rank, and shares its result."""
         return self.decide_for_each(say, lambda all_said: [judge(all_said)] * self.size)
 
     def decide_for_each(
         self, say: Callable[[], _Said], judge: Callable[[list[_Said]], list[_Verdict]]
     ) -> _Verdict:
-        """The same, with a verdict for each rank."""
+        """Works like `decide`, but `judge` returns a separate result for each rank."""
         said, cause = _attempt(say)
         verdicts: Any = None
         with _typed_errors():
@@ -102,7 +102,7 @@ class Ranks:
 
 @contextlib.contextmanager
 def _typed_errors() -> Iterator[None]:
-    """For a collective, which fails if a rank has died."""
+    """Turns the failure of a collective, as when a rank has died, into a `CheckpointError`."""
     try:
         yield
     except Exception as error:
@@ -110,7 +110,7 @@ def _typed_errors() -> Iterator[None]:
 
 
 def _attempt(work: Callable[[], Any]) -> tuple[Any, BaseException | None]:
-    """The result and None, or the error to pass on and its cause."""
+    """Runs `work`. Returns its result and None, or a picklable error and that error's cause."""
     try:
         return work(), None
     except Exception as error:
@@ -118,7 +118,7 @@ def _attempt(work: Callable[[], Any]) -> tuple[Any, BaseException | None]:
 
 
 def _typed(error: Exception) -> CheckpointError:
-    """One that is sure to pickle."""
+    """Converts an error to a `CheckpointError` that is sure to pickle."""
     if isinstance(error, CheckpointError) and type(error).__module__ == CheckpointError.__module__:
         return type(error)(str(error), error.path, error.key)
     return CheckpointError(f"{type(error).__name__}: {error}")

@@ -1,4 +1,4 @@
-"""One save at a time, written by a thread while training goes on."""
+"""Writes one save at a time on a background thread, while training goes on."""
 
 import atexit
 import dataclasses
@@ -24,9 +24,10 @@ class Retention:
 
 
 class BackgroundSaver:
-    """Attributes:
+    """Stages a snapshot, writes it on a thread, and then applies the retention policy.
 
-    committed: The last step that is known to need no saving.
+    Attributes:
+        committed: The last step that is known to need no saving.
     """
 
     def __init__(
@@ -47,7 +48,7 @@ class BackgroundSaver:
         if not self._options.cache_staged_state_dict:
             self._stager.release()
         self._step = step
-        # A daemon, so that it can be abandoned.
+        # The thread is a daemon, so that a stuck save cannot keep the process from exiting.
         thread = threading.Thread(target=self._write, args=[snapshot], name="dcpfast-save")
         thread.daemon = True
         thread.start()
@@ -65,7 +66,7 @@ class BackgroundSaver:
             self._error = error
 
     def _tidy(self, saved: _native.CatalogEntry) -> None:
-        """A failure to tidy up costs space, and is no reason to stop training."""
+        """Ends the save and applies retention. A failure only costs space, so it is logged."""
         self._retention.damaged.discard(saved.name)
         failures = []
         try:
@@ -77,7 +78,7 @@ class BackgroundSaver:
             logger.warning("the run could not be tidied up, until the next save: %s", failure)
 
     def poll(self) -> None:
-        """The ranks vote, so that all hear of a failure at the same step."""
+        """Collects a finished save. The ranks vote, so that all raise its error at one step."""
         if self._thread is not None and self._control.highest(not self._thread.is_alive()):
             self.wait()
 
@@ -98,7 +99,10 @@ class BackgroundSaver:
         raise CheckpointError(message) from error
 
     def release(self) -> None:
-        """After a failure, a save may be waiting for a rank that will never come."""
+        """Frees the staging buffers, and cancels the wait at exit.
+
+        After a failure, a save may be waiting for a rank that will never join it.
+        """
         atexit.unregister(self._wait_at_exit)
         self._stager.release()
 

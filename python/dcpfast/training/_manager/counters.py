@@ -1,11 +1,11 @@
-"""What ranks tell each other through the job's store, when they cannot join a collective."""
+"""Counters in the job's store, through which ranks talk when they cannot join a collective."""
 
 from dcpfast._compat import training as compat
 from dcpfast.training._ranks import Ranks
 
 
 class SharedCounters:
-    """No call waits for another rank. If the store's host has gone, nothing more is heard."""
+    """No method waits for another rank. Once the store's host has gone, reads return None."""
 
     def __init__(self, ranks: Ranks, token: str) -> None:
         self._store = compat.store_under(f"dcpfast/{token}", is_shared=ranks.size > 1)
@@ -26,7 +26,7 @@ class SharedCounters:
             self._store = None
 
     def raise_to(self, key: str, number: int) -> None:
-        """Leave there the greatest number that any rank has given."""
+        """Sets `key` to `number`, unless another rank has stored a greater one."""
         present = ""
         try:
             while self._store is not None and (not present or int(present) < number):

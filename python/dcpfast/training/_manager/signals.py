@@ -1,4 +1,7 @@
-"""Hears of SIGTERM on any thread. A Python handler would not run while the main one is stuck."""
+"""Detects SIGTERM from any thread, through the signal wakeup pipe.
+
+A Python handler alone would not run while the main thread is stuck.
+"""
 
 import contextlib
 import os
@@ -14,7 +17,7 @@ _forking = threading.local()
 
 
 class Listener:
-    """Only the main thread can take signals over. Made on another, it hears nothing."""
+    """Listens for SIGTERM, if it is made on the main thread. No other can install a handler."""
 
     def __init__(self) -> None:
         self.heard = False
@@ -30,14 +33,15 @@ class Listener:
         self.heard = True
 
     def wait(self, seconds: float) -> None:
-        """Sleep until then, a signal, or `wake`."""
+        """Sleeps until `seconds` have passed, a signal arrives, or `wake` is called."""
         poll = select.poll()
         poll.register(self._reader, select.POLLIN)
         if not poll.poll(seconds * 1000):
             return
         numbers = os.read(self._reader, 4096).replace(b"\0", b"")
         self.heard |= signal.SIGTERM in numbers
-        # An event loop learns of its signals in the same way.
+        # Forward the signals to the wakeup descriptor that we replaced, which an event loop may
+        # use.
         if numbers and self._previous is not None and self._previous[1] >= 0:
             with contextlib.suppress(OSError):
                 os.write(self._previous[1], numbers)
@@ -58,7 +62,8 @@ class Listener:
         os.close(self._writer)
 
 
-# A forked worker would ignore the SIGTERM that ends it, and pass it on to us through the pipe.
+# A forked worker inherits our handler and pipe, so it would ignore its own SIGTERM and report it as
+# ours. The signal is blocked across the fork, until the child has restored the original handler.
 def _before_fork() -> None:
     _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM] * bool(_listening))
 

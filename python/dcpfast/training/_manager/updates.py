@@ -18,14 +18,14 @@ from dcpfast.training._state.model import Model
 class OptimizerSteps:
     """Counts the steps of every optimizer that has one of the model's parameters.
 
-    Nothing else shows a step that was cut short: not Adam's `step`, and not a tensor's version.
+    Only these hooks reveal an interrupted step. Adam's `step` and tensor versions do not.
     """
 
     def __init__(self, model: Model, patience: float) -> None:
         self.model = model
         self.begun = self.unfinished = 0
         self.gate = threading.Lock()
-        """A step waits, for a time, while a rescue holds this."""
+        """A rescue holds this lock, and an optimizer step waits up to `patience` seconds for it."""
         self._patience = patience
         self._known: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         # A compiled step would run the hooks only when it is traced.
@@ -57,7 +57,7 @@ class OptimizerSteps:
 
 
 class Gradients(enum.IntEnum):
-    """What has become of those that no update has used. Of all ranks', the highest holds."""
+    """The state of the gradients that no update has used. Across ranks, the highest value wins."""
 
     NONE = 0
     ACCUMULATING = 1

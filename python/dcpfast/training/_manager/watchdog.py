@@ -1,6 +1,6 @@
-"""A thread that acts for its rank when another has crashed or a SIGTERM has come.
+"""A thread that rescues or stops its rank after another rank's crash or a SIGTERM.
 
-It needs nothing of the main thread, which may be stuck in a collective for good.
+It does not depend on the main thread, which may be stuck in a collective forever.
 """
 
 import os
@@ -17,9 +17,9 @@ from dcpfast.training._ranks import Ranks
 
 # The keys of the shared counters.
 _ALARM = "alarm"
-"""The only one that is polled while all is well."""
+"""Counts crashes and stop requests. It is the only key that is polled while all is well."""
 _CRASH = "crash"
-"""The step that the rank that failed can rescue."""
+"""Holds the step that the failed rank can rescue."""
 _ANSWERING, _ANSWERED = "answering", "answered"
 _STOP_AT, _BIDS = "stop_at", "bids"
 
@@ -51,7 +51,7 @@ class Watchdog:
             self._step = step
 
     def should_stop(self) -> bool:
-        """True, after the same step on every rank, once there has been a SIGTERM on any."""
+        """Returns True once any rank has had a SIGTERM. All ranks do so after the same step."""
         if self._bid is None or self._step < self._bid:
             return False
         self._decided.wait()
@@ -62,11 +62,11 @@ class Watchdog:
         return self._listener.heard or self._bid is not None
 
     def leave(self) -> None:
-        """From here on the main thread ends the process, or raises."""
+        """Keeps the watchdog from ending the process: the main thread will exit or raise."""
         self._is_leaving = True
 
     def rescue_after_failure(self) -> str:
-        """Have every rank write its part, and say what came of it. It keeps to the deadline."""
+        """Asks every rank to write its part of a rescue. Returns the outcome by the deadline."""
         self.leave()
         notes: list[str] = []
 
@@ -97,7 +97,7 @@ class Watchdog:
         self._counters.count(_ALARM)
         heard_by = time.monotonic() + 20 * self._interval
         outcome = self._answer(None)
-        # Under torchrun, the first rank to exit has the others killed.
+        # Wait for the other ranks, because torchrun kills them as soon as one rank exits.
         self._wait_until(lambda: self._all_have_answered(heard_by), self._deadline)
         if outcome is None:
             return "no rescue: no step was marked in this block since the last checkpoint"
@@ -110,7 +110,7 @@ class Watchdog:
         return f"step {step} was rescued to {path}, and Checkpointer.resume() will take it"
 
     def _all_have_answered(self, heard_by: float) -> bool:
-        """A rank that has not begun by `heard_by` is taken for dead."""
+        """A rank that has not begun its rescue by the time `heard_by` is presumed dead."""
         answered = self._counters.read(_ANSWERED)
         is_late = time.monotonic() > heard_by
         return answered == self._size or (is_late and answered == self._counters.read(_ANSWERING))
@@ -128,7 +128,7 @@ class Watchdog:
                 self._counters.count(_ANSWERED)
             return outcome
 
-    # The thread.
+    # The watchdog thread's side.
 
     def _watch(self) -> None:
         while not self._is_closed:
@@ -146,9 +146,11 @@ class Watchdog:
         return self._has_answered
 
     def _stop(self) -> None:
-        """Each rank bids the step that it will not go past unasked. The highest bid is the last.
+        """Agrees with the other ranks on the step to stop at, after a SIGTERM.
 
-        If training does not get there in time, the last completed step is rescued instead.
+        Each rank bids its next step, and waits there until all have bid. The highest bid is the
+        last step to run. If training does not get there in time, the last completed step is rescued
+        instead.
         """
         started = time.monotonic()
         with self._lock:
@@ -177,7 +179,7 @@ class Watchdog:
             rescued.add(step)
             self._counters.count(f"rescued/{step}")
         if self._counters.read(f"rescued/{step}") == self._size:
-            # So that the store's host is still there when the others read this.
+            # This rank may host the store, so give the others time to read the count.
             time.sleep(2 * self._interval)
             self._exit(f"step {step} was rescued" if outcome else "no step needed a rescue")
 

@@ -1,4 +1,4 @@
-"""Cuts a run of a flattened tensor's elements into boxes, which is what a checkpoint holds."""
+"""Cuts a range of a flattened tensor's elements into boxes, since a checkpoint stores boxes."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -12,7 +12,10 @@ _Box = tuple[tuple[int, ...], tuple[int, ...]]
 
 
 def boxes(shape: Sequence[int], start: int, stop: int) -> Iterator[_Box]:
-    """The offsets and sizes, in order, of at most two boxes per dimension."""
+    """Yields the offsets and sizes of the boxes that cover the flat range `start:stop`.
+
+    They come in row-major order, and there are at most two for each dimension.
+    """
     if start >= stop:
         return
     if not shape:
@@ -34,7 +37,7 @@ def boxes(shape: Sequence[int], start: int, stop: int) -> Iterator[_Box]:
 
 
 def boxed(member: Member, memory: torch.Tensor, position: int) -> Boxed:
-    """A view of the member's elements, which start at `position` in the flat `memory`."""
+    """Views the member's local elements as boxes. They start at `position` in the flat `memory`."""
     shape, order = member.shape, member.order
     if not shape.numel():
         return Boxed(shape, memory.dtype, {torch.Size([0] * len(shape)): memory.new_empty(shape)})
