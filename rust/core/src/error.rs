@@ -13,13 +13,13 @@ pub type Result<T> = std::result::Result<T, Error>;
 pub enum ErrorKind {
     /// The store or the operating system refused; see [`Error::os_code`].
     Io,
-    /// Bytes are not the ones that were saved.
+    /// The stored bytes differ from the ones that were saved.
     Corrupt,
     /// A file, a rank or a part of a tensor is missing.
     Incomplete,
     /// The destination holds a checkpoint that this save may not replace.
     Exists,
-    /// Well-formed, but beyond this release or its limits.
+    /// The input is well-formed, but this release cannot handle it or it exceeds a limit.
     Unsupported,
     /// The caller asked for something that cannot be done.
     Invalid,
@@ -80,7 +80,7 @@ impl Error {
         Self::new(ErrorKind::Interrupted, Path::new(""), "interrupted")
     }
 
-    /// `action` completes "cannot ...".
+    /// Wraps an I/O error. `action` completes the message "cannot ...".
     pub fn io(action: &str, path: &Path, cause: &io::Error) -> Self {
         use io::ErrorKind::*;
         let mut error = Self::new(ErrorKind::Io, path, format_args!("cannot {action}: {cause}"));
@@ -95,7 +95,7 @@ impl Error {
         })
     }
 
-    /// [`Self::io`] for a rename, which some mounts do not have.
+    /// Like [`Self::io`], with advice for a mount that cannot rename.
     pub(crate) fn rename(path: &Path, cause: &io::Error) -> Self {
         let error = Self::io("rename it", path, cause);
         match is_unsupported(cause) || cause.kind() == io::ErrorKind::CrossesDevices {
@@ -106,7 +106,7 @@ impl Error {
         }
     }
 
-    /// [`Self::io`] for a write, which some mounts take only at the end of a file.
+    /// Like [`Self::io`], with advice for a mount that can only append.
     pub(crate) fn write(path: &Path, cause: &io::Error) -> Self {
         let error = Self::io("write it", path, cause);
         match is_unsupported(cause) || cause.kind() == io::ErrorKind::NotSeekable {
@@ -117,7 +117,8 @@ impl Error {
         }
     }
 
-    /// [`Self::io`] for a hard link, which some file systems refuse as not permitted.
+    /// Like [`Self::io`], for a hard link. Some file systems without links report "not permitted",
+    /// so that counts as unsupported.
     pub(crate) fn link(path: &Path, cause: &io::Error) -> Self {
         let mut error = Self::io("give it its name", path, cause);
         if is_unsupported(cause) || cause.kind() == io::ErrorKind::PermissionDenied {
@@ -126,7 +127,7 @@ impl Error {
         error
     }
 
-    /// `path` cannot be reached because `link`, which is it or a folder above it, leads nowhere.
+    /// Reports that `link`, which is `path` or a folder above it, is a dangling symbolic link.
     pub(crate) fn dangling_link(path: &Path, link: &Path, target: &Path) -> Self {
         let subject = if link == path { "it".to_owned() } else { link.display().to_string() };
         let mut error = Self::io("open it", path, &Errno::NOENT.into());
@@ -135,7 +136,8 @@ impl Error {
         error.advise("Restore or mount what the link points to, or remove the link")
     }
 
-    /// A part of a checkpoint was not found, as `cause` says. A dangling link stays the problem.
+    /// Turns a "not found" error into an incomplete checkpoint. If the cause is a dangling link,
+    /// its message is kept.
     pub(crate) fn missing(cause: Self, problem: &str, advice: &'static str) -> Self {
         let mut error = cause;
         error.0.kind = ErrorKind::Incomplete;
@@ -149,13 +151,13 @@ impl Error {
         Self::incomplete(path, format_args!("it ends at byte {size}, and needs {needed}"))
     }
 
-    /// The conflict of a put that was to replace only the bytes that its caller had seen.
+    /// Reports that a conditional put failed, because the object changed after its caller read it.
     pub(crate) fn changed(path: &Path) -> Self {
         let cause = io::Error::new(io::ErrorKind::AlreadyExists, "another writer has changed it");
         Self::io("replace it", path, &cause)
     }
 
-    /// Marks the error of a change that may have taken effect all the same.
+    /// Records that the failed change may still have taken effect.
     #[must_use]
     pub(crate) fn in_doubt(mut self) -> Self {
         self.0.is_in_doubt = true;
@@ -175,7 +177,7 @@ impl Error {
         self
     }
 
-    /// Names another path as the one at fault, unless a dangling link is.
+    /// Replaces the error's path, unless the error is about a dangling link.
     #[must_use]
     pub(crate) fn blaming(mut self, path: &Path) -> Self {
         if !self.is_dangling_link() {
@@ -216,7 +218,7 @@ impl Error {
         self.0.meaning == Some(io::ErrorKind::NotFound)
     }
 
-    /// A kind of [`Self::is_not_found`].
+    /// Whether the cause is a dangling link, which also counts as [`Self::is_not_found`].
     pub fn is_dangling_link(&self) -> bool {
         self.0.is_dangling_link
     }

@@ -40,7 +40,7 @@ pub fn remove_aside(folder: &Location) -> Result<()> {
     aside.delete_empty_folder()
 }
 
-/// Where the folder's checkpoint is, if that is aside because the last save did not end.
+/// Returns the checkpoint that was put aside, if the save that was replacing it never committed.
 pub fn current(folder: &Location) -> Result<Option<Location>> {
     let aside = folder.join(ASIDE);
     let is_aside = !folder.join(METADATA).exists()? && aside.join(METADATA).exists()?;

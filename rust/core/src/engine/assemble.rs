@@ -21,7 +21,7 @@ impl Report for Manifest {
     }
 }
 
-/// A thousand unpacked reports would take more memory than the checkpoint's own manifest.
+/// Reports are unpacked one at a time: a thousand would take more memory than the whole manifest.
 impl Report for &[u8] {
     fn open(&self) -> Parsed<impl Borrow<Manifest>> {
         metadata::unpack(self)
@@ -68,7 +68,7 @@ pub(super) fn assemble(
         let error = Error::incomplete(directory, "no rank wrote one of its planned chunks");
         return Err(error.for_key(&plan.entry_of(row).key).advise(FIX_THE_PLAN));
     }
-    // One rank's part of a rank-local save has holes by nature. A reader checks the union.
+    // One rank's part of a rank-local save is expected to have holes. A reader checks the union.
     if plan.origin.as_ref().is_none_or(|origin| origin.rank.is_none()) {
         let whole = |entry| check_coverage(plan, entry, directory);
         plan.entries().iter().try_for_each(whole).map_err(|error| error.advise(FIX_THE_PLAN))?;

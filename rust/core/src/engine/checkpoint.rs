@@ -19,8 +19,8 @@ use crate::{Error, Result, lock};
 /// A large metadata file is read in pieces of this size, in parallel.
 const PIECE: usize = 8 << 20;
 
-/// How long after opening a checkpoint on a network file system its files may take to appear.
-/// Short, since the coordinator has seen them all, and most often they are really gone.
+/// How long after opening a checkpoint on a network file system its files may take to appear. The
+/// wait is short, since the coordinator has seen them all, and most often they are really gone.
 const PATIENCE: Duration = Duration::from_secs(2);
 
 const REPLACED: &str = "If another job has just saved to this path, load again. \
@@ -29,24 +29,25 @@ const REPLACED: &str = "If another job has just saved to this path, load again. 
 pub struct Checkpoint {
     pub folder: Location,
     pub manifest: Manifest,
-    /// Equal for two processes that opened the same save.
+    /// Identifies the save: two processes that opened the same save have equal fingerprints.
     pub fingerprint: String,
     /// The number of parts, if it was saved with `use_collectives=False`.
     pub local_ranks: Option<usize>,
-    /// For a file of another format, whose records are bare storages: how each row lies in its own.
+    /// Each row's layout within its storage, for another format's file, whose records are bare
+    /// storages.
     pub(crate) layouts: HashMap<usize, PlainRecord>,
-    /// Where the only data file is, if a manifest cannot spell its name because that is not UTF-8.
+    /// The location of the only data file, if its name is not UTF-8 and so cannot be in a manifest.
     pub(crate) sole_file: Option<Location>,
     opened: Instant,
 }
 
 impl Checkpoint {
-    /// Where the ranks of a rank-local save each stored their own copy of a key, that of
-    /// `own_rank` is used.
+    /// Opens the checkpoint in `folder`. If each rank of a rank-local save stored its own copy of a
+    /// key, `own_rank`'s copy is used.
     pub fn open(context: &Context, folder: &Location, own_rank: u32) -> Result<Self> {
         let (mut whole, mut ranks) = (read_metadata(context, folder, None), Vec::new());
         if whole.as_ref().is_err_and(Error::is_not_found) {
-            // After a listing, the store does not answer from a cache that lacked the name.
+            // Listing refreshes the store's cache, which may have recorded the name as absent.
             ranks = names::local_ranks(&folder.list()?);
             whole = read_metadata(context, folder, None);
         }
@@ -109,7 +110,7 @@ impl Checkpoint {
         })
     }
 
-    /// `needed` counts only for a stock file, whose size is not on record.
+    /// Checks a file's size. `needed` is the minimum for a stock file, whose size is not recorded.
     pub(crate) fn check_file(&self, file: u32, needed: u64) -> Result<()> {
         let expected = self.manifest.files()[file as usize].size;
         let (file, least) = (self.file(file), expected.unwrap_or(needed));
@@ -131,7 +132,7 @@ impl Checkpoint {
     }
 }
 
-/// For an error about a data file.
+/// Turns a data file's "not found" error into an incomplete checkpoint.
 pub(super) fn missing_if_not_found(error: Error) -> Error {
     match error.is_not_found() {
         true => Error::missing(error, "this data file is missing", REPLACED),
@@ -167,7 +168,7 @@ pub(super) fn check_tiling(
 
 pub(crate) struct MetadataFile {
     pub manifest: Manifest,
-    /// Identifies its contents.
+    /// A checksum that identifies the file's contents.
     pub crc: u32,
 }
 

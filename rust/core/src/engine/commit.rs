@@ -33,7 +33,8 @@ impl CommitOptions {
     /// Why this save cannot take a folder that holds a checkpoint, if it cannot.
     fn reason_not_to_replace(&self) -> Option<&'static str> {
         if !self.overwrite {
-            // Programs that were written for stock's writer look for the first three words.
+            // Programs that were written for the stock writer match this message's first three
+            // words.
             Some("Checkpoint already exists and overwrite=False: save to a new directory")
         } else if self.origin.rank.is_some() {
             Some(
@@ -112,7 +113,7 @@ pub fn commit(
 
     let mode = if reason.is_some() { PutMode::Create } else { PutMode::Replace };
     if let Err(error) = index.put(&bytes, mode) {
-        // A request that was sent twice can conflict with its own first try, so look as well.
+        // A retried request can conflict with its own first try, so check whose metadata is there.
         let is_not_ours = match read_metadata(context, folder, options.origin.rank) {
             Ok(current) => current.manifest.files() != plan.files(),
             Err(error) => error.is_not_found(),

@@ -22,7 +22,7 @@ pub struct Context {
     /// How many processes share this node. Each may add readers up to its share of what the store
     /// needs in flight. `None` if the user has chosen the number of threads.
     pub node_ranks: Option<usize>,
-    /// Called on the caller's own thread while it waits. True ends the operation.
+    /// A check that runs on the caller's own thread while it waits. True ends the operation.
     pub should_stop: Arc<dyn Fn() -> bool + Send + Sync>,
 }
 
@@ -37,7 +37,7 @@ impl Context {
         Self { threads, node_ranks: Some(ranks.max(1)), should_stop: Arc::new(|| false) }
     }
 
-    /// Gives every pipeline exactly so many threads. `None` changes nothing.
+    /// Gives every pipeline exactly `count` threads. `None` changes nothing.
     pub fn with_threads(self, count: Option<usize>) -> Self {
         let Some(threads) = count else { return self };
         Self { threads, node_ranks: None, ..self }
@@ -58,7 +58,7 @@ impl Context {
         share.min(limits.request_size)
     }
 
-    /// For work that must not be left half done.
+    /// Returns a context that ignores interrupts, for work that must not be left half done.
     pub(crate) fn uninterruptible(&self) -> Self {
         Self { should_stop: Arc::new(|| false), ..self.clone() }
     }
@@ -103,7 +103,7 @@ impl Context {
         lock(&failure).take().map_or(Ok(()), Err)
     }
 
-    /// [`Self::run`] for jobs that need no state.
+    /// Like [`Self::run`], for jobs that need no per-thread state.
     pub(crate) fn for_each<J: Sync>(
         &self,
         jobs: &[J],

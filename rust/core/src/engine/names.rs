@@ -14,7 +14,7 @@ pub(crate) fn without_token(data_file: &str) -> String {
     format!("{}{DATA_SUFFIX}", data_file.split_once('.').map_or(data_file, |(stem, _)| stem))
 }
 
-/// `rank` is set for one rank's part of a rank-local save.
+/// The name of a metadata file. `rank` is set for one rank's part of a rank-local save.
 pub fn metadata(rank: Option<u32>) -> String {
     rank.map_or_else(|| METADATA.to_owned(), |rank| format!("__{rank}{METADATA}"))
 }
@@ -35,7 +35,7 @@ pub(crate) fn local_ranks(names: &[String]) -> Vec<u32> {
     ranks
 }
 
-/// Whether it is a data file in the folder itself, ours or stock torch's.
+/// Whether `name` is a data file in the folder itself, ours or stock torch's.
 pub(crate) fn is_data_file(name: &str) -> bool {
     name.ends_with(DATA_SUFFIX) && !name.contains('/')
 }
@@ -56,7 +56,7 @@ fn is_temporary(name: &str, prefix: &str) -> bool {
     name.strip_prefix(prefix).and_then(|rest| rest.strip_suffix(".tmp")).is_some_and(is_token)
 }
 
-/// Whether it is one of our data files, or what a put that was cut short has left.
+/// Whether `name` is one of our data files, or the temporary file of an interrupted put.
 pub(crate) fn is_from_a_save(name: &str) -> bool {
     token_of_data_file(name).is_some() || is_temporary(name, ".metadata.")
 }

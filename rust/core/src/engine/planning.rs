@@ -14,7 +14,7 @@ const FIX_THE_STATE: &str = "Every rank must save its shard of the same tensor u
     give what differs by rank a key for each rank";
 
 pub struct GlobalPlan {
-    /// Its rows are stored nowhere yet.
+    /// The checkpoint's manifest, whose rows are not stored anywhere yet.
     pub manifest: Manifest,
     /// For each rank, the rows of its own table that it is to write, in no order.
     pub assigned: Vec<Vec<u32>>,
@@ -31,7 +31,7 @@ struct Claim {
 struct Key {
     name: String,
     tensor: Option<TensorInfo>,
-    /// In the order of the ranks.
+    /// The claims, in rank order.
     claims: Vec<Claim>,
     /// The offsets and sizes of each claim.
     coordinates: Vec<u64>,
@@ -104,14 +104,15 @@ impl Planner {
         self.keys.len() - 1
     }
 
-    /// Replicas go to the lowest rank that has them, or else so as to even out the bytes.
+    /// Makes the global plan. Each replicated chunk goes to the lowest rank that has it if
+    /// `to_lowest_rank` is set, and otherwise to the rank that evens out the bytes.
     pub fn finish(mut self, to_lowest_rank: bool) -> Result<GlobalPlan> {
         let mut loads = vec![0u64; self.ranks as usize];
         let mut replicated = Vec::new();
         for (position, key) in self.keys.iter_mut().enumerate() {
             key.sort_out(position, &mut loads, &mut replicated)?;
         }
-        // Largest first, each to the rank with least to write.
+        // Assign the largest chunks first, each to the rank with the least to write.
         replicated.sort_by_key(|replicas| Reverse(replicas.bytes));
         for Replicas { bytes, key, claims: candidates } in replicated {
             let claims = &mut self.keys[key].claims;
@@ -152,8 +153,9 @@ impl Key {
         all.filter(|(claim, _)| claim.wins)
     }
 
-    /// Awards the chunks that one rank claims, and lists the others. torch names a chunk by its
-    /// offsets, so of the claims at one place only one can be written.
+    /// Assigns each chunk that only one rank claims, and adds the others to `replicated`. torch
+    /// names a chunk by its offsets, so only one of the claims with the same offsets can be
+    /// written.
     fn sort_out(
         &mut self,
         key: usize,

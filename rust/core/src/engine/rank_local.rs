@@ -73,7 +73,7 @@ pub(super) fn open(
     Ok(MetadataFile { manifest: union, crc: checksum::crc(&crcs) })
 }
 
-/// Of the copies of a chunk or a value, the first part's is kept.
+/// Merges the parts. If several hold a chunk or a value, the first part's copy is kept.
 fn merge(parts: &[Manifest]) -> Parsed<Manifest> {
     let mut union = Manifest::default();
     let mut positions = HashMap::new();

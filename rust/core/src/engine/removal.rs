@@ -13,7 +13,7 @@ use crate::{ErrorKind, Result};
 /// An unreferenced file of ours that is younger than this may belong to a save in flight.
 const ABANDONED_AFTER: Duration = Duration::from_secs(24 * 60 * 60);
 
-/// Lists the files that `new` makes needless. This comes before its commit, so that the list cannot
+/// Lists the files that `new` makes obsolete. This runs before its commit, so that the list cannot
 /// include what a later save commits.
 pub(super) fn obsolete_files(
     context: &Context,
@@ -28,7 +28,7 @@ pub(super) fn obsolete_files(
     obsolete.retain(|name: &String| names::is_data_file(name));
     obsolete.extend(parts.into_iter().map(names::metadata));
 
-    // A file that was just written tells the time by the store's clock.
+    // Use a newly written file's time as the present, so that ages follow the store's clock.
     let modified = |name: &str| folder.join(name).stat().ok().map(|stat| stat.modified);
     let now = new.files().first().and_then(|file| modified(&file.name));
     let cutoff = now.and_then(|now| now.checked_sub(ABANDONED_AFTER));
@@ -75,15 +75,15 @@ pub fn discard(context: &Context, folder: &Location, reports: &[impl Report]) {
     remove_files(context, folder, &files);
 }
 
-/// As [`discard`], for a save whose reports never arrived. Only the rank that was to commit it can
-/// know that it will not be committed.
+/// Like [`discard`], for a save whose reports never arrived. Only the rank that was to commit it
+/// can know that it will not be committed.
 pub fn discard_by_token(context: &Context, folder: &Location, token: &str) {
     let mut files = folder.list().unwrap_or_default();
     files.retain(|name| names::token_of_data_file(name) == Some(token));
     remove_files(context, folder, &files);
 }
 
-/// Ignores failures, since a file that stays costs only space.
+/// Deletes files and ignores failures, since a file that stays costs only space.
 pub(super) fn remove_files(context: &Context, folder: &Location, names: &[String]) {
     let remove = |name: &String| folder.delete(&[name], Deletion::Lazy).or(Ok(()));
     let _ = context.uninterruptible().for_each(names, remove);

@@ -43,7 +43,7 @@ pub(super) fn recommit(
     Ok(())
 }
 
-/// On a disk that the coordinator cannot see, the rank itself has to rename its file.
+/// Gives this rank's file its stock name, on a disk that the coordinator cannot see.
 pub(super) fn rename_own(
     context: &Context,
     folder: &Location,

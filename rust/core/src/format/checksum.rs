@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use crc32fast::Hasher;
 
-/// Bytes under one checksum. Part of format 1.
+/// The number of bytes that one checksum covers. Format version 1 fixes it.
 pub const BLOCK: u64 = 256 << 10;
 
 pub fn crc(bytes: &[u8]) -> u32 {

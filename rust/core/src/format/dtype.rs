@@ -7,7 +7,8 @@ pub struct DType {
     pub size: u64,
     /// The typed storage class in its records; newer dtypes have none.
     pub(super) storage: Option<&'static str>,
-    /// How many sign-and-magnitude floats make an element: 2 if complex, 0 if not a float.
+    /// How many floats in an element have a sign bit that a lazy negation or conjugation can flip:
+    /// 2 if complex, 1 for a float of 16 bits or more, and otherwise 0.
     pub(super) floats: u64,
 }
 

@@ -18,7 +18,7 @@ pub enum MemoryFormat {
 }
 
 impl MemoryFormat {
-    /// From torch's `_MEM_FORMAT_ENCODING`.
+    /// Decodes torch's `_MEM_FORMAT_ENCODING`.
     pub fn from_code(code: u64) -> Option<Self> {
         [Self::Contiguous, Self::ChannelsLast, Self::Preserve].get(code as usize).copied()
     }
@@ -77,12 +77,12 @@ impl Entry {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Body {
-    /// Listed, but stored nowhere.
+    /// The row is listed, but stored nowhere.
     #[default]
     Absent,
     /// Written by stock torch: only the record itself says what is in it.
     Stock,
-    /// The same, compressed.
+    /// Written by stock torch, and compressed with zstd.
     StockZstd,
     /// A row-major chunk that starts `payload_at` bytes into the record. Its block checksums cover
     /// the payload, and `frame_crc` the rest.
@@ -103,7 +103,7 @@ pub struct Record {
 pub struct FileInfo {
     /// Relative to the checkpoint's directory.
     pub name: String,
-    /// Stock torch records none.
+    /// The file's size, which stock torch does not record.
     pub size: Option<u64>,
 }
 
@@ -138,7 +138,7 @@ pub struct Manifest {
     by_offsets: OnceLock<Vec<usize>>,
 }
 
-/// Building. Entries are added in turn, each followed by its rows.
+/// Methods that build a manifest. Entries are added in turn, each followed by its rows.
 impl Manifest {
     pub fn add_file(&mut self, file: FileInfo) -> Parsed<u32> {
         let leaves = |part: &str| part == "..";
@@ -227,7 +227,8 @@ impl Manifest {
         Ok(())
     }
 
-    /// Stores a row where `other` has one. `first_file` is where `other`'s files were added.
+    /// Gives a row the record of a row of `other`. `first_file` is where `other`'s files were
+    /// added.
     pub fn place_like(
         &mut self,
         row: usize,
@@ -251,7 +252,7 @@ impl Manifest {
         (self.files.len() - other.files.len()) as u32
     }
 
-    /// Returns the names that they had.
+    /// Renames every file, and returns the old names.
     pub(crate) fn rename_files(&mut self, rename: impl Fn(&str) -> String) -> Vec<String> {
         let swap = |file: &mut FileInfo| {
             let new = rename(&file.name);
@@ -305,7 +306,8 @@ impl Manifest {
         self.by_key().get(key).copied()
     }
 
-    /// [`Self::position`] for keys that mostly come in order. `next` follows the last one found.
+    /// Like [`Self::position`], but faster for keys that mostly come in order. It tries `next`
+    /// first, and leaves it just past the entry found.
     pub fn position_near(&self, key: &[u8], next: &mut usize) -> Option<usize> {
         let guess =
             self.entries.get(*next).filter(|entry| entry.key.as_bytes() == key).map(|_| *next);

@@ -1,4 +1,4 @@
-//! Bytes to values and back. Nothing here does I/O; `docs/format.md` describes the bytes.
+//! Encodes and decodes the file formats, with no I/O. `docs/format.md` describes the bytes.
 
 pub mod checksum;
 mod cursor;
@@ -22,7 +22,7 @@ pub use manifest::{
 pub enum FormatError {
     #[error("{0}")]
     Malformed(String),
-    /// Past a stated limit, or a feature that this release lacks.
+    /// The input exceeds a stated limit, or uses a feature that this release lacks.
     #[error("{0}")]
     Unsupported(String),
 }

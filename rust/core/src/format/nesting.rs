@@ -19,9 +19,9 @@ const BOOKKEEPING: &[&str] = &[STORAGE_META, "version"];
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Step {
-    /// Into a dict.
+    /// A key of a dict.
     Name(String),
-    /// Into a list.
+    /// An index of a list.
     Index(u64),
 }
 
@@ -100,7 +100,7 @@ fn pickle_path(out: &mut Pickler, path: &[Step]) {
     out.ops(&[TUPLE]);
 }
 
-/// The attributes of a checkpoint that comes from a file of another format.
+/// Builds the attributes of a checkpoint that comes from a file of another format.
 pub fn new_attributes<'p>(
     paths: impl Iterator<Item = &'p [Step]>,
     metadata: &safetensors::Metadata,
@@ -123,7 +123,7 @@ pub fn new_attributes<'p>(
     out.finish()
 }
 
-/// The same attributes for a new save of some of the keys. `moves` gives each one's new key and
+/// Rewrites the attributes for a new save of some of the keys. `moves` gives each one's new key and
 /// path. `identity` is the new `checkpoint_id` and `save_id`.
 pub fn follow(
     attributes: &[u8],
@@ -174,7 +174,7 @@ pub fn follow(
     Ok(out.finish())
 }
 
-/// Another planner may keep anything there.
+/// Whether `planner_data` maps keys to paths. A custom planner may keep anything there.
 fn are_paths(graph: &Graph, mappings: &[[Value; 2]]) -> bool {
     mappings.iter().all(|pair| graph.sequence(pair[1]).is_some())
 }

@@ -5,7 +5,7 @@ use half::slice::HalfFloatSliceExt;
 
 use super::DType;
 
-/// Elements cast at a time, through `f32`s that stay in the CPU's cache.
+/// How many elements are cast at a time, through a buffer of `f32` that stays in the CPU's cache.
 const BLOCK: usize = 1024;
 
 /// The dtypes that a cast can produce, each with its other names.
@@ -29,14 +29,15 @@ pub struct Cast {
 }
 
 impl Cast {
-    /// Takes `bf16`, `bfloat16` and `torch.bfloat16` alike.
+    /// Looks up a cast's target by name. It accepts `bf16`, `bfloat16` and `torch.bfloat16` alike.
     pub fn target(name: &str) -> Option<&'static DType> {
         let name = name.to_ascii_lowercase();
         let name = name.strip_prefix("torch.").unwrap_or(&name);
         DType::named(TARGETS.iter().find(|names| names.contains(&name))?[0])
     }
 
-    /// `None` unless `from` is another floating dtype than `to`, and `to` is a target.
+    /// Returns `None` unless `from` is a floating dtype, and `to` is a different one of the
+    /// targets.
     pub fn new(from: &'static DType, to: &'static DType) -> Option<Self> {
         let decode: Decode = match (from.name, to.size) {
             ("float64", 2) => |bytes, out| read(bytes, out, |b| to_odd(f64::from_le_bytes(b))),
@@ -94,17 +95,17 @@ fn decoder(dtype: &DType) -> Option<Decode> {
     })
 }
 
-/// Of the two floats around a double, the odd one. It is never a tie for a narrower float, so
-/// rounding it again gives what rounding the double once would.
+/// Rounds to odd: picks the odd one of the two floats around a double. That is never a tie for a
+/// narrower float, so rounding it again gives the same result as rounding the double once.
 fn to_odd(double: f64) -> f32 {
     let nearest = double as f32;
     let toward_zero = nearest.to_bits() - u32::from(f64::from(nearest).abs() > double.abs());
     f32::from_bits(toward_zero | u32::from(f64::from(nearest) != double))
 }
 
-/// A sign, an exponent and `mantissa` bits, with no infinity.
+/// Decodes an 8-bit float that has a sign, an exponent and `mantissa` bits, and no infinity.
 fn float8(bits: u8, mantissa: u32, bias: u32, is_nan: bool) -> f32 {
-    // In a float32's own fields it is too small by the difference of the biases.
+    // Shifted into a float32's fields, the value is too small by the difference of the biases.
     let unscaled = f32::from_bits(u32::from(bits & 0x7f) << (23 - mantissa));
     let magnitude = if is_nan { f32::NAN } else { unscaled * f32::from_bits((254 - bias) << 23) };
     if bits < 0x80 { magnitude } else { -magnitude }
@@ -132,13 +133,13 @@ fn encoder(dtype: &DType) -> Option<Encode> {
 
 #[derive(Clone, Copy)]
 pub enum Number {
-    /// Exact, as a float64 would not be.
+    /// An integer is kept exactly, since a float64 would round it.
     Integer(i128),
     Complex(f64, f64),
 }
 
 impl Number {
-    /// How to read one element; `None` for a dtype that is only bits to us.
+    /// Returns a function that reads one element, or `None` for a dtype that we cannot decode.
     pub fn reader(dtype: &DType) -> Option<ReadNumber> {
         let double = |bytes: &[u8]| f64::from_le_bytes(*bytes.first_chunk().unwrap_or(&[0; 8]));
         let float = |decode: Decode, bytes: &[u8]| {
@@ -173,7 +174,8 @@ impl Number {
         })
     }
 
-    /// 0 between equal infinities and between NaNs; not finite if only one is such.
+    /// Returns the absolute difference. It is 0 between equal infinities and between two NaNs, and
+    /// not finite if only one side is infinite or NaN.
     pub fn distance(self, other: Self) -> f64 {
         let parts = |number| match number {
             Self::Integer(integer) => (integer as f64, 0.0),

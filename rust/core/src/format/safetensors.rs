@@ -16,14 +16,15 @@ use crate::geometry::{Dims, volume};
 pub const PREFIX_LEN: u64 = 8;
 /// The reference implementation's limit.
 pub const MAX_HEADER_LEN: u64 = 100_000_000;
-/// Of one tensor. Far more than the most dimensions take, however they are indented.
+/// The longest JSON description of one tensor. It is far more than the most dimensions need,
+/// however they are indented.
 const MAX_DESCRIPTION_LEN: usize = 16 << 10;
-/// The name in a header that is no tensor.
+/// The one key in a header that is not a tensor.
 pub const METADATA_KEY: &str = "__metadata__";
 
 pub type Metadata = BTreeMap<String, String>;
 
-/// torch packs two of these into an element; safetensors counts each.
+/// The 4-bit dtype. torch packs two values into an element, while safetensors counts each.
 const PACKED: &str = "F4";
 const DTYPES: &[(&str, &str)] = &[
     ("F32", "float32"),
@@ -70,7 +71,7 @@ impl Tensor {
         (self.key != METADATA_KEY).then(|| Field { dtype: code.to_owned(), shape, data_offsets })
     }
 
-    /// Whether the format has a way to say it.
+    /// Whether safetensors can store this tensor's dtype, shape and key.
     pub fn is_storable(&self) -> bool {
         self.field([0, 0]).is_some()
     }
@@ -85,7 +86,7 @@ struct Field {
 
 #[derive(Debug)]
 pub struct Header {
-    /// In the order of their bytes, which are counted from the end of the header.
+    /// The tensors in file order, with byte ranges that count from the end of the header.
     pub tensors: Vec<(Tensor, Range<u64>)>,
     pub metadata: Metadata,
     pub data_len: u64,
@@ -104,7 +105,7 @@ impl<'j> Visitor<'j> for Fields {
     fn visit_map<A: MapAccess<'j>>(self, mut map: A) -> Result<Self::Value, A::Error> {
         let mut fields = BTreeMap::new();
         while let Some((key, field)) = map.next_entry()? {
-            // Readers differ on which of the two counts.
+            // Readers disagree on which of two equal keys wins.
             if fields.insert(key, field).is_some() {
                 return Err(A::Error::custom("it lists a key twice"));
             }
@@ -155,7 +156,7 @@ fn tensor(key: String, json: &str) -> Parsed<(Tensor, Range<u64>)> {
     }
 }
 
-/// All that comes before the bytes of `tensors`, which follow in this order.
+/// Encodes the length prefix and the header for `tensors`, whose bytes must follow in this order.
 pub fn encode_header(tensors: &[Tensor], metadata: &Metadata) -> Parsed<Vec<u8>> {
     let mut fields = Map::from_iter([(METADATA_KEY.to_owned(), json!(metadata))]);
     let mut start = 0u64;
@@ -172,7 +173,7 @@ pub fn encode_header(tensors: &[Tensor], metadata: &Metadata) -> Parsed<Vec<u8>>
     Ok([&len.to_le_bytes()[..], &json].concat())
 }
 
-/// Of a header or an index.
+/// Checks the length of a header or an index against the limit.
 pub fn check_len(len: u64) -> Parsed<()> {
     match len {
         0..=MAX_HEADER_LEN => Ok(()),
@@ -180,7 +181,7 @@ pub fn check_len(len: u64) -> Parsed<()> {
     }
 }
 
-/// The file of each key.
+/// Parses an index into a map from each key to its file.
 pub fn parse_index(json: &[u8]) -> Parsed<BTreeMap<String, String>> {
     #[derive(Deserialize)]
     struct Index {

@@ -1,4 +1,4 @@
-//! Whether boxes tile an array exactly, in linear time whatever their arrangement.
+//! Checks whether boxes tile an array exactly, in linear time whatever their arrangement.
 //!
 //! Give each coordinate of each dimension a random weight modulo a prime, and each element the
 //! product of its coordinates' weights. A box's total weight is a product of one difference of
@@ -23,7 +23,7 @@ pub enum Coverage {
     Tangled,
 }
 
-/// Empty boxes count for nothing, wherever they lie.
+/// Checks whether `boxes` tile an array of `shape`. Empty boxes are ignored, wherever they lie.
 pub fn coverage<'a>(shape: &[u64], boxes: impl Iterator<Item = Region<'a>>) -> Coverage {
     let seed = RandomState::new().hash_one(0u8);
     let (mut elements, mut total) = (0u64, 0);

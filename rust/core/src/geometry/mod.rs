@@ -8,7 +8,7 @@ pub use coverage::{Coverage, coverage};
 pub use overlap::overlaps;
 pub use strided::{Run, StridedCopy};
 
-/// torch's own limit.
+/// The most dimensions that torch allows.
 pub const MAX_DIMS: usize = 64;
 
 pub type Dims = smallvec::SmallVec<[u64; 4]>;
@@ -21,7 +21,7 @@ pub struct Region<'a> {
 }
 
 impl Region<'_> {
-    /// All of an array with no dimensions.
+    /// The single element of an array with no dimensions.
     pub const POINT: Region<'static> = Region { offsets: &[], sizes: &[] };
 
     pub fn is_empty(&self) -> bool {
@@ -49,7 +49,7 @@ pub fn volume(shape: &[u64]) -> Option<u64> {
     shape.iter().try_fold(1u64, |count, &dim| count.checked_mul(dim))
 }
 
-/// As torch computes them, which takes a dimension of 0 as 1.
+/// Computes contiguous strides as torch does, which treats a dimension of size 0 as 1.
 pub fn row_major_strides(shape: &[u64], element: u64) -> Dims {
     let mut strides = Dims::from_elem(element, shape.len());
     for dim in (1..shape.len()).rev() {

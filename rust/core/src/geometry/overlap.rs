@@ -1,4 +1,4 @@
-//! Which boxes of one set meet which of another.
+//! Finds the boxes of one set that overlap the boxes of another.
 
 use super::Region;
 
@@ -11,8 +11,8 @@ fn meet(a: Region, b: Region) -> bool {
         && (0..a.offsets.len()).all(|d| a.offsets[d].max(b.offsets[d]) < ends(a, d).min(ends(b, d)))
 }
 
-/// Each `(wanted, stored)` pair of indices whose boxes share an element, in order. All the stored
-/// boxes must have one number of dimensions.
+/// Returns the sorted `(wanted, stored)` pairs of indices whose boxes share an element. All the
+/// stored boxes must have the same number of dimensions.
 pub fn overlaps(wanted: &[Region], stored: &[Region]) -> Vec<(usize, usize)> {
     let mut pairs = Vec::new();
     let Some(sweep) = (wanted.len() > FEW).then(|| Sweep::new(stored)).flatten() else {
@@ -28,10 +28,10 @@ pub fn overlaps(wanted: &[Region], stored: &[Region]) -> Vec<(usize, usize)> {
     pairs
 }
 
-/// Boxes in order along the dimension in which they are cut finest.
+/// Boxes sorted along the dimension that has the most cuts.
 struct Sweep {
     dim: usize,
-    /// Each box's start, the furthest end of it and those before it, and its index.
+    /// For each box: its start, the furthest end among the boxes up to it, and its index.
     boxes: Vec<(u64, u64, usize)>,
 }
 

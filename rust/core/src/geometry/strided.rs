@@ -1,4 +1,4 @@
-//! A copy between two strided arrays as runs of bytes, walked one window of the source at a time.
+//! Splits a copy between two strided arrays into runs of bytes, one window of the source at a time.
 
 use std::ops::{ControlFlow, Range};
 
@@ -24,14 +24,15 @@ struct Axis {
 #[derive(Debug)]
 pub struct StridedCopy {
     first: Run,
-    /// Largest source stride first, so that a walk moves forward through the source.
+    /// The axes, largest source stride first, so that a walk moves forward through the source.
     axes: SmallVec<[Axis; 3]>,
     source_end: u64,
 }
 
 impl StridedCopy {
-    /// Copies a box of `sizes`, not empty, from byte `source_start` on to byte 0 of the target.
-    /// Strides are in bytes, and the box must lie within both arrays.
+    /// Plans the copy of a non-empty box of `sizes`, which starts at byte `source_start` of the
+    /// source and at byte 0 of the target. Strides are in bytes, and the box must lie within both
+    /// arrays.
     pub fn new(
         sizes: &[u64],
         element: u64,
@@ -64,7 +65,7 @@ impl StridedCopy {
         Self { first, axes, source_end: source_start + reach }
     }
 
-    /// From the first source byte that is copied to the last.
+    /// The range from the first source byte that is copied to the last.
     pub fn source_range(&self) -> Range<u64> {
         self.first.source..self.source_end
     }
@@ -145,7 +146,7 @@ mod tests {
     proptest! {
         #![proptest_config(crate::seeded(5_000))]
 
-        /// Any source strides, zero and overlapping ones included, against a walk of every byte.
+        /// Compares with a walk of every byte, for any source strides, even zero or overlapping.
         #[test]
         fn a_window_yields_exactly_its_bytes(
             dims in prop::collection::vec((1..4u64, 0..13u64), 0..5),

@@ -14,9 +14,9 @@ pub type Pairs = Vec<[Value; 2]>;
 
 pub struct Attributes<'a> {
     pub graph: Graph<'a>,
-    /// `Metadata`'s own, as `[name, value]`.
+    /// The attributes of `Metadata` itself, as `[name, value]`.
     pub top: Pairs,
-    /// Those of its entries, as `[key, dict]`.
+    /// The extra attributes of its entries, as `[key, dict]`.
     pub per_entry: Pairs,
 }
 
@@ -36,21 +36,22 @@ pub fn parse(bytes: &[u8]) -> Parsed<Attributes<'_>> {
     Ok(Attributes { graph, top, per_entry })
 }
 
-/// The items of a dict whose keys are names. Python never pickles one twice, and a repeat would
-/// have its value worked on again for four bytes.
+/// Returns the items of a dict whose keys are distinct names. Python never pickles a key twice, and
+/// a repeat would let four bytes of input make us process its value again.
 fn named_pairs<'g>(graph: &'g Graph, dict: Value) -> Option<&'g [[Value; 2]]> {
     let mut seen = HashSet::new();
     let is_new = |pair: &[Value; 2]| graph.text(pair[0]).is_some_and(|name| seen.insert(name));
     graph.pairs(dict).filter(|pairs| pairs.iter().all(is_new))
 }
 
-/// The same attributes, having passed the limits on nesting and size: safe to hand to Python.
+/// Rewrites the attributes under the limits on nesting and size, so that Python can safely load
+/// them.
 pub fn vetted(bytes: &[u8]) -> Parsed<Vec<u8>> {
     merge(&[bytes])
 }
 
-/// The attributes of the parts of a rank-local save as one. The first part that has a name gives
-/// its value, except that `planner_data` is the union of the parts' dicts, as in a collective save.
+/// Merges the attributes of a rank-local save's parts. The first part that has a name gives its
+/// value, except that `planner_data` is the union of the parts' dicts, as in a collective save.
 pub fn merge(parts: &[&[u8]]) -> Parsed<Vec<u8>> {
     let parts = parts.iter().map(|bytes| parse(bytes)).collect::<Parsed<Vec<_>>>()?;
     let mut copiers: Vec<_> = parts.iter().map(|part| Copier::new(&part.graph)).collect();

@@ -10,15 +10,16 @@ use crate::format::{
 use crate::geometry::{Dims, Region};
 
 const NO_RANK: u32 = u32::MAX;
-/// In the column of payload offsets. A real payload comes after a zip header.
+/// The payload offset that marks an opaque row. A real payload follows a zip header, so is not at
+/// 0.
 const OPAQUE: u32 = 0;
-/// In the column of files.
+/// The file number that marks a row which is not stored.
 const ABSENT: u32 = u32::MAX;
 const REQUIRES_GRAD: u8 = 1;
 const PIN_MEMORY: u8 = 2;
 const MEMORY_FORMAT_SHIFT: u8 = 2;
 
-/// Only rows that dcpfast wrote have what an index needs.
+/// Fails unless dcpfast wrote every row, since no other row has the checksums that an index needs.
 pub(super) fn check_complete(manifest: &Manifest) -> Parsed<()> {
     let is_ours = |record: &Record| matches!(record.body, Body::Dense { .. } | Body::Opaque);
     match manifest.records().iter().all(is_ours) {
@@ -27,7 +28,7 @@ pub(super) fn check_complete(manifest: &Manifest) -> Parsed<()> {
     }
 }
 
-/// Appends the index of a manifest whose rows are ours, or in a plan, absent.
+/// Appends a manifest's index. Its rows must be written by dcpfast or, in a plan, absent.
 pub fn encode(manifest: &Manifest, out: &mut Vec<u8>) {
     let (files, entries, records) = (manifest.files(), manifest.entries(), manifest.records());
     let origin = manifest.origin.clone().unwrap_or_default();
@@ -77,7 +78,7 @@ fn column(out: &mut Vec<u8>, items: impl IntoIterator<Item = impl AsRef<[u8]>>) 
     out[start - 8..start].copy_from_slice(&len.to_le_bytes());
 }
 
-/// Two columns: the lengths, and the UTF-8.
+/// Appends strings as two columns: their lengths, and their UTF-8 bytes.
 fn strings<'s>(out: &mut Vec<u8>, items: impl Iterator<Item = &'s str> + Clone) {
     column(out, items.clone().map(|item| (item.len() as u32).to_le_bytes()));
     column(out, items);
@@ -159,7 +160,7 @@ pub fn decode(bytes: &[u8]) -> Parsed<Manifest> {
     Ok(manifest)
 }
 
-/// Reads only the first columns of the index at `place`.
+/// Returns the file names of the index at `place`, reading only its first columns.
 pub(super) fn file_names(
     mut place: Range<u64>,
     read: impl Fn(u64, u64) -> Option<Vec<u8>>,

@@ -43,7 +43,7 @@ pub fn check_len(len: u64) -> Parsed<()> {
     }
 }
 
-/// Reads ours or stock torch's. The pickle of ours is checked, but not parsed.
+/// Decodes dcpfast's or stock torch's metadata. In ours, the pickle is checksummed but not parsed.
 pub fn decode(bytes: &[u8]) -> Parsed<Manifest> {
     let manifest = match find_index(bytes)? {
         Some(index) => index::decode(index)?,
@@ -61,8 +61,8 @@ pub fn decode(bytes: &[u8]) -> Parsed<Manifest> {
     Ok(manifest)
 }
 
-/// The data files of one of ours, which has `len` bytes, from a few calls of `read(offset, len)`.
-/// Nothing is verified. `None` for any other file.
+/// Lists the data files that a dcpfast metadata file of `len` bytes names, with a few calls of
+/// `read(offset, len)`. Nothing is verified. Returns `None` for any other kind of file.
 pub fn file_names(len: u64, read: impl Fn(u64, u64) -> Option<Vec<u8>>) -> Option<Vec<String>> {
     check_len(len).ok()?;
     let end = len.checked_sub(FOOTER_LEN as u64)?;

@@ -1,4 +1,4 @@
-//! A manifest as it travels between ranks: its index, compressed. It is never stored.
+//! Packs a manifest for sending between ranks, as its compressed index. This form is never stored.
 
 use super::index;
 use crate::format::{Manifest, Parsed, malformed};

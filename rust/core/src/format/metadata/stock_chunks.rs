@@ -1,4 +1,4 @@
-//! The objects that a stock `Metadata` has for each chunk, whether they were left flat or not.
+//! Decodes the per-chunk objects of a stock `Metadata`, whether the parser left them flat or not.
 
 use std::cell::Cell;
 
@@ -7,11 +7,11 @@ use crate::format::{Body, MAX_NAME, Parsed, malformed, unsupported};
 use crate::geometry::Dims;
 
 pub(super) const CLASSES: &[&str] = &["ChunkStorageMetadata", "MetadataIndex", "_StorageInfo"];
-/// Fields of one object, each of which is compared with every name that is looked up.
+/// The most fields that an object may have, since every lookup compares a name with each of them.
 pub(super) const MAX_FIELDS: usize = 256;
 
 /// An item of `storage_data`.
-pub(super) struct Location<'g> {
+pub(super) struct StorageItem<'g> {
     pub key: &'g [u8],
     pub offsets: Dims,
     pub hint: Option<u32>,
@@ -31,7 +31,7 @@ impl<'g> Decoder<'g> {
         Self { graph, size_class: Cell::default() }
     }
 
-    /// Returns false if it has no valid offsets and sizes.
+    /// Decodes a chunk's offsets and sizes. Returns false unless both are valid.
     #[inline]
     pub fn chunk(&self, chunk: Value, offsets: &mut Dims, sizes: &mut Dims) -> bool {
         let (mut has_offsets, mut has_sizes) = (false, false);
@@ -47,7 +47,7 @@ impl<'g> Decoder<'g> {
         has_offsets && has_sizes
     }
 
-    pub fn locations(&self, items: &[[Value; 2]]) -> Parsed<Vec<Location<'g>>> {
+    pub fn locations(&self, items: &[[Value; 2]]) -> Parsed<Vec<StorageItem<'g>>> {
         let mut locations = Vec::with_capacity(items.len());
         for &[index, info] in items {
             locations.push(self.location(index, info)?);
@@ -56,7 +56,7 @@ impl<'g> Decoder<'g> {
     }
 
     #[inline(always)]
-    fn location(&self, index: Value, info: Value) -> Parsed<Location<'g>> {
+    fn location(&self, index: Value, info: Value) -> Parsed<StorageItem<'g>> {
         let (mut key, mut offsets, mut hint) = (None, Dims::new(), None);
         self.fields(
             index,
@@ -84,7 +84,7 @@ impl<'g> Decoder<'g> {
         let shown = || key.escape_ascii();
         match (path, offset, length, body) {
             (Some(path), Some(offset), Some(length), Some(body)) => {
-                Ok(Location { key, offsets, hint, path, offset, length, body })
+                Ok(StorageItem { key, offsets, hint, path, offset, length, body })
             }
             (.., Some(_)) => Err(malformed!("key \"{}\" has no valid location", shown())),
             (.., None) => Err(unsupported!(
@@ -95,7 +95,7 @@ impl<'g> Decoder<'g> {
         }
     }
 
-    /// Inlined with its visitor, which keeps the fields in registers.
+    /// Visits an object's fields. It is inlined with its visitor, to keep the fields in registers.
     #[inline(always)]
     fn fields(&self, object: Value, mut visit: impl FnMut(&[u8], Field<'g>)) {
         let text = |name| self.graph.raw_text(name).unwrap_or_default();
@@ -114,7 +114,7 @@ impl<'g> Decoder<'g> {
         }
     }
 
-    /// Returns false if the field is no `torch.Size`.
+    /// Decodes a `torch.Size` into `into`. Returns false if the field is not one.
     #[inline(always)]
     fn dims(&self, field: Field, into: &mut Dims) -> bool {
         into.clear();
@@ -156,7 +156,7 @@ impl<'g> Decoder<'g> {
         }
     }
 
-    /// `None` for transforms that we cannot undo.
+    /// Tells how a record is stored, or returns `None` for transforms that we cannot undo.
     fn body(&self, transforms: Field) -> Option<Body> {
         let is_zstd = |name: &str| name.split('.').take(2).eq(["stream", "zstd/1"]);
         match transforms {

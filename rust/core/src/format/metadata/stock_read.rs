@@ -6,7 +6,7 @@ use std::sync::mpsc;
 use std::thread;
 
 use super::attributes::set_items;
-use super::stock_chunks::{Decoder, Location, MAX_FIELDS};
+use super::stock_chunks::{Decoder, MAX_FIELDS, StorageItem};
 use crate::format::pickle::opcode::*;
 use crate::format::pickle::{Copier, Graph, Pickle, Pickler, Value};
 use crate::format::{
@@ -18,7 +18,7 @@ use crate::geometry::{Dims, Region};
 const METADATA_FIELDS: &[&str] = &["state_dict_metadata", "storage_data"];
 const TENSOR_FIELDS: &[&str] = &["properties", "size", "chunks"];
 const LEAST_CHUNK: usize = 16;
-/// Locations are decoded in batches, and if there are several, by a thread that runs ahead.
+/// The items of `storage_data` are decoded in batches. If there are several, a thread runs ahead.
 const BATCH: usize = 1024;
 const BATCHES_AHEAD: usize = 256;
 
@@ -59,7 +59,7 @@ struct Reader<'g> {
     graph: &'g Graph<'g>,
     manifest: Manifest,
     files: HashMap<&'g str, u32>,
-    /// Locations come file by file, and within a file in the order of the keys.
+    /// The last file seen. Items come file by file, and within a file in the order of the keys.
     last_file: Option<(&'g [u8], u32)>,
     next_entry: usize,
     /// Bytes of the pickle that no key, field or chunk has accounted for yet.
@@ -72,8 +72,8 @@ impl<'g> Reader<'g> {
         modest.then(|| self.graph.attribute(object, name))?.filter(|&value| value != Value::None)
     }
 
-    /// Each thing takes at least `bytes` in a real file. One that shares its keys or its chunks
-    /// could otherwise stand for a thousand times its size.
+    /// Charges a key or its chunks the `bytes` that they take at least in a real file. A pickle
+    /// that shares its keys or chunks could otherwise expand to a thousand times its size.
     fn claim(&mut self, bytes: usize) -> Parsed<()> {
         let left = self.unclaimed.checked_sub(bytes);
         self.unclaimed = left.ok_or_else(|| malformed!("it lists more than it describes"))?;
@@ -138,16 +138,16 @@ impl<'g> Reader<'g> {
         (module == "torch").then_some(name)
     }
 
-    fn place(&mut self, locations: &[Location<'g>]) -> Parsed<()> {
-        // Neighbouring locations belong to rows that lie far apart. Found in a loop of their own,
-        // their cache misses overlap.
+    fn place(&mut self, locations: &[StorageItem<'g>]) -> Parsed<()> {
+        // Neighbouring items belong to rows that lie far apart. Finding the rows in a separate loop
+        // lets their cache misses overlap.
         let Self { manifest, next_entry, .. } = self;
-        let row_of = |at: &Location| {
+        let row_of = |at: &StorageItem| {
             let entry = &manifest.entries()[manifest.position_near(at.key, next_entry)?];
             manifest.find_row(entry, &at.offsets, at.hint.map(|hint| hint as usize))
         };
         let rows: Vec<_> = locations.iter().map(row_of).collect();
-        for (&Location { path, offset, length, body, .. }, row) in locations.iter().zip(rows) {
+        for (&StorageItem { path, offset, length, body, .. }, row) in locations.iter().zip(rows) {
             let record = Record { file: self.file(path)?, offset, length, body };
             // torch never looks up a location that matches no chunk, and neither do we.
             row.map(|row| self.manifest.place(row, record, &[])).transpose()?;

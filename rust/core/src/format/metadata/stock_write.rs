@@ -8,7 +8,7 @@ use crate::format::pickle::opcode::*;
 use crate::format::pickle::{Copier, Memo, Pickler};
 use crate::format::{Entry, Manifest, Parsed, Properties, TensorInfo};
 
-/// `cls.__new__(cls)`, and the start of its `__dict__`.
+/// The opcodes that call `cls.__new__(cls)` and open the object's `__dict__`.
 const OPEN: &[u8] = &[EMPTY_TUPLE, NEWOBJ, EMPTY_DICT, MARK];
 const CLOSE: &[u8] = &[SETITEMS, BUILD];
 
@@ -36,7 +36,8 @@ pub(super) fn write(manifest: &Manifest) -> Parsed<Vec<u8>> {
     Ok(writer.out.finish())
 }
 
-/// What every chunk repeats, remembered first so that each use takes two bytes.
+/// The classes and names that every chunk repeats. They are memoized first, so that each use takes
+/// two bytes.
 struct Names {
     size_class: Memo,
     chunk_class: Memo,
@@ -55,9 +56,9 @@ struct Writer<'m> {
     manifest: &'m Manifest,
     out: Pickler,
     names: Names,
-    /// By entry.
+    /// The memo slot of each entry's key.
     keys: Vec<Memo>,
-    /// By row.
+    /// The memo slot of each row's offsets, or `None` for a value.
     offsets: Vec<Option<Memo>>,
     /// The classes and constants of entries, by module and name.
     globals: HashMap<(&'m str, &'m str), Memo>,
@@ -93,7 +94,7 @@ impl<'m> Writer<'m> {
         self.out.get(self.names.size_class).dims(dims).ops(&[TUPLE1, REDUCE])
     }
 
-    /// The key, and its object up to the last of the attributes that torch knows.
+    /// Writes an entry's key, and its object up to the last attribute that torch knows.
     fn entry(&mut self, entry: &'m Entry) {
         self.keys.push(self.out.text(&entry.key).memoize());
         let Some(TensorInfo { properties, shape }) = &entry.tensor else {
@@ -119,7 +120,7 @@ impl<'m> Writer<'m> {
         }
     }
 
-    /// Always five fields: torch 2.15 added a sixth, on which older releases fail.
+    /// Writes exactly five fields: torch 2.15 added a sixth, on which older releases fail.
     fn properties(&mut self, properties: &'m Properties) {
         self.global(METADATA_MODULE, "TensorProperties").ops(&[EMPTY_TUPLE, NEWOBJ, MARK]);
         self.global("torch", &properties.dtype);

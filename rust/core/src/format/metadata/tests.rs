@@ -106,7 +106,7 @@ fn file_names_stay_inside_the_directory() {
 proptest! {
     #![proptest_config(crate::seeded(5_000))]
 
-    /// What a checksum cannot catch: a file that was made wrong on purpose.
+    /// Covers what a checksum cannot catch: a file that was made wrong on purpose.
     #[test]
     fn whatever_decodes_can_be_walked(
         stock: bool,

@@ -34,7 +34,8 @@ const LEAF: Extent = Extent { height: 0, weight: 1 };
 pub struct Copier<'g> {
     graph: &'g Graph<'g>,
     written: HashMap<u32, (Memo, Extent)>,
-    /// Set if the values may hold tensors: the first new storage key, and each old key's turn.
+    /// Set if the values may hold tensors: the first new storage key, and each old key's position
+    /// in the new numbering.
     storages: Option<(usize, HashMap<&'g str, usize>)>,
 }
 
@@ -43,7 +44,8 @@ impl<'g> Copier<'g> {
         Self { graph, written: HashMap::new(), storages: None }
     }
 
-    /// For the values of a `torch.save` archive. Their storages get keys from `first_key` on.
+    /// Makes a copier for a `torch.save` archive's values, whose storages get keys from `first_key`
+    /// on.
     pub fn renumbering_storages(graph: &'g Graph<'g>, first_key: usize) -> Self {
         Self { storages: Some((first_key, HashMap::new())), ..Self::new(graph) }
     }
@@ -59,7 +61,7 @@ impl<'g> Copier<'g> {
         self.value(value, out, 0).map(drop)
     }
 
-    /// Has what was written last take the place of `value` wherever that is copied from now on.
+    /// Makes the value that was written last replace `value` in every later copy.
     pub fn substitute(&mut self, value: Value, out: &mut Pickler) {
         self.remember(value, out, LEAF);
     }
@@ -166,7 +168,7 @@ impl<'g> Copier<'g> {
         Ok(())
     }
 
-    /// Nothing refers to a flat object or to a part of one, so none of it is remembered.
+    /// Writes a flat object. Nothing refers to it or to its parts, so none of it is memoized.
     fn flat(&mut self, value: Value, out: &mut Pickler, depth: usize) -> Parsed<Extent> {
         let (mut fields, mut extent) = (Vec::new(), LEAF);
         let class = self.graph.flat(value, |name, field| fields.push((name, field)));

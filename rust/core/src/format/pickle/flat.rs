@@ -1,4 +1,4 @@
-//! Objects that are left where they lie in the input.
+//! Flat objects: small objects that are read in place from the input, and get no node in the graph.
 //!
 //! A large `.metadata` is millions of tiny objects, each a few numbers and names, which Python
 //! always pickles the same way. Recognising one whole is several times faster than running its
@@ -9,7 +9,7 @@ use super::graph::Value;
 use super::opcode::*;
 use super::slots::Slots;
 
-/// What follows the class.
+/// The opcodes that follow a flat object's class.
 pub(super) const OPENING: [u8; 6] = [EMPTY_TUPLE, NEWOBJ, MEMOIZE, EMPTY_DICT, MEMOIZE, MARK];
 const MAX_FIELDS: usize = 8;
 const MAX_NUMBERS: usize = 8;
@@ -40,13 +40,13 @@ impl Iterator for Numbers<'_> {
 
 pub(super) struct Extent {
     pub class: Value,
-    /// Bytes of input.
+    /// The object's length in the input.
     pub len: usize,
-    /// Slots of the memo that it fills.
+    /// The number of memo slots that the object fills.
     pub slots: usize,
 }
 
-/// Reads the object whose reference to its class starts `input`, if it is a flat one.
+/// Reads a flat object, if `input` starts with one. Its first opcode refers to its class.
 #[inline(always)]
 pub(super) fn read<'a>(
     input: &'a [u8],

@@ -25,7 +25,7 @@ pub enum Construction {
     Call,
     /// `callable.__new__(callable, *args)`
     New,
-    /// The same, where `args` is the pair `(args, kwargs)`.
+    /// Like `New`, but `args` is the pair `(args, kwargs)`.
     NewWithKeywords,
 }
 
@@ -59,7 +59,7 @@ pub enum View<'g> {
     },
     Tuple(&'g [Value]),
     List(&'g [Value]),
-    /// Keys and values in turn.
+    /// Alternating keys and values.
     Dict(&'g [Value]),
     Set(&'g [Value]),
     FrozenSet(&'g [Value]),
@@ -106,7 +106,7 @@ pub(super) enum Node {
         items: Span,
         capacity: u32,
     },
-    /// Its five parts start at this item, in the order of [`Object`]'s fields.
+    /// The object's five parts start at this item, in the order of [`Object`]'s fields.
     Object(Construction, u32),
     Persistent(Value),
 }
@@ -170,7 +170,7 @@ impl<'a> Graph<'a> {
         self.add(Node::Object(construction, parts.start))
     }
 
-    /// Only an object takes a state: giving one to a class would change the class.
+    /// Sets an object's state. A class is refused, since giving it a state would change the class.
     pub(super) fn set_state(&mut self, object: Value, state: Value) -> Parsed<()> {
         let slot = match self.node(object) {
             Some(Node::Object(_, parts)) => self.items.get_mut(parts as usize + STATE),
@@ -195,7 +195,7 @@ impl<'a> Graph<'a> {
         }
         let (old, len) = (items.start as usize, items.len as usize);
         if len > 0 && old + len == self.items.len() {
-            // Nothing lies behind it, so it grows where it is.
+            // The container ends the arena, so it can grow in place.
             capacity = len as u32 + self.add_items(new)?.len;
         } else if len + new.len() > capacity as usize {
             let room = (len + new.len()).max(2 * len);
@@ -264,7 +264,7 @@ impl<'a> Graph<'a> {
         Some(span.of(self.input))
     }
 
-    /// Text that is short enough for a name.
+    /// Returns a string, if it is valid UTF-8 and short enough for a name.
     pub fn text(&self, value: Value) -> Option<&'a str> {
         str::from_utf8(self.raw_text(value).filter(|text| text.len() <= MAX_NAME)?).ok()
     }
@@ -291,7 +291,7 @@ impl<'a> Graph<'a> {
         }
     }
 
-    /// A `torch.Size` keeps the NumPy integers that it is given.
+    /// Decodes a NumPy integer, since a `torch.Size` keeps those that it is given.
     fn numpy_unsigned(&self, value: Value) -> Option<u64> {
         let scalar = |module| self.call(value, module, "scalar");
         let &[dtype, digits] =

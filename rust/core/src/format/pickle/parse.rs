@@ -23,7 +23,7 @@ pub fn parse(input: &[u8]) -> Parsed<Pickle<'_>> {
     parse_with_flat(input, &[])
 }
 
-/// The same, but objects of the classes with these names may be left as [`Value::Flat`].
+/// Like [`parse`], but objects of the classes with these names may be left as [`Value::Flat`].
 pub fn parse_with_flat<'a>(input: &'a [u8], flat_classes: &'a [&'a str]) -> Parsed<Pickle<'a>> {
     if u32::try_from(input.len()).is_err() {
         return Err(unsupported!("the pickle is larger than the limit of 4 GiB"));
@@ -51,7 +51,7 @@ struct Machine<'a> {
     stack: Vec<Value>,
     marks: Vec<usize>,
     flat_classes: &'a [&'a str],
-    /// The keys and the values of a dict take turns.
+    /// The last two flat classes seen. There are two because a dict's keys and values alternate.
     recent_flat_classes: [Option<Value>; 2],
 }
 
@@ -195,7 +195,7 @@ impl Machine<'_> {
         self.graph.add_object(construction, callable, args)
     }
 
-    /// Python numbers the slots of its memo in order.
+    /// Memoizes the top value. Python numbers its slots in order, so any other order is refused.
     #[inline]
     fn put(&mut self, slot: usize) -> Parsed<()> {
         if slot != self.graph.memo.len() {
@@ -227,7 +227,7 @@ impl Machine<'_> {
         Some(Value::Flat(start as u32))
     }
 
-    /// Bytes that follow a length of `width` bytes.
+    /// Reads a length of `width` bytes, and then that many bytes.
     #[inline]
     fn counted(&mut self, width: u8) -> Parsed<(Span, &[u8])> {
         let len = match width {

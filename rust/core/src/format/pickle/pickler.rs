@@ -48,17 +48,17 @@ impl Pickler {
         self.counted(BINUNICODE, text.as_bytes())
     }
 
-    /// An opcode, a four-byte length and that many bytes.
+    /// Writes an opcode, a four-byte length and that many bytes.
     pub(super) fn counted(&mut self, opcode: u8, bytes: &[u8]) -> &mut Self {
         self.ops(&[opcode]).ops(&(bytes.len() as u32).to_le_bytes()).ops(bytes)
     }
 
-    /// Neither name may hold a newline.
+    /// Writes a reference to a global. Neither name may hold a newline.
     pub fn global(&mut self, module: &str, name: &str) -> &mut Self {
         self.ops(&[GLOBAL]).ops(module.as_bytes()).ops(b"\n").ops(name.as_bytes()).ops(b"\n")
     }
 
-    /// [`Self::global`] for names that came from a file.
+    /// Like [`Self::global`], for names that came from a file and so may hold anything.
     pub(super) fn any_global(&mut self, module: &[u8], name: &[u8]) -> &mut Self {
         let protocol = self.protocol;
         if protocol < 4 && !module.contains(&b'\n') && !name.iter().any(|b| b"\n.".contains(b)) {
@@ -72,7 +72,7 @@ impl Pickler {
         }
     }
 
-    /// A tuple of sizes.
+    /// Writes a tuple of sizes.
     #[inline]
     pub fn dims(&mut self, dims: &[u64]) -> &mut Self {
         let short = [EMPTY_TUPLE, TUPLE1, TUPLE2, TUPLE3].get(dims.len()).copied();

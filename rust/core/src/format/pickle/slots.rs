@@ -1,5 +1,5 @@
-//! A pickle's memo. Python memoizes nearly every value and asks again for very few, so only the
-//! slots that something may ask for are kept.
+//! A pickle's memo. Python memoizes nearly every value but refers back to very few, so only the
+//! slots that may be referred to are kept.
 
 use super::graph::Value;
 use super::opcode::LONG_BINGET;
@@ -18,12 +18,14 @@ pub(super) struct Slots {
 }
 
 impl Slots {
-    /// Takes every byte that looks like a long reference for one, which errs on the safe side.
+    /// Finds the slots to keep. Every byte that looks like a long reference counts as one, which
+    /// can only keep too many.
     pub fn for_input(input: &[u8]) -> Parsed<Self> {
         let mut wanted = vec![u64::MAX; SHORT / 64];
         for at in memchr::memchr_iter(LONG_BINGET, input) {
             let Some(&slot) = input[at + 1..].first_chunk() else { break };
-            // Filling a slot takes a byte, so one beyond this cannot have been filled yet.
+            // Filling a slot takes at least a byte, so a slot past `at` cannot have been filled
+            // yet.
             let Some(slot) = Some(u32::from_le_bytes(slot) as usize).filter(|&slot| slot < at)
             else {
                 continue;

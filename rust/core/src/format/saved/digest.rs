@@ -7,7 +7,7 @@ use std::hash::{BuildHasher, RandomState};
 use super::Opened;
 use crate::format::pickle::{MAX_DEPTH, Value, View};
 
-/// Bytes that are no such file stand for themselves.
+/// Hashes the contents of a `torch.save` file. Any other input is hashed as raw bytes.
 pub fn digest(bytes: &[u8], hasher: &RandomState) -> u64 {
     let of_contents = Opened::new(bytes).ok().and_then(|file| {
         Digest { file: &file, hasher, known: HashMap::new(), storages: HashMap::new() }
@@ -20,7 +20,7 @@ struct Digest<'a> {
     file: &'a Opened<'a>,
     hasher: &'a RandomState,
     known: HashMap<u32, u64>,
-    /// Many tensors may view one.
+    /// Each storage's hash, cached because many tensors may view one storage.
     storages: HashMap<&'a str, u64>,
 }
 
@@ -29,7 +29,7 @@ impl Digest<'_> {
         values.iter().map(|&value| self.of(value, depth + 1)).collect()
     }
 
-    /// Of groups of `width` values, in any order.
+    /// Hashes groups of `width` values, so that the order of the groups does not matter.
     fn unordered(&mut self, values: &[Value], width: usize, depth: usize) -> Option<u64> {
         let all = self.all(values, depth)?;
         Some(all.chunks(width).map(|group| self.hasher.hash_one(group)).fold(0, u64::wrapping_add))
@@ -40,7 +40,7 @@ impl Digest<'_> {
         if let Some(&known) = self.known.get(&id) {
             return Some(known);
         }
-        // What a cycle that leads back here finds.
+        // A cycle that leads back to this value finds this placeholder.
         self.known.insert(id, depth as u64);
         let digest = self.fresh(value, depth)?;
         self.known.insert(id, digest);

@@ -7,7 +7,7 @@ use crate::format::pickle::{Graph, MAX_DEPTH, Pickle, Value, View};
 use crate::format::record::{Layout, plain_tensor};
 use crate::format::{MAX_NAME, Parsed, unsupported};
 
-/// A part that is shared is flattened once for each use. This bounds the work, and the memory.
+/// A shared part is flattened once for each use, so a budget bounds the work and the memory.
 const ALLOWANCE: usize = 16 << 20;
 const MAX_GROWTH: usize = 64;
 const COST_OF_A_STEP: usize = 32;
@@ -24,7 +24,7 @@ pub struct Flat<'g> {
     pub leaves: Vec<(Vec<Step>, Leaf<'g>)>,
     /// The dicts whose keys were numbers, and are now text.
     pub numbered: Vec<String>,
-    /// The dicts that were more than their items: of a class of their own, or with attributes.
+    /// The dicts that had a class of their own or attributes, which flattening loses.
     pub decorated: Vec<String>,
 }
 
@@ -61,7 +61,7 @@ impl<'g> Walk<'g> {
         }
     }
 
-    /// A dict with keys of any other kind stays one value.
+    /// Returns the items of a dict keyed by text or integers. Any other dict stays one value.
     fn dict(&self, value: Value) -> Option<&'g [[Value; 2]]> {
         let is_name = |key| matches!(self.graph.view(key), View::Int(_) | View::Text(_));
         self.graph.pairs(value).filter(|pairs| pairs.iter().all(|pair| is_name(pair[0])))
@@ -84,7 +84,7 @@ impl<'g> Walk<'g> {
     fn visit(&mut self, value: Value) -> Parsed<()> {
         let (graph, key, depth) = (self.graph, flat_key(&self.path), self.path.len());
         self.spend(2 * key.len() + COST_OF_A_STEP * depth, depth)?;
-        // torch drops an empty dict. As a value, it comes back.
+        // torch drops an empty dict when it flattens. Keeping it as a value lets it be restored.
         if let Some(pairs) = self.dict(value).filter(|pairs| !pairs.is_empty() || depth == 0) {
             if pairs.iter().any(|pair| graph.raw_text(pair[0]).is_none()) {
                 self.flat.numbered.push(key.clone());

@@ -15,7 +15,7 @@ use super::pickle::{self, Copier, Graph, Pickle, Pickler, Value};
 use super::zip::{Archive, Builder, Excerpt};
 use super::{Parsed, checksum, malformed, unsupported};
 
-/// What `torch.save` uses, and the only one that `weights_only=True` takes.
+/// The pickle protocol of `torch.save`, and the only one that `weights_only=True` accepts.
 const PROTOCOL: u8 = 2;
 
 /// Lays out a file front to back, with its pickle last. Each method returns the next bytes.
@@ -57,7 +57,7 @@ impl Packer {
     }
 }
 
-/// A file in memory, of a pickle and the storages that it numbers from 0.
+/// Builds a `torch.save` file in memory, from a pickle and the storages that it numbers from 0.
 pub fn pack(pickle: &[u8], storages: &[Vec<u8>]) -> Vec<u8> {
     let (mut packer, mut bytes) = Packer::start();
     storages.iter().for_each(|storage| bytes.extend(packer.storage(storage)));
@@ -94,7 +94,7 @@ impl<'a> Opened<'a> {
     }
 }
 
-/// Files from before torch 2.1 do not say, and are little-endian.
+/// Refuses a big-endian file. Files from before torch 2.1 state no order, and are little-endian.
 pub fn check_byte_order(entry: Option<&[u8]>) -> Parsed<()> {
     match entry {
         None | Some(b"little") => Ok(()),
@@ -102,7 +102,7 @@ pub fn check_byte_order(entry: Option<&[u8]>) -> Parsed<()> {
     }
 }
 
-/// One value as a pickle of its own, and the old keys of its storages.
+/// Copies one value into a pickle of its own. Also returns the old keys of its storages.
 fn extract<'g>(graph: &'g Graph<'g>, value: Value) -> Parsed<(Vec<u8>, Vec<&'g str>)> {
     let (mut copier, mut out) = (Copier::renumbering_storages(graph, 0), Pickler::new(PROTOCOL));
     copier.copy(value, &mut out)?;

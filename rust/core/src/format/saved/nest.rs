@@ -37,7 +37,7 @@ fn clash(path: &[Step]) -> FormatError {
 }
 
 impl Nester {
-    /// The leaves share their first `depth` steps.
+    /// Pickles the dict, list or single value that holds `leaves`, which share `depth` steps.
     fn level(&mut self, leaves: Leaves, depth: usize) -> Parsed<()> {
         let here = leaves.first().map_or(&[][..], |(path, _)| &path[..depth]);
         if let [(path, leaf)] = leaves[..]
