@@ -27,8 +27,8 @@ pub enum Program {
     Dcpfast,
 }
 
-/// Returns the exit status. The first argument is the program's name. It installs signal handlers,
-/// so it is for a process that does nothing else.
+/// Runs a command and returns its exit status. The first argument is the program's name. This
+/// installs signal handlers, so the process should do nothing else.
 pub fn run(program: Program, arguments: impl IntoIterator<Item = OsString>) -> u8 {
     let outcome = catch_unwind(AssertUnwindSafe(|| match program {
         Program::Reshard => Reshard::try_parse_from(arguments).and_then(reshard),

@@ -1,4 +1,4 @@
-//! Each operation's report, for people.
+//! Renders each operation's report as text.
 
 use std::time::Duration;
 
@@ -19,7 +19,7 @@ pub trait Report: Serialize {
         true
     }
 
-    /// For standard error, with or without `--json`.
+    /// The warnings to print to standard error, with or without `--json`.
     fn warnings(&self) -> Vec<String> {
         Vec::new()
     }
@@ -48,7 +48,7 @@ fn totals(Contents { tensors, values }: &Contents) -> String {
     format!("{} and {}", counted(tensors.len(), "tensor"), counted(values.len(), "value"))
 }
 
-/// Nothing if there are no keys.
+/// Renders a titled list of keys, or nothing if there are no keys.
 fn section<'a>(title: &str, keys: impl IntoIterator<Item = &'a String>) -> Vec<String> {
     let keys: Vec<_> = keys.into_iter().map(|key| (&**key, " ".to_owned())).collect();
     let title = (!keys.is_empty()).then(|| format!("{title} ({}):", keys.len()));

@@ -1,4 +1,4 @@
-//! What surrounds every operation: signals, the progress bar, the output and the exit status.
+//! What every command shares: signal handling, the progress bar, the output and the exit status.
 
 use std::io::{self, Write};
 use std::sync::Arc;
@@ -18,7 +18,7 @@ use crate::text::escaped;
 pub const FINE: u8 = 0;
 const DAMAGED_OR_DIFFERENT: u8 = 1;
 pub const COULD_NOT_RUN: u8 = 2;
-/// Plus the number of the signal, as shells have it.
+/// After a signal, the status is this plus the signal's number, as in a shell.
 const SIGNALLED: u8 = 128;
 
 const BAR: &str = "{wide_bar} {bytes} of {total_bytes}, {bytes_per_sec}, {eta} left";
@@ -26,7 +26,7 @@ const BAR: &str = "{wide_bar} {bytes} of {total_bytes}, {bytes_per_sec}, {eta} l
 pub struct Session {
     pub context: Context,
     json: bool,
-    /// It draws only if standard error is a terminal.
+    /// The bar is drawn only if standard error is a terminal.
     bar: ProgressBar,
     signal: Arc<AtomicUsize>,
 }
@@ -34,8 +34,8 @@ pub struct Session {
 impl Session {
     pub fn start(common: &Common) -> Self {
         let (signal, stopping) = (Arc::<AtomicUsize>::default(), Arc::<AtomicBool>::default());
-        // The first signal lets it remove what it wrote, and a second ends it at once. Without a
-        // handler the first does, which is safe too.
+        // The first signal lets the operation remove what it wrote, and a second ends the process
+        // at once. If a handler cannot be installed, the first signal ends it, which is also safe.
         for number in [SIGINT, SIGTERM] {
             let _ = flag::register_conditional_default(number, stopping.clone())
                 .and_then(|_| flag::register_usize(number, signal.clone(), number as usize))
@@ -97,13 +97,14 @@ impl Session {
     }
 }
 
-/// With standard error closed there is nobody to tell.
+/// Prints to standard error. A failure is ignored, since there is nowhere left to report it.
 fn complain(level: &str, message: &str) {
     let lines: Vec<_> = message.split('\n').map(escaped).collect();
     let _ = writeln!(io::stderr(), "{level}: {}", lines.join("\n"));
 }
 
-/// A reader that has gone away, as `head` does, changes nothing about the status.
+/// Prints to standard output, and returns `status` unless that fails. A closed pipe, as after
+/// `head`, is not a failure.
 pub fn emit(output: &[u8], status: u8) -> u8 {
     match io::stdout().write_all(output).and_then(|()| io::stdout().flush()) {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {

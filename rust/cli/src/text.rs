@@ -1,6 +1,6 @@
-//! Words and numbers for people.
+//! Formats names, counts and sizes for a terminal.
 
-/// With nothing in it that a terminal would obey, or that would turn the line around.
+/// Escapes the characters that a terminal would obey, or that would change the text's direction.
 pub fn escaped(text: &str) -> String {
     let mut out = String::with_capacity(text.len());
     for c in text.chars() {
@@ -20,7 +20,7 @@ pub fn size(bytes: u64) -> String {
     indicatif::HumanBytes(bytes).to_string()
 }
 
-/// Ascending numbers as runs: `0-3,7`.
+/// Formats ascending numbers as ranges: `0-3,7`.
 pub fn runs(numbers: &[u64]) -> String {
     let run = |run: &[u64]| match run {
         [first, .., last] => format!("{first}-{last}"),

@@ -21,7 +21,7 @@ struct Line {
     description: String,
 }
 
-/// Indented lines, for keys and their descriptions.
+/// Renders keys and their descriptions as indented lines.
 pub fn tree<'a>(keys: impl IntoIterator<Item = (&'a str, String)>) -> Vec<String> {
     let mut root = Node::default();
     for (key, description) in keys {
@@ -59,7 +59,7 @@ impl Node<'_> {
         folded.chain(self.named.iter().flat_map(|(name, child)| child.lines(name))).collect()
     }
 
-    /// At least one. A node with a single child shares that child's line.
+    /// Returns at least one line. A node with a single child shares that child's line.
     fn lines(&self, label: &str) -> Vec<Line> {
         let mut below = self.children();
         if self.description.is_none() && below.iter().filter(|line| line.depth == 0).count() == 1 {

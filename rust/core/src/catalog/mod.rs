@@ -38,10 +38,10 @@ impl Catalog {
         self.root.join(&entry.name)
     }
 
-    /// Lists the entries, newest first; of one step, the periodic checkpoint comes first.
+    /// Lists the entries, newest first. Within a step, the periodic checkpoint comes first.
     ///
-    /// It goes by names alone, so that a folder that cannot be reached is an error later, and is
-    /// not taken to be absent.
+    /// Only names are read, so that an unreachable folder causes an error later instead of being
+    /// treated as absent.
     pub fn entries(&self) -> Result<Vec<Entry>> {
         let names = self.root.list_if_present()?;
         let mut entries: Vec<_> = names.into_iter().filter_map(Entry::parse).collect();
@@ -71,7 +71,8 @@ impl Catalog {
         }
     }
 
-    /// The inner error says what is wrong with the checkpoint, and the outer with the store.
+    /// Opens an entry. The inner error is a fault of the checkpoint, and the outer one of the
+    /// store.
     fn open(&self, entry: &Entry) -> Result<std::result::Result<Checkpoint, ErrorKind>> {
         match Checkpoint::open(&self.context, &self.location(entry), 0) {
             Err(error) if matches!(error.kind(), ErrorKind::Io | ErrorKind::Interrupted) => {
@@ -88,7 +89,7 @@ impl Catalog {
         Ok(!has(METADATA) && (has(MARKER) || present.is_empty()))
     }
 
-    /// Whether it is a whole periodic checkpoint, which a Checkpointer saved.
+    /// Whether the entry is a complete periodic checkpoint that a Checkpointer saved.
     fn is_own_checkpoint(&self, entry: &Entry) -> Result<bool> {
         Ok(entry.rescue.is_none()
             && self.open(entry)?.is_ok_and(|opened| opened.manifest.find(STEP_KEY).is_some()))
@@ -124,7 +125,7 @@ impl Catalog {
         Ok(None)
     }
 
-    /// Leaves the reason why a rank wrote no part of a rescue, for a later resume to give.
+    /// Records why a rank wrote no part of a rescue, so that a later resume can report it.
     pub fn record_refusal(&self, rescue: &Entry, rank: u32, reason: &str) -> Result<()> {
         self.location(rescue).join(names::refusal(rank)).put(reason.as_bytes(), PutMode::Replace)
     }
@@ -149,14 +150,16 @@ impl Catalog {
         let folder = self.location(entry);
         let present = folder.list()?;
         if present.iter().any(|name| name == METADATA) {
-            // On a file system this needs no free space. There is no moment with neither name.
+            // Renaming the metadata to the marker needs no free space on a file system, and leaves
+            // no moment at which the folder has neither.
             folder.relocate(&folder, &[(METADATA, MARKER)], true)?;
         }
         let parts: Vec<_> = local_ranks(&present).into_iter().map(Some).map(metadata).collect();
         folder.delete(&parts, Deletion::Durable)?;
         let is_ours = |name: &&String| is_from_a_save(name) || names::refusing_rank(name).is_some();
         folder.delete(&Vec::from_iter(present.iter().filter(is_ours)), Deletion::Durable)?;
-        // Beside someone else's files, the marker stays to say that no checkpoint was lost.
+        // If someone else's files remain, the marker stays too, to show that no checkpoint was
+        // lost.
         if folder.list_if_present()?.iter().all(|name| name == MARKER) {
             folder.delete(&[MARKER], Deletion::Lazy)?;
             folder.delete_empty_folder()?;

@@ -9,14 +9,15 @@ use crate::{Error, Result};
 pub struct Retention {
     /// How many of the newest checkpoints stay. `None` keeps all, unless `keep_every` is set.
     pub keep: Option<usize>,
-    /// The multiples of this step stay too.
+    /// Checkpoints whose step is a multiple of this are kept too.
     pub keep_every: Option<u64>,
     /// The names of checkpoints that failed to load, and so do not count among those kept.
     pub damaged: HashSet<String>,
 }
 
 impl Retention {
-    /// Deletes what `step`, which must be durable, makes needless. Whatever is in doubt stays.
+    /// Deletes the folders that `step`, which must be durable, makes obsolete. A folder whose state
+    /// is in doubt is kept.
     ///
     /// Returns the failures. They cost only space, and the next call tries again.
     pub fn apply(&self, catalog: &Catalog, step: u64) -> Vec<Error> {

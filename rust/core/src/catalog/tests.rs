@@ -1,5 +1,5 @@
-//! The proof of the catalog: whatever fails, and whenever the process dies or the power goes, a run
-//! resumes from the newest step that it was told is safe, and nothing looks damaged.
+//! Crash tests of the catalog. After any failure, kill or power cut, a run resumes from the newest
+//! step that was reported as saved, and nothing looks damaged.
 
 use std::cell::RefCell;
 use std::collections::{BTreeSet, HashMap};
@@ -68,8 +68,8 @@ impl Run {
             .or_else(|e| self.catalog.record_refusal(&entry, 0, e.problem()))
     }
 
-    /// Two attempts of a job, each of which ends in a crash. Retention deletes a checkpoint, a
-    /// rescue, and nothing beside a milestone.
+    /// Runs two attempts of a job, each of which ends in a crash. Retention deletes a checkpoint
+    /// and a rescue, and keeps a milestone.
     fn live(&self, promise: &dyn Fn(u64)) {
         for (saves, last) in [(&[2][..], 3), (&[4, 6], 7)] {
             let _ = saves.iter().try_for_each(|&step| self.save(step, promise));
@@ -88,7 +88,7 @@ impl Run {
         entries.iter().filter(is_whole).map(loaded).collect()
     }
 
-    /// What must hold, whatever has happened.
+    /// Checks the invariants that must hold after any fault.
     fn check(&self, promised: &BTreeSet<u64>) -> std::result::Result<(), String> {
         let whole = self.whole_steps()?;
         if whole.first() < promised.last()
@@ -104,8 +104,8 @@ impl Run {
     }
 }
 
-/// Lives through the faults of `system`, and checks the disk that a kill or a power cut would
-/// leave at each moment, or at the last.
+/// Runs the job under the faults of `system`. Checks the disk that a kill or a power cut would
+/// leave at each moment, or only at the last.
 fn violation(system: &Simulated, mistake: Mistake, last_moment_only: bool) -> Option<String> {
     let promises = RefCell::new(HashMap::new());
     let promise = |step| promises.borrow_mut().extend([(step, system.history().len())]);

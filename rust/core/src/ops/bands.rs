@@ -26,7 +26,7 @@ impl Cuboid {
         self.region().volume()
     }
 
-    /// `None` if they share no element.
+    /// Returns the overlap of two boxes, or `None` if they share no element.
     pub fn intersect(&self, other: Region) -> Option<Self> {
         let mut shared = self.clone();
         for (dim, (start, size)) in shared.offsets.iter_mut().zip(&mut shared.sizes).enumerate() {
@@ -42,8 +42,9 @@ impl Cuboid {
     }
 }
 
-/// Boxes of at most `limit` elements that follow each other in row-major order. So what they have
-/// in common with any one chunk is that chunk's bytes, in order. An empty tensor is one band.
+/// Cuts a tensor into bands: boxes of at most `limit` elements that follow each other in row-major
+/// order. Their overlaps with any one chunk therefore give that chunk's bytes in order. An empty
+/// tensor is one band.
 pub(super) fn bands(shape: &[u64], limit: u64) -> impl Iterator<Item = Cuboid> {
     let (whole, limit) = (Cuboid::whole(shape), limit.max(1));
     let strides = row_major_strides(shape, 1);
@@ -71,12 +72,12 @@ pub(super) fn stored_rows(checkpoint: &Checkpoint, entry: &Entry) -> Vec<usize> 
     manifest.regions(entry).filter(holds).map(|(row, _)| row).collect()
 }
 
-/// The chunks of a tensor whose coverage has been checked, sorted so that those of a box are found
-/// without a look at all.
+/// The chunks of a tensor whose coverage has been checked. They are sorted, so that those which
+/// overlap a box are found without a full scan.
 pub(super) struct Chunks<'a> {
     checkpoint: &'a Checkpoint,
     entry: &'a Entry,
-    /// The dimension that is cut most finely, and the most that a chunk spans of it.
+    /// The dimension with the most cuts. `longest` is the largest chunk size along it.
     axis: usize,
     longest: u64,
     rows: Vec<(u64, usize)>,
@@ -151,7 +152,7 @@ impl<'b> Carver<'b> {
         self.take_at(self.at, len)
     }
 
-    /// `start` must not lie before the end of the last one.
+    /// Takes `len` bytes at `start`, which must not lie before the end of the last slice taken.
     pub fn take_at(&mut self, start: usize, len: usize) -> &'b mut [u8] {
         let (taken, rest) = std::mem::take(&mut self.rest)[start - self.at..].split_at_mut(len);
         (self.rest, self.at) = (rest, start + len);

@@ -35,7 +35,7 @@ pub struct Cleaning {
 pub struct Leftover {
     pub name: String,
     pub bytes: u64,
-    /// Since it was last written to. A save that is still running looks like one that died.
+    /// The time since the last write. A save that is still running looks like one that died.
     pub age_seconds: u64,
 }
 
@@ -46,10 +46,11 @@ pub fn parse_age(text: &str) -> Result<Duration> {
     })
 }
 
-/// Metadata that cannot be read is an error, since there is no telling which files it needs.
+/// Lists a folder's leftovers, and removes them if asked. Unreadable metadata is an error, since
+/// the files that it needs cannot be known.
 pub fn clean(context: &Context, location: &Location, options: CleanOptions) -> Result<Cleaning> {
     let folder = &folder_of(location);
-    // Listed first, so that a save which commits meanwhile is seen to need its files.
+    // List before reading the metadata, so that a save which commits meanwhile keeps its files.
     let mut present = folder.list()?;
     present.sort_unstable();
     let mut needed = HashSet::new();

@@ -17,11 +17,11 @@ pub struct Contents {
 pub struct TensorSummary {
     pub dtype: String,
     pub shape: Vec<u64>,
-    /// Empty ones included.
+    /// The number of chunks, including empty ones.
     pub chunks: usize,
     /// How many pieces each dimension is cut into.
     pub grid: Vec<usize>,
-    /// Of its elements; `None` for a dtype whose size only torch knows.
+    /// The total size of its elements, or `None` for a dtype whose size only torch knows.
     pub bytes: Option<u64>,
 }
 

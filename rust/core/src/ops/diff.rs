@@ -35,38 +35,38 @@ pub struct Comparison {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Reason {
-    /// A tensor on one side only.
+    /// The key is a tensor on one side only.
     Kind,
     Shape,
     /// The elements are still compared, as numbers, if both dtypes are known.
     Dtype,
     Elements,
     Value,
-    /// Only torch can decode it, and its records are not the same.
+    /// Only torch can decode the tensor, and its records differ.
     Records,
 }
 
 #[derive(Debug, Serialize)]
 pub struct Difference {
     pub reason: Reason,
-    /// `None` for a side that is no tensor.
+    /// Each side's dtype, or `None` for a side that is not a tensor.
     pub dtypes: [Option<String>; 2],
     pub shapes: [Option<Vec<u64>>; 2],
-    /// Elements that differ: in any bit, or as numbers if the dtypes differ.
+    /// The number of elements that differ: in any bit, or as numbers if the dtypes differ.
     pub differing: Option<u64>,
-    /// Those of them that are NaN or infinite on one side, which `max_abs_diff` leaves out.
+    /// How many of the differing elements are NaN or infinite on a side. `max_abs_diff` omits them.
     pub non_finite: Option<u64>,
     pub max_abs_diff: Option<f64>,
 }
 
 #[derive(Clone, Copy, Default)]
-struct Tally {
+struct ElementDiff {
     differing: u64,
     non_finite: u64,
     largest: Option<f64>,
 }
 
-impl Tally {
+impl ElementDiff {
     fn add(&mut self, other: Self) {
         self.differing += other.differing;
         self.non_finite += other.non_finite;
@@ -80,15 +80,15 @@ fn dtype_name(entry: &Entry) -> Option<&String> {
     entry.tensor.as_ref().map(|tensor| &tensor.properties.dtype)
 }
 
-fn difference(pair: Pair, reason: Reason, tally: Option<Tally>) -> (String, Difference) {
+fn difference(pair: Pair, reason: Reason, diff: Option<ElementDiff>) -> (String, Difference) {
     let tensors = pair.map(|entry| entry.tensor.as_ref());
     let difference = Difference {
         reason,
         dtypes: pair.map(|entry| dtype_name(entry).cloned()),
         shapes: tensors.map(|tensor| tensor.map(|tensor| tensor.shape.to_vec())),
-        differing: tally.map(|tally| tally.differing),
-        non_finite: tally.map(|tally| tally.non_finite),
-        max_abs_diff: tally.and_then(|tally| tally.largest),
+        differing: diff.map(|diff| diff.differing),
+        non_finite: diff.map(|diff| diff.non_finite),
+        max_abs_diff: diff.and_then(|diff| diff.largest),
     };
     (pair[0].key.clone(), difference)
 }
@@ -127,13 +127,13 @@ pub fn diff(
             opaque.push(pair);
         }
     }
-    let tallies = compare_arrays(context, &mut sides, &arrays, progress)?;
-    for ((pair, [x, y]), tally) in arrays.into_iter().zip(tallies) {
-        match tally {
+    let diffs = compare_arrays(context, &mut sides, &arrays, progress)?;
+    for ((pair, [x, y]), diff) in arrays.into_iter().zip(diffs) {
+        match diff {
             None => opaque.push(pair),
-            Some(_) if x != y => different.extend([difference(pair, Reason::Dtype, tally)]),
-            Some(Tally { differing: 0, .. }) => {}
-            Some(_) => different.extend([difference(pair, Reason::Elements, tally)]),
+            Some(_) if x != y => different.extend([difference(pair, Reason::Dtype, diff)]),
+            Some(ElementDiff { differing: 0, .. }) => {}
+            Some(_) => different.extend([difference(pair, Reason::Elements, diff)]),
         }
     }
     let hasher = RandomState::new();
@@ -193,20 +193,20 @@ impl Side<'_> {
     }
 }
 
-/// `None` for a pair that turns out to hold what only torch can decode.
+/// Compares each pair's elements. Returns `None` for a pair that only torch can decode.
 fn compare_arrays(
     context: &Context,
     sides: &mut [Side; 2],
     arrays: &[(Pair, [&'static DType; 2])],
     progress: Progress,
-) -> Result<Vec<Option<Tally>>> {
+) -> Result<Vec<Option<ElementDiff>>> {
     let width = |array: usize| arrays[array].1[0].size.max(arrays[array].1[1].size);
     let shape = |array: usize| arrays[array].0[0].shape();
     let cut = |array| bands(shape(array), BATCH_BYTES / width(array)).map(move |b| (array, b));
     let len = |(array, band): &(usize, Cuboid)| band.volume() * width(*array);
     let whole = |array| len(&(array, Cuboid::whole(shape(array))));
     let (mut done, total) = (0, (0..arrays.len()).map(whole).fold(0, u64::saturating_add));
-    let mut tallies = vec![Some(Tally::default()); arrays.len()];
+    let mut diffs = vec![Some(ElementDiff::default()); arrays.len()];
     let mut all = (0..arrays.len()).flat_map(cut).peekable();
     while all.peek().is_some() {
         context.check_interrupt()?;
@@ -229,35 +229,35 @@ fn compare_arrays(
             let [x, y] = arrays[array].1.map(|dtype| STRETCH * dtype.size as usize);
             match a.zip(b) {
                 Some((a, b)) => stretches.extend(a.chunks(x).zip(b.chunks(y)).map(|s| (array, s))),
-                None => tallies[array] = None,
+                None => diffs[array] = None,
             }
         }
         let found =
             context.map(&stretches, |&(array, (a, b))| Ok(compare(arrays[array].1, a, b)))?;
         for ((array, _), found) in stretches.into_iter().zip(found) {
-            tallies[array].iter_mut().for_each(|tally| tally.add(found));
+            diffs[array].iter_mut().for_each(|diff| diff.add(found));
         }
         done += bytes;
         progress(done, total);
     }
-    Ok(tallies)
+    Ok(diffs)
 }
 
-fn compare([x, y]: [&DType; 2], a: &[u8], b: &[u8]) -> Tally {
-    let (mut tally, by_bits) = (Tally::default(), x == y);
+fn compare([x, y]: [&DType; 2], a: &[u8], b: &[u8]) -> ElementDiff {
+    let (mut diff, by_bits) = (ElementDiff::default(), x == y);
     if by_bits && a == b {
-        return tally;
+        return diff;
     }
     let readers = Number::reader(x).zip(Number::reader(y));
-    tally.largest = (readers.is_some() && !by_bits).then_some(0.0);
+    diff.largest = (readers.is_some() && !by_bits).then_some(0.0);
     let elements = a.chunks_exact(x.size as usize).zip(b.chunks_exact(y.size as usize));
     for (a, b) in elements.filter(|(a, b)| !by_bits || a != b) {
         let distance = readers.as_ref().map(|(x, y)| x(a).distance(y(b)));
-        tally.add(Tally {
+        diff.add(ElementDiff {
             differing: (by_bits || distance != Some(0.0)).into(),
             non_finite: distance.is_some_and(|distance| !distance.is_finite()).into(),
             largest: distance.filter(|distance| distance.is_finite()),
         });
     }
-    tally
+    diff
 }

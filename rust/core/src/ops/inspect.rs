@@ -19,12 +19,12 @@ pub struct Inspection {
     pub format: Format,
     /// `dcpfast <version>` or `torch`, for a DCP checkpoint.
     pub writer: Option<String>,
-    /// Stock torch does not record it: it is then counted from the names of the files.
+    /// Stock torch does not record the world size, so for its saves the file names give it.
     pub world_size: Option<u32>,
     pub rank_local: bool,
     pub files: usize,
     pub missing_files: Vec<String>,
-    /// Of the data files, as the metadata has them.
+    /// The total size of the data files, according to the metadata.
     pub bytes: u64,
     #[serde(flatten)]
     pub contents: Contents,
@@ -75,7 +75,7 @@ pub fn inspect(context: &Context, location: &Location) -> Result<Inspection> {
     })
 }
 
-/// As recorded, or else up to the end of each file's last record.
+/// Returns each file's recorded size, or else the end of its last record.
 pub(super) fn file_sizes(manifest: &Manifest) -> Vec<u64> {
     let mut sizes: Vec<_> = manifest.files().iter().map(|file| file.size.unwrap_or(0)).collect();
     for record in manifest.records() {

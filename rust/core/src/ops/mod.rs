@@ -25,15 +25,15 @@ pub use sizes::parse_size;
 pub use source::{Format, TorchFile};
 pub use verify::{Damage, Verification, verify};
 
-/// Is told the bytes done and the bytes in all, on the caller's thread.
+/// A callback that receives the bytes done and the total. It runs on the caller's thread.
 pub type Progress<'a> = &'a dyn Fn(u64, u64);
 
-/// JSON has no way to say a path that is not UTF-8.
+/// Converts a path to text, lossily, since JSON cannot hold a path that is not UTF-8.
 fn shown(path: &std::path::Path) -> String {
     path.display().to_string()
 }
 
-/// A mistake in the options, which is no file's fault.
+/// Makes the error for a mistake in the options, which names no file.
 fn misuse(problem: impl std::fmt::Display) -> crate::Error {
     crate::Error::invalid(std::path::Path::new(""), problem)
 }

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 
 use crate::format::{Entry, Manifest};
 
-/// Each way to read a key as a prefix, empty or ending in a dot, and the rest.
+/// Yields each split of a key into a prefix, which is empty or ends in a dot, and the rest.
 fn splits(key: &str) -> impl Iterator<Item = (&str, &str)> {
     [0].into_iter().chain(key.match_indices('.').map(|(at, _)| at + 1)).map(|at| key.split_at(at))
 }
@@ -18,8 +18,8 @@ fn as_state(key: &str) -> impl Iterator<Item = (&str, &str)> {
     })
 }
 
-/// The floating tensors of the model that no optimizer has state for. Frozen parameters and
-/// buffers look alike. `None` if there is no optimizer state under the names of weights.
+/// Lists the model's floating tensors that no optimizer has state for. Frozen parameters and
+/// buffers cannot be told apart. Returns `None` if no optimizer state is keyed by weights' names.
 pub(super) fn without_state(manifest: &Manifest) -> Option<Vec<String>> {
     let tensors = || manifest.entries().iter().filter(|entry| entry.tensor.is_some());
     let mut optimizers = BTreeMap::<_, HashSet<_>>::new();
@@ -36,7 +36,8 @@ pub(super) fn without_state(manifest: &Manifest) -> Option<Vec<String>> {
         for prefix in parameters.iter().filter_map(|parameter| owners.get(parameter)).flatten() {
             *votes.entry(prefix).or_default() += 1;
         }
-        // A moving average has the same names as the model, and a layer's end in those of the top.
+        // Several prefixes can match: a moving average has the model's names, and a layer's names
+        // can end in those of the top level. Break ties by `model.`, and then by the shortest.
         let rank = |&(prefix, count): &(&str, usize)| {
             (count, prefix.starts_with("model."), std::cmp::Reverse(prefix.len()))
         };

@@ -1,4 +1,4 @@
-//! Sizes as people type them.
+//! Parses sizes such as `5GB` and `256MiB`.
 
 use super::misuse;
 use crate::Result;

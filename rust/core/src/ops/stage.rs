@@ -4,7 +4,7 @@ use crate::engine::{Context, names};
 use crate::store::{self, Location};
 use crate::{Error, ErrorKind, Result};
 
-/// Dropping it removes whatever has not been published.
+/// The hidden folder. Dropping it removes whatever has not been published.
 pub(super) struct Stage {
     pub folder: Location,
 }
@@ -20,7 +20,7 @@ impl Stage {
         Ok(Self { folder: parent.join(names::stage(&store::token()?)) })
     }
 
-    /// Moves the stage itself, whose contents must be durable.
+    /// Moves the whole stage to `destination`. Its contents must already be durable.
     pub fn publish_as(&self, context: &Context, destination: &Location) -> Result<()> {
         context.check_interrupt()?;
         let moved = self.folder.relocate_folder(destination);
@@ -39,7 +39,7 @@ impl Stage {
 
 impl Drop for Stage {
     fn drop(&mut self) {
-        // What stays costs only space, and `clean` finds it.
+        // A stage that cannot be deleted costs only space, and `clean` finds it.
         let _ = self.folder.delete_tree();
     }
 }

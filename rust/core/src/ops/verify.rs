@@ -1,4 +1,4 @@
-//! Checks everything about a checkpoint that can be checked, and goes on past what is damaged.
+//! Checks a checkpoint's checksums, file sizes and coverage, and reports all the damage it finds.
 
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -26,7 +26,7 @@ pub struct Verification {
     pub records: usize,
     pub bytes: u64,
     pub damaged: Vec<Damage>,
-    /// Keys of which some bytes have no checksum to check.
+    /// The keys that have bytes which no checksum covers.
     pub unverifiable: BTreeSet<String>,
     /// Stock data files that were written after the metadata that names them.
     pub newer_than_metadata: Vec<String>,
@@ -40,12 +40,13 @@ pub struct Verification {
 pub struct Damage {
     pub key: Option<String>,
     pub file: Option<String>,
-    /// Of the record in its file: the first byte, and one past the last.
+    /// The record's range in its file: the first byte, and one past the last.
     pub range: Option<[u64; 2]>,
     pub problem: String,
 }
 
-/// Passes on an error that says nothing about the checkpoint, such as a lack of permission.
+/// Describes an error as damage. Returns `None` for an error that says nothing about the
+/// checkpoint, such as a lack of permission.
 fn damage(error: &Error, directory: &Path) -> Option<Damage> {
     let is_damage = matches!(error.kind(), ErrorKind::Corrupt | ErrorKind::Incomplete)
         || error.os_code() == Some(Errno::IO.raw_os_error());
@@ -187,7 +188,7 @@ impl Audit<'_> {
         Ok(())
     }
 
-    /// A reader that has failed is replaced.
+    /// Verifies `rows`, and returns the first damage found. After a failure it replaces `reader`.
     fn attempt(&mut self, reader: &mut Reader, rows: &[usize]) -> Result<Option<Damage>> {
         let Self { source, checkpoint, .. } = *self;
         let (values, stored): (Vec<_>, Vec<_>) =

@@ -15,9 +15,9 @@ pub(super) type Step<'a> = &'a dyn Fn() -> Result<()>;
 pub(super) struct Destination {
     pub location: Location,
     pub format: Format,
-    /// Its name, if it is one file.
+    /// The file's name, if the destination is a single file.
     pub file: Option<String>,
-    /// What is in it, if it is a folder that exists.
+    /// The names in the destination, if it is a folder that exists.
     present: Option<Vec<String>>,
 }
 
@@ -42,7 +42,7 @@ fn choose_format(source: &Source, path: &Path, options: &Options) -> Result<(For
 }
 
 impl Destination {
-    /// Refuses one that is taken, or that writing to would change the source.
+    /// Refuses a destination that is taken, or where writing would change the source.
     pub fn check(source: &Source, location: &Location, options: &Options) -> Result<Self> {
         let location = folder_of(location);
         let refuse = |problem| Error::invalid(location.path(), problem);
@@ -53,11 +53,12 @@ impl Destination {
         let file = is_file.then(name).transpose()?;
         check_apart(source, &location, is_file)?;
         let (present, is_taken) = match location.list() {
-            // A file takes the place of a link. A folder that was to be written through it cannot.
+            // A file can replace a dangling link, but a folder cannot be written through one.
             Err(error) if error.is_dangling_link() && !(is_file && options.overwrite) => {
                 return Err(error);
             }
-            // Where a folder cannot be moved into place, its files are, one by one.
+            // A store with no folders cannot move one into place, so treat the destination as an
+            // empty folder, whose files are published one by one.
             Err(error) if error.is_not_found() => {
                 ((!is_file && !location.limits().has_folders).then(Vec::new), false)
             }
@@ -87,7 +88,8 @@ impl Destination {
         self.present.iter().flatten().any(|name| name.ends_with(names::METADATA))
     }
 
-    /// Puts the stage within a folder that exists, which may be a mount point; otherwise beside the destination.
+    /// Places the stage inside the destination if that is an existing folder, since it may be a
+    /// mount point. Otherwise the stage goes beside the destination.
     pub fn stage(&self) -> Result<Stage> {
         let parent = self.location.parent();
         Stage::within(if self.exists_as_folder() { &self.location } else { &parent })
@@ -98,8 +100,8 @@ impl Destination {
         stage.publish_files(self.file.as_slice(), &self.location.parent(), replace)
     }
 
-    /// Runs a DCP save into a folder that exists. A checkpoint that is being replaced keeps its own
-    /// side files until the commit; in any other folder they are there before it.
+    /// Runs a DCP save into an existing folder. The side files are published before the commit,
+    /// unless a checkpoint is being replaced: that keeps its own side files until the commit.
     pub fn commit_into<T>(
         &self,
         stage: &Stage,
@@ -124,8 +126,9 @@ impl Destination {
         self.present.iter().flatten().any(|present| present == name)
     }
 
-    /// Publishes into a folder that exists. One move makes the new weights the folder's, unless new shards
-    /// take the names of old ones. Then the old index goes first, so that it never names a mix.
+    /// Publishes safetensors into an existing folder. One move switches it to the new weights. If
+    /// new shards take the names of old ones, the old index is deleted first, so that it never
+    /// names a mix of the two.
     pub fn publish_weights(
         &self,
         context: &Context,
@@ -161,7 +164,7 @@ fn is_shard(name: &str) -> bool {
     numbers.is_some_and(|(number, count)| [number, count].iter().all(|n| n.parse::<u32>().is_ok()))
 }
 
-/// The names that a Hugging Face folder keeps for its weights.
+/// Whether a Hugging Face folder reserves this name for its weights.
 pub(super) fn is_hub_name(name: &str) -> bool {
     [HUB_WEIGHTS, HUB_INDEX].contains(&name) || is_shard(name)
 }

@@ -33,7 +33,8 @@ const DEFAULT_MAX_SHARD_SIZE: u64 = 5_000_000_000;
 
 #[derive(Clone, Debug, Default)]
 pub struct Options {
-    /// `None` goes by the destination's name; a folder gets the format that the source is not.
+    /// The output format. With `None`, the destination's name decides: a folder gets safetensors if
+    /// the source is DCP and no mesh is given, or if a shard size is. Any other folder gets DCP.
     pub to: Option<Format>,
     /// The sizes of the device mesh of a DCP destination. `None` is one rank.
     pub mesh: Option<Vec<u32>>,
@@ -53,16 +54,16 @@ pub struct Conversion {
     pub format: Format,
     pub dry_run: bool,
     pub world_size: Option<u32>,
-    /// Of the tensors' elements, as written.
+    /// The total size of the tensors' elements, as written.
     pub bytes: u64,
     #[serde(flatten)]
     pub contents: Contents,
     /// Other tools' files that were carried over.
     pub copied_files: Vec<String>,
     pub left_out: Vec<LeftOut>,
-    /// Whatever else did not come through exactly as asked.
+    /// Notes on anything else that was not converted exactly as asked.
     pub notes: Vec<String>,
-    /// Records of the source that had no checksum; `None` if it was not read.
+    /// The number of source records with no checksum, or `None` if the data was not read.
     pub unverifiable: Option<usize>,
 }
 
@@ -163,7 +164,7 @@ pub(super) fn convert_within(
     })
 }
 
-/// Decides about all that is no key. Returns the files to copy.
+/// Returns the side files to copy. Adds the files and attributes that cannot be kept to `left_out`.
 fn carry_over(
     context: &Context,
     source: &Source,

@@ -39,7 +39,7 @@ fn parse(text: &str, mesh: &[u32]) -> Result<Placement> {
     })
 }
 
-/// Fills in the shards of every array. The first rule that matches its old or new key applies.
+/// Fills in every tensor's shards. The first rule that matches its old or new key applies.
 pub(super) fn place(items: &mut [Item], mesh: &[u32], rules: &[(String, String)]) -> Result<()> {
     let rule = |(pattern, placement)| Ok((Pattern::new(pattern), parse(placement, mesh)?));
     let rules = rules.iter().map(|(pattern, placement)| (&**pattern, &**placement)).map(rule);
@@ -71,7 +71,7 @@ pub(super) fn place(items: &mut [Item], mesh: &[u32], rules: &[(String, String)]
     rules.iter().try_for_each(|(pattern, _)| pattern.check_used("placement", keys()))
 }
 
-/// Of the ranks that hold the same chunk, the one with the least to write stores it, as in DCP.
+/// Lists a tensor's shards. As in DCP, a replicated one goes to the rank with the least to write.
 fn shards(shape: &[u64], mesh: &[u32], dims: &[Option<usize>], loads: &[u64]) -> Vec<Shard> {
     let (mut shards, mut by_offsets) = (Vec::<Shard>::new(), HashMap::new());
     for rank in 0..loads.len() as u32 {
@@ -86,8 +86,8 @@ fn shards(shape: &[u64], mesh: &[u32], dims: &[Option<usize>], loads: &[u64]) ->
     shards
 }
 
-/// Each mesh dimension in turn cuts what the earlier ones left, as `torch.chunk` would. An empty
-/// shard lies at the end of its dimension.
+/// Computes one rank's box. Each mesh dimension in turn cuts what the earlier ones left, as
+/// `torch.chunk` would. An empty shard lies at the end of its dimension.
 fn local_box(shape: &[u64], mesh: &[u32], dims: &[Option<usize>], rank: u32) -> Cuboid {
     let mut local = Cuboid::whole(shape);
     let mut stride: u32 = mesh.iter().product();

@@ -1,7 +1,8 @@
 //! Moves every item from the read pipeline to the write pipeline, in bounded memory.
 //!
-//! A batch of bands is read into one slab, already cut into the pieces of the new chunks, while
-//! the slabs before it are being written. So each byte is read once, however it is resharded.
+//! A band is a box of consecutive elements of a tensor, and a slab is a large buffer. A batch of
+//! bands is read into one slab, already cut into the pieces of the new chunks, while the earlier
+//! slabs are being written. So each byte is read once, however it is resharded.
 
 use std::collections::HashSet;
 use std::ops::Range;
@@ -21,11 +22,11 @@ use crate::{Error, Result, engine};
 
 const SLABS: usize = 3;
 const MIN_MEMORY: u64 = 16 << 20;
-/// Larger ones are no faster.
+/// Larger slabs are no faster.
 const MAX_SLAB: u64 = 32 << 20;
 /// The most that the buffers of one reading and one writing thread take.
 const PER_THREAD: u64 = 10 << 20;
-/// What the bookkeeping of one piece is charged, so that a batch of tiny ones is bounded too.
+/// The bytes charged for each piece's bookkeeping, so that a batch of tiny pieces is bounded too.
 const PER_PIECE: u64 = 512;
 /// Elements that one thread casts at a time.
 const CAST_STRETCH: usize = 1 << 19;
@@ -57,7 +58,7 @@ pub(super) trait Sink {
     fn writer(&mut self) -> &mut Writer;
     fn begin(&mut self, item: usize, shard: usize) -> Result<()>;
     fn append(&mut self, item: usize, shard: usize, piece: Piece) -> Result<()>;
-    /// A row of a value, or of a tensor that only torch can decode.
+    /// Writes a row of a value, or of a tensor that only torch can decode.
     fn record(&mut self, item: usize, row: usize, bytes: Piece) -> Result<()>;
 }
 
@@ -68,31 +69,31 @@ pub(super) fn write_bare(writer: &mut Writer, file: FileId, piece: Piece) -> Res
     writer.append(file, piece)
 }
 
-/// Keeps its slab from being reused until it has been written.
-struct Lent {
+/// A piece of a slab. It keeps the slab from being reused until the piece has been written.
+struct SlabPiece {
     slab: Arc<Scratch>,
     range: Range<usize>,
 }
 
-impl AsRef<[u8]> for Lent {
+impl AsRef<[u8]> for SlabPiece {
     fn as_ref(&self) -> &[u8] {
         &(*self.slab).as_ref()[self.range.clone()]
     }
 }
 
-/// A record that holds up the slab of its batch likewise, so that records cannot pile up.
-struct Charged {
+/// A record that also keeps its batch's slab in use, so that unwritten records cannot pile up.
+struct RecordPiece {
     _slab: Arc<Scratch>,
     bytes: Vec<u8>,
 }
 
-impl AsRef<[u8]> for Charged {
+impl AsRef<[u8]> for RecordPiece {
     fn as_ref(&self) -> &[u8] {
         &self.bytes
     }
 }
 
-/// What a band and a shard have in common, and where it goes in the slab.
+/// The overlap of a band and a shard, and its place in the slab.
 struct Part {
     shard: usize,
     cuboid: Cuboid,
@@ -109,7 +110,7 @@ struct Band {
 #[derive(Default)]
 struct Batch {
     bands: Vec<Band>,
-    /// Of the slab, and of the source's elements.
+    /// The bytes of the slab that are in use. `read` counts the bytes of source elements.
     used: u64,
     read: u64,
     cost: u64,
@@ -122,17 +123,17 @@ pub(super) struct Pump<'a> {
     reader: Reader,
     capacity: u64,
     slabs: [Arc<Scratch>; SLABS],
-    /// Elements before their cast.
+    /// The buffer for elements that have been read but not yet cast.
     uncast: Scratch,
     /// The items that turned out to be carried as records.
     foreign: HashSet<usize>,
 }
 
-/// What a pump has found out.
+/// What a pump learned while it ran.
 pub(super) struct Pumped {
     pub foreign: HashSet<usize>,
     pub unverifiable: usize,
-    /// Known once the sink's files are finished.
+    /// Whether the store can sync. This is known once the sink's files are finished.
     pub sync_supported: bool,
 }
 
@@ -157,7 +158,7 @@ impl<'a> Pump<'a> {
         Ok(Self { context, source, items, reader, capacity: slab, slabs, uncast, foreign })
     }
 
-    /// When it returns, all that the sink was given has passed its checksums.
+    /// Moves every item to the sink. On success, all of that data has passed its checksums.
     pub fn run(mut self, sink: &mut dyn Sink, progress: Progress) -> Result<Pumped> {
         let (items, capacity) = (self.items, self.capacity);
         let source_size = |item: &Item| item.entry.dtype().map_or(0, |dtype| dtype.size);
@@ -181,7 +182,8 @@ impl<'a> Pump<'a> {
                 if batch.cost.saturating_add(cost) > capacity && !batch.bands.is_empty() {
                     done += self.pass(std::mem::take(&mut batch), sink)?;
                     progress(done, total);
-                    // Between tensors it costs no extra read, and damage is found early.
+                    // Between tensors, finishing the checksums costs no extra read, and finds
+                    // damage early.
                     if number == 0 {
                         self.reader.settle()?;
                     }
@@ -201,7 +203,7 @@ impl<'a> Pump<'a> {
         })
     }
 
-    /// Returns the bytes of elements that it read.
+    /// Reads one batch and hands it to the sink. Returns the bytes of elements that it read.
     fn pass(&mut self, mut batch: Batch, sink: &mut dyn Sink) -> Result<u64> {
         self.context.check_interrupt()?;
         self.slabs.rotate_left(1);
@@ -229,7 +231,7 @@ impl<'a> Pump<'a> {
 
         for Band { item, is_first, parts } in batch.bands {
             while let Some(((_, row), bytes)) = records.next_if(|((owner, _), _)| *owner == item) {
-                sink.record(item, row, Arc::new(Charged { _slab: slab.clone(), bytes }))?;
+                sink.record(item, row, Arc::new(RecordPiece { _slab: slab.clone(), bytes }))?;
             }
             if self.foreign.contains(&item) {
                 continue;
@@ -244,7 +246,7 @@ impl<'a> Pump<'a> {
                 if cuboid.offsets == shards[shard].cuboid.offsets {
                     sink.begin(item, shard)?;
                 }
-                sink.append(item, shard, Arc::new(Lent { slab: slab.clone(), range }))?;
+                sink.append(item, shard, Arc::new(SlabPiece { slab: slab.clone(), range }))?;
             }
         }
         sink.writer().flush()?;
@@ -253,7 +255,7 @@ impl<'a> Pump<'a> {
 
     /// Reads a batch into the first slab. Returns the rows that only torch can decode.
     fn fill(&mut self, batch: &Batch) -> Result<Vec<usize>> {
-        // All that it may come to hold, so that a slab is mapped once.
+        // Ask for the full capacity, so that each slab is mapped only once.
         let room = batch.used.max(self.capacity) as usize;
         let slab = Arc::get_mut(&mut self.slabs[0]).ok_or_else(|| misuse("a buffer is in use"))?;
         let slab = slab.get(room).during("get a buffer", Path::new(""))?;
@@ -313,7 +315,7 @@ impl Batch {
     }
 }
 
-/// The rows that make up an item which is carried as records. One stands for an empty tensor.
+/// Lists the rows of an item that is carried as records. An empty tensor keeps one stored row.
 pub(super) fn carried_rows(source: &Source, item: &Item) -> Vec<usize> {
     let mut rows = stored_rows(&source.checkpoint, item.entry);
     if rows.is_empty() {

@@ -1,4 +1,4 @@
-//! Which keys are taken, under which names, in which dtype.
+//! Selects the keys to convert, and gives each its new name and dtype.
 
 use std::cell::Cell;
 use std::collections::HashMap;
@@ -11,7 +11,7 @@ use crate::ops::source::Source;
 use crate::ops::{misuse, some_of};
 use crate::{Error, Result};
 
-/// `dcpfast.save` keeps each rank's own state under this. It is neither split nor cast.
+/// The prefix under which `dcpfast.save` keeps per-rank state, which is neither split nor cast.
 const PER_RANK: &str = "dcpfast.";
 
 #[derive(Clone, Debug, Default)]
@@ -29,7 +29,7 @@ pub(super) struct Item<'a> {
     pub entry: &'a Entry,
     pub key: String,
     pub path: Vec<Step>,
-    /// As it is to be written. `None` for what is carried as records.
+    /// The dtype to write. `None` for an item whose records are copied as they are.
     pub dtype: Option<&'static DType>,
     pub cast: Option<Cast>,
     /// The chunks to write, if it has a `dtype`.
@@ -41,7 +41,7 @@ impl Item<'_> {
         self.entry.key.starts_with(PER_RANK)
     }
 
-    /// Of its elements as they are to be written; 0 for what is carried as records.
+    /// The size of its elements as written, or 0 for an item whose records are copied as they are.
     pub fn byte_len(&self) -> u64 {
         self.dtype.map_or(0, |dtype| self.entry.shape().iter().product::<u64>() * dtype.size)
     }
@@ -58,7 +58,7 @@ impl<'a> Pattern<'a> {
     pub fn new(text: &'a str) -> Self {
         let mut chars: Vec<_> = text.chars().collect();
         chars.dedup_by(|a, b| (*a, *b) == ('*', '*'));
-        // A slash is nothing special in a key, and an odd bracket stands for itself.
+        // A slash is an ordinary character in a key, and an invalid pattern matches literally.
         Self { text, glob: glob::Pattern::new(&String::from_iter(chars)).ok(), used: false.into() }
     }
 
@@ -68,7 +68,7 @@ impl<'a> Pattern<'a> {
         matches
     }
 
-    /// `keys` are those that it was tried on.
+    /// Fails if the pattern never matched. `keys`, which it was tried on, go into the message.
     pub fn check_used<'k>(&self, role: &str, keys: impl Iterator<Item = &'k str>) -> Result<()> {
         if self.used.get() {
             return Ok(());
@@ -113,7 +113,7 @@ pub(super) fn select<'a>(source: &'a Source, selection: &Selection) -> Result<Ve
 fn filter<'a>(entries: &'a [Entry], selection: &Selection) -> Result<Vec<&'a Entry>> {
     let [include, exclude] = [&selection.include, &selection.exclude]
         .map(|patterns| patterns.iter().map(|text| Pattern::new(text)).collect::<Vec<_>>());
-    // Every pattern sees every key, so that none is blamed for coming second.
+    // Try every pattern on every key, so that one is not called unused when another matched first.
     let any = |patterns: &[Pattern], key| patterns.iter().filter(|p| p.matches(key)).count() > 0;
     let is_taken = |entry: &&'a Entry| {
         (any(&include, &entry.key) || include.is_empty()) & !any(&exclude, &entry.key)

@@ -14,7 +14,7 @@ use crate::store::Location;
 const PIECE: u64 = 1 << 20;
 const PIECES_IN_FLIGHT: usize = 4;
 
-/// Lists them, by their paths within the source's folder.
+/// Lists the side files, by their paths within the source's folder.
 pub(super) fn find(
     context: &Context,
     source: &Source,
@@ -54,7 +54,7 @@ pub(super) fn find(
     Ok(files)
 }
 
-/// Copies them durably.
+/// Copies side files, and makes the copies durable.
 pub(super) fn copy(
     context: &Context,
     from: &Location,

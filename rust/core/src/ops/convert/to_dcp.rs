@@ -17,7 +17,7 @@ struct DcpSink<'a> {
     items: &'a [Item<'a>],
     writer: Writer,
     token: &'a str,
-    /// By rank, once it has something to store.
+    /// Each rank's data file, opened when the rank first has something to store.
     files: Vec<Option<FileId>>,
 }
 

@@ -20,7 +20,7 @@ struct PtSink<'a> {
     packer: Packer,
     leaves: Vec<(&'a [Step], Stored<'a>)>,
     left_out: &'a mut Vec<LeftOut>,
-    /// Of the open storage: the CRC so far, and the bytes to come.
+    /// The CRC so far of the storage that is being written. `remaining` counts its bytes to come.
     crc: u32,
     remaining: u64,
 }
@@ -79,7 +79,7 @@ impl Sink for PtSink<'_> {
     }
 }
 
-/// Fails, before anything is read, if the keys fit into no nested dict.
+/// Fails, before anything is read, if the keys cannot form a nested dict.
 pub(super) fn check_nesting(items: &[Item]) -> Result<()> {
     let leaves: Vec<_> = items.iter().map(|item| (&*item.path, Stored::Nothing)).collect();
     saved::nest(&leaves).map(drop).map_err(|cause| Error::format(Path::new(""), cause))

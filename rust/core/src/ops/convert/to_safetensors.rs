@@ -38,7 +38,8 @@ pub(super) fn leave_out(items: &mut Vec<Item>, left_out: &mut Vec<LeftOut>) {
     });
 }
 
-/// Fills files in turn. Within each, wider elements go first, so that every tensor is aligned.
+/// Splits the items among files, in order. Within a file, wider dtypes go first, so that every
+/// tensor is aligned.
 pub(super) fn split(items: &mut [Item], max_size: u64) -> Vec<Volume> {
     let (mut ranges, mut size) = (Vec::<Range<usize>>::new(), 0u64);
     for (index, item) in items.iter().enumerate() {
@@ -97,11 +98,11 @@ impl Sink for SafetensorsSink<'_> {
     }
 }
 
-/// With an index, if there are several.
+/// Writes the files, and an index if there are several.
 pub(super) fn write(job: &Job, folder: &Location, volumes: &[Volume]) -> Result<Pumped> {
     let metadata = nesting::safetensors_metadata(&job.source.manifest().attributes);
     let mut metadata = metadata.map_err(|cause| Error::format(job.source.path(), cause))?;
-    // transformers refuses a file that does not say.
+    // transformers refuses a file that does not state its format.
     metadata.entry("format".to_owned()).or_insert_with(|| "pt".to_owned());
     let pump = job.pump()?;
     let writer = Writer::create(job.context, folder)?;

@@ -10,7 +10,7 @@ use crate::{Error, ErrorKind, Result};
 pub const HUB_WEIGHTS: &str = "model.safetensors";
 pub const HUB_INDEX: &str = "model.safetensors.index.json";
 
-/// How many folders are looked into, and how far down, for the checkpoints of a run.
+/// The limits on the search for a run's checkpoints: how many folders, and how deep.
 const MAX_SEARCHED: usize = 2000;
 const SEARCH_DEPTH: usize = 2;
 
@@ -43,7 +43,7 @@ pub fn identify(location: &Location) -> Result<Identified> {
         Err(error) if error.is_not_a_folder() => return file(folder),
         outcome => outcome?,
     };
-    // Data files alone are a save that never finished, which opening it says.
+    // Data files with no metadata are an unfinished save. Opening it as DCP reports that.
     let (format, name) = match weights(&present) {
         _ if has_metadata(&present) => (Format::Dcp, None),
         Some(name) => (Format::Safetensors, Some(name.to_owned())),
@@ -53,7 +53,7 @@ pub fn identify(location: &Location) -> Result<Identified> {
     Ok(Identified { format, location: folder.clone(), folder, name })
 }
 
-/// The file that stands for the safetensors in a folder, in the order that transformers looks.
+/// Picks a folder's safetensors file or index, in the order that transformers looks for them.
 fn weights(present: &[String]) -> Option<&str> {
     let only = |suffix| match present.iter().filter(|n| n.ends_with(suffix)).collect::<Vec<_>>()[..]
     {

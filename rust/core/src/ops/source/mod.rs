@@ -1,4 +1,4 @@
-//! What an operation reads. Every format is presented as a [`Checkpoint`], so that one pipeline
+//! The input of an operation. Every format is presented as a [`Checkpoint`], so that one pipeline
 //! reads and checks them all.
 
 mod identify;
@@ -53,12 +53,12 @@ pub(super) struct Source {
     /// The file that lists the others, if the format has one besides `.metadata`.
     pub index: Option<String>,
     pub checkpoint: Arc<Checkpoint>,
-    /// What flat keys cannot say about it.
+    /// Notes on what was lost in flattening the source to keys.
     pub notes: Vec<String>,
     values: HashMap<usize, SavedValue>,
 }
 
-/// A file of another format, as it is taken apart.
+/// The parts of a safetensors or `torch.save` file, collected while it is parsed.
 #[derive(Default)]
 struct Import {
     manifest: Manifest,
@@ -68,7 +68,7 @@ struct Import {
 }
 
 impl Import {
-    /// The tensor's storage is `plain.payload` bytes from `offset` in `file`.
+    /// Adds a tensor whose storage is the `plain.payload` bytes at `offset` in `file`.
     fn add_tensor(
         &mut self,
         key: String,
@@ -123,7 +123,7 @@ impl Source {
         &self.checkpoint.manifest
     }
 
-    /// Checks that all of these entries is there, and returns a reader for them.
+    /// Checks that these entries' chunks and files are complete, and returns a reader for them.
     pub fn prepare<'e>(
         &self,
         context: &Context,
@@ -140,7 +140,7 @@ impl Source {
         Ok(reader)
     }
 
-    /// Rows that are no plain tensors, checked, each as a record of a DCP checkpoint.
+    /// Reads and verifies rows that are not plain tensors, and returns each as a DCP record.
     pub fn records(&self, reader: &mut Reader, rows: &[usize]) -> Result<Vec<Vec<u8>>> {
         if self.format == Format::Dcp {
             return reader.read_records(rows);
@@ -149,12 +149,12 @@ impl Source {
         values.map(|(row, value)| value.record(&self.checkpoint, row)).collect()
     }
 
-    /// About how long [`Self::records`] makes a row.
+    /// Estimates the length of the record that [`Self::records`] returns for a row.
     pub fn record_len(&self, row: usize) -> u64 {
         self.values.get(&row).map_or(self.manifest().record(row).length, SavedValue::len)
     }
 
-    /// Whether the file's checksums cover a value that lies in its pickle.
+    /// Whether checksums cover a value of a `torch.save` file. `None` for any other row.
     pub fn has_checked_value(&self, row: usize) -> Option<bool> {
         self.values.get(&row).map(|value| value.is_checked)
     }

@@ -69,7 +69,7 @@ pub(super) fn open(context: &Context, folder: &Location, name: String) -> Result
         let problem = "it holds one rank's shards. Consolidate the ranks' files with torch first";
         return Err(Error::new(crate::ErrorKind::Unsupported, &path, problem));
     }
-    // Every file that we write says this.
+    // We add this pair to every file that we write, so it need not be carried over.
     metadata.retain(|name, value| (name.as_str(), value.as_str()) != ("format", "pt"));
     let paths: Vec<_> = manifest.entries().iter().map(|e| [Step::Name(e.key.clone())]).collect();
     manifest.attributes = nesting::new_attributes(paths.iter().map(|path| &path[..]), &metadata);

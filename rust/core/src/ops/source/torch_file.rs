@@ -16,7 +16,7 @@ use crate::ops::some_of;
 use crate::store::{Location, Object};
 use crate::{Error, Result};
 
-/// The directory of a few thousand tensors lies within this much of the end.
+/// How much of the file's end is read first. It holds the zip directory of a few thousand tensors.
 const FIRST_TAIL: u64 = 256 << 10;
 const MAX_TAIL: u64 = 256 << 20;
 
@@ -43,7 +43,7 @@ impl Stored {
     }
 }
 
-/// Anything but a plain tensor: its pickle, and the storages of the tensors within it.
+/// A value that is not a plain tensor: its pickle, and the storages of the tensors within it.
 pub(super) struct SavedValue {
     pickle: Vec<u8>,
     storages: Vec<Stored>,

@@ -1,4 +1,4 @@
-//! Slabs of a few elements, so that every way for a band to meet a chunk comes up.
+//! Converts with slabs of a few elements, to cover every way that a band can overlap a chunk.
 
 use proptest::prelude::*;
 

@@ -41,7 +41,7 @@ struct Scenario {
     options: Options,
     before: Before,
     start: Disk,
-    /// Most moments of most runs leave the same files.
+    /// Cached results, since most crash points of most runs leave the same files.
     verdicts: RefCell<HashMap<Files, Found>>,
 }
 
@@ -133,7 +133,7 @@ impl Scenario {
             Before::Old(_) => Found::Whole(OLD),
         };
         let mut allowed = vec![before, Found::Whole(NEW)];
-        // Shards that take the names of old ones are the one case with a moment of neither.
+        // Only when new shards take the names of old ones can a crash leave neither checkpoint.
         if self.before == Before::Old(Some(20)) && self.options.max_shard_size == Some(20) {
             allowed.push(Found::NoCheckpoint);
         }

@@ -1,5 +1,5 @@
-//! The tools on a simulated file system. A test model is a few arrays of `uint16`, all of whose elements
-//! follow from its `generation`.
+//! Tests the tools on a simulated file system. A test model is a few arrays of `uint16`, all of
+//! whose elements follow from its `generation`.
 
 mod chains;
 mod crashes;
@@ -19,7 +19,7 @@ fn context() -> Context {
     Context::local(1).with_threads(Some(1))
 }
 
-/// As a safetensors file.
+/// Builds a test model as a safetensors file.
 fn model(shapes: &[Vec<u64>], generation: u16) -> Vec<u8> {
     let dtype = DType::named("uint16").unwrap();
     let tensor = |(n, shape): (usize, &Vec<u64>)| Tensor {

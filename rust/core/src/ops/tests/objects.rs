@@ -1,4 +1,4 @@
-//! The tools on a store with no folders, no rename and no append.
+//! Tests the tools on a store with no folders, no rename and no append.
 
 use super::*;
 use crate::store::memory::MemoryStore;
