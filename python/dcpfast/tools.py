@@ -76,8 +76,9 @@ def convert(
     """Convert between DCP, safetensors and `torch.save`. Warns of what the format cannot hold.
 
     Args:
-        to: The format, if the name of `dst` does not say. By default a folder becomes a Hugging
-            Face one if `src` is DCP, and DCP if it is not.
+        to: The format, if the name of `dst` does not say. By default it is a Hugging Face
+            folder if `src` is DCP and no new sharding is given, or if `max_shard_size` is given,
+            and otherwise DCP.
         max_shard_size: The size limit of each file in a Hugging Face folder: bytes, or "2GB".
         world_size: The number of ranks of a DCP destination. Dimension 0 is split as in FSDP2.
         mesh: The sizes of a device mesh, such as `(4, 2)`, in place of `world_size`.

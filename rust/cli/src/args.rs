@@ -124,7 +124,8 @@ pub struct Convert {
     /// The new file or folder
     #[arg(value_name = "DST")]
     pub destination: PathBuf,
-    /// The destination's format, if its name does not say
+    /// The destination's format, if its name does not say [default: safetensors from DCP with no
+    /// new sharding, or with a shard size; otherwise dcp]
     #[arg(long, value_name = "FORMAT")]
     #[arg(value_parser = PossibleValuesParser::new(["dcp", "safetensors", "pt"]).try_map(|name| name.parse::<Format>()))]
     pub to: Option<Format>,
