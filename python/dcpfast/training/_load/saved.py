@@ -2,15 +2,11 @@
 
 import abc
 import bisect
-import io
-import pickle
-import re
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
 
-from dcpfast._compat import training as compat
 from dcpfast._io.garbage import collector_paused
 from dcpfast._io.load import Load
 from dcpfast._io.reading import Read
@@ -84,27 +80,3 @@ class Saved(abc.ABC):
                 reads += self.load.reads_into(key, saved.number, shards)
         self.load.checkpoint.check_files([read.row.number for read in reads])
         return lambda: self.load.read(reads)
-
-
-def unpickled(record: bytes, weights_only: bool, path: object, key: str | None = None) -> Any:
-    """Has torch load a `torch.save` archive that the core has verified."""
-    try:
-        return torch.load(
-            io.BytesIO(record), _own_device if key else "cpu", weights_only=weights_only
-        )
-    except pickle.UnpicklingError as error:
-        found = re.search(r"GLOBAL ([\w.]+)", str(error))
-        raise CheckpointError(
-            f"{path}: {f'key {key!r}' if key else 'it'} holds "
-            f"{'a ' + found[1] if found else 'an object'}, which could run code when it is loaded. "
-            "If you trust the checkpoint, pass weights_only=False, or allow the class with "
-            "torch.serialization.add_safe_globals",
-            str(path),
-            key,
-        ) from error
-
-
-def _own_device(storage: Any, location: str) -> Any:
-    """What was on an accelerator goes to this rank's, whichever one it was saved from."""
-    device = None if location == "cpu" else compat.accelerator()
-    return storage if device is None else storage.to(device=device)

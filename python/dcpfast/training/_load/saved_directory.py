@@ -11,8 +11,9 @@ from dcpfast._io.load import Load, open_checkpoint
 from dcpfast._io.native import torch_constant
 from dcpfast._io.options import ReaderOptions
 from dcpfast._io.reading import Read
+from dcpfast._io.unpickling import unpickled
 from dcpfast.stats import ReadStats, timed
-from dcpfast.training._load.saved import Saved, SavedTensor, unpickled
+from dcpfast.training._load.saved import Saved, SavedTensor
 from dcpfast.training._state import schema, trees
 from dcpfast.training._state.trees import Layout
 

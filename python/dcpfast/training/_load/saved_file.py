@@ -15,12 +15,13 @@ from dcpfast import _native
 from dcpfast._compat import training as compat
 from dcpfast._io.load import Load
 from dcpfast._io.options import ReaderOptions, native_context
+from dcpfast._io.unpickling import unpickled
 from dcpfast._tensors import arrays
 from dcpfast._tensors.casts import LossyCasts
 from dcpfast._tensors.shards import ShardFinder
 from dcpfast.errors import CorruptCheckpoint, IncompleteCheckpoint, NotSupported
 from dcpfast.stats import ReadStats
-from dcpfast.training._load.saved import Saved, SavedTensor, unpickled
+from dcpfast.training._load.saved import Saved, SavedTensor
 from dcpfast.training._state import schema, trees, user_state
 from dcpfast.training._state.trees import Layout
 
@@ -37,7 +38,7 @@ class SavedFile(Saved):
             "format of torch 1.5 or earlier, load it with torch.load and save it again"
         ):
             file = _native.TorchFile(options.applied_to(location), context)
-        self._stand_ins, state = unpickled(file.outline, weights_only, self.path)
+        self._stand_ins, state = unpickled(file.outline, weights_only, self.path, on_cpu=True)
         self._numbers = {id(stand_in): n for n, stand_in in enumerate(self._stand_ins)}
         tree, self._layouts = trees.split(state), dict[str, Layout]()
         self._index("", tree.layout)
