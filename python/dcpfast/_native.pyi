@@ -183,18 +183,35 @@ class Checkpoint:
     def check_files(self, rows: list[int]) -> None:
         """Raise if a file of these rows is missing or has the wrong size."""
 
+    def archived_keys(self) -> set[str]:
+        """Those of the tensors of which only the records say whether they are plain."""
+
+    def open_wrappers(self, rows: list[int]) -> Wrappers:
+        """Finds out which of these rows of tensors are not plain. It reads only their headers."""
+
     def damage(self, row: int, problem: str) -> Exception:
         """Makes the error for a damaged row, which names its file and its key."""
+
+@final
+class Wrappers:
+    outlines: dict[int, tuple[bytes, int]]
+    """For each row of a wrapper subclass, an outline as a `TorchFile` has, and the row in `inner`
+    of its first stand-in."""
+    others: set[int]
+    """The rows that only torch can decode."""
+    inner: Checkpoint
 
 @final
 class TorchFile:
     """A `torch.save` file, of which only the zip's directory and the outline have been read."""
 
-    outline: bytes
-    """A verified `torch.save` archive of a pair: a list of stand-ins, and the file's state."""
+    outline: bytes | None
+    """A verified `torch.save` archive of a pair: a list of stand-ins, and the file's state. None if
+    torch must unpickle the file itself."""
     tensors: Checkpoint
-    """An entry for each stand-in, in the same order."""
-    has_checksums: bool
+    """An entry for each stand-in, in the same order. With no outline, one for each storage."""
+    checksums: list[tuple[int, int]] | None
+    """The length and the CRC of each storage, if the file has checksums."""
     def __new__(cls, location: Location, context: Context) -> TorchFile: ...
 
 @final

@@ -1,5 +1,6 @@
 """`FastReader`: fits one rank's load to DCP's storage reader protocol."""
 
+import functools
 import time
 import uuid
 from collections.abc import Iterable
@@ -15,6 +16,7 @@ from torch.futures import Future
 from dcpfast import _native
 from dcpfast._compat.dcp import Caller, dcp_caller, stock_attributes
 from dcpfast._dcp.callers import ranks_of
+from dcpfast._dcp.groups import saved_value
 from dcpfast._dcp.metadata import Unreadable, to_torch
 from dcpfast._dcp.reads import PlanReader, fingerprint_of, with_fingerprint
 from dcpfast._dcp.repairs import Repair, Repairs, prepare_repairs
@@ -41,8 +43,9 @@ class FastReader(StorageReader):
         trusted_classes: Classes that a planner put in the metadata, to be rebuilt for real.
             Objects of any other class come back as inert stand-ins.
         repair: Under `dcp.load` and a default planner, match keys across wrappers such as
-            `_orig_mod.`, give fresh optimizer state to a parameter that was saved with none, and
-            warn of saved optimizer state that is left unread.
+            `_orig_mod.`, give fresh optimizer state to a parameter that was saved with none, keep
+            the optimizer's switches that an older torch did not save, and warn of saved optimizer
+            state that is left unread.
         process_group: The ranks that load. It is needed only where `dcp.load` is not the caller.
 
     Attributes:
@@ -146,7 +149,8 @@ class FastReader(StorageReader):
         )
         self.report, self._repairs = [], None
         if self.repair and caller is not None:
-            self._repairs = prepare_repairs(caller.planner, metadata, is_coordinator)
+            value_of = functools.partial(saved_value, self._plans, metadata)
+            self._repairs = prepare_repairs(caller.planner, metadata, is_coordinator, value_of)
 
     def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
         # An error here reaches every rank before any of them touches a tensor.
@@ -191,4 +195,5 @@ class FastReader(StorageReader):
     def _plan_reader(self) -> PlanReader:
         if self._plans is None:
             raise CheckpointError("FastReader was used before set_up_storage_reader")
+        self._plans.use(self.storage_data)
         return self._plans

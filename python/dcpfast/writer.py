@@ -143,7 +143,7 @@ class FastWriter(StorageWriter, AsyncStager):
 
     @path.setter
     def path(self, path: PathLike) -> None:
-        self._location, self._thread.next_location = locate(path), None
+        self._move_to(locate(path), next_location=None)
 
     @property
     def checkpoint_id(self) -> PathLike:
@@ -155,8 +155,15 @@ class FastWriter(StorageWriter, AsyncStager):
 
     def reset(self, checkpoint_id: PathLike | None = None) -> None:
         if checkpoint_id:
-            self._location = self._thread.next_location = locate(checkpoint_id)
+            location = locate(checkpoint_id)
+            self._move_to(location, next_location=location)
         self.save_id = str(uuid.uuid4())
+
+    def _move_to(self, location: _native.Location, next_location: _native.Location | None) -> None:
+        self._location, self._thread.next_location = location, next_location
+        # A subclass may choose the folder in `set_up_storage_writer`, after `storage_meta`.
+        if (call := self._thread.call) is not None and not call.is_set_up:
+            call.location = location
 
     def storage_meta(self) -> StorageMeta:
         call = self._thread.finishing
@@ -200,7 +207,7 @@ class FastWriter(StorageWriter, AsyncStager):
             world_size=ranks.world_size,
             alone_as=(call.rank or 0) if alone else None,
         )
-        self.stats, self._latest = call.save.stats, call
+        self.stats, self._latest, self._thread.next_location = call.save.stats, call, None
 
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
         call = self._current_call()

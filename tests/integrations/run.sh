@@ -19,6 +19,9 @@ selecting="$*"
 
 environment frameworks
 environment composer
+environment libraries
 composer=tests/integrations/test_composer.py
-run .venv-frameworks/bin/pytest tests/integrations --ignore $composer "$@"
+libraries=tests/integrations/libraries
+run .venv-frameworks/bin/pytest tests/integrations --ignore $composer --ignore $libraries "$@"
+run .venv-libraries/bin/pytest -n 2 $libraries "$@"
 run .venv-composer/bin/pytest $composer "$@"

@@ -17,8 +17,8 @@ from dcpfast import (
     IncompleteCheckpoint,
     ResumeWarning,
 )
-from dcpfast._compat.training import local_tensors
 from dcpfast._io.save import Save
+from dcpfast._tensors.kinds import local_tensors
 from dcpfast.training._save import writing
 from dcpfast.training._save.contents import FlatState
 from support import checkpoints

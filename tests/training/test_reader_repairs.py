@@ -3,6 +3,7 @@
 import logging
 import warnings
 
+import dcpfast
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
@@ -127,6 +128,146 @@ def test_a_weight_that_only_ends_alike_is_not_the_parameter(path):
     save({"model": {"a": torch.ones(2), "deep.b": torch.ones(2)}, "optim": optim("a")}, path)
     with fails_with(RuntimeError, "Missing key.*optim.state.b.sum"):
         load({"optim": optim("a", "b")}, path)
+
+
+def optimizer_alone(model, optimizer, flat=False):
+    return {"optimizer": recipe_state(model, optimizer, flat)["optim"]}
+
+
+@pytest.mark.parametrize("kind", FAMILIES)
+def test_an_optimizer_saved_by_itself_gives_an_idle_parameter_fresh_state(path, kind):
+    def job(rank):
+        for flat in [False, True][: 1 + (kind == "fsdp2")]:
+            model = build(kind, outputs=RECIPE_OUTPUTS)
+            optimizer = adamw(model.parameters())
+            set_frozen(model, True)
+            train(model, optimizer, range(2))
+            save(optimizer_alone(model, optimizer, flat), path / "optimizer")
+            save({"model": recipe_state(model, optimizer)["model"]}, path / "model")
+            set_frozen(model, False)
+            train(model, optimizer, range(2, 4))
+
+            resumed = build(kind, seed=1, outputs=RECIPE_OUTPUTS)
+            optimizer = adamw(resumed.parameters())
+            state = recipe_state(resumed, optimizer, flat)
+            with dcpfast.patch():
+                dcp.load({"model": state["model"]}, checkpoint_id=path / "model")
+                reader = dcp.FileSystemReader(path / "optimizer")
+                dcp.load({"optimizer": state["optim"]}, storage_reader=reader)
+            set_recipe_state(resumed, optimizer, state)
+            train(resumed, optimizer, range(2, 4))
+            assert_same_weights(resumed, weights(model), flat)
+            assert set(reader.report) == {
+                Repair("fresh", f"optimizer.state.{name}") for name in FIRST_BLOCK
+            }
+
+    run_ranks(2, job)
+
+
+def as_one_value(saved):
+    saved["param_groups"] = tuple(saved["param_groups"])
+
+
+def under_a_wrapper(saved):
+    saved["state"] = {f"module.{name}": state for name, state in saved["state"].items()}
+    for group in saved["param_groups"]:
+        group["params"] = [f"module.{name}" for name in group["params"]]
+
+
+@pytest.mark.parametrize("respell", [as_one_value, under_a_wrapper])
+def test_saved_groups_name_their_parameters_in_any_spelling(path, with_expert, respell):
+    state = optimizer_alone(*with_expert)
+    respell(state["optimizer"])
+    save(state, path)
+    report = load(optimizer_alone(*fresh_pair()), path).report
+    fresh = {repair.key for repair in report if repair.kind == "fresh"}
+    assert fresh == {f"optimizer.state.{n.replace('blocks.0', 'expert')}" for n in FIRST_BLOCK}
+
+
+@pytest.mark.parametrize("flat", [False, True])
+def test_an_optimizer_saved_by_itself_must_name_the_parameter_and_have_state(path, flat):
+    model = build("plain")
+    save(optimizer_alone(model, adamw(model.parameters()), flat), path)
+    with fails_with(RuntimeError, "Missing key.*expert"):
+        load(optimizer_alone(*fresh_pair(), flat), path)
+
+    saved = optimizer_alone(*fresh_pair(), flat)["optimizer"]
+    save({"optimizer": {k: v for k, v in saved.items() if k.startswith("param_groups")}}, path)
+    with fails_with(RuntimeError, "Missing key.*optimizer.state"):
+        load(optimizer_alone(*fresh_pair(), flat), path)
+
+
+def drop_settings(optim, *names):
+    for table in optim.get("param_groups", [optim]):
+        for key in [key for key in table if key.rpartition(".")[2] in names]:
+            del table[key]
+
+
+@pytest.mark.parametrize("flat", [False, True])
+def test_switches_that_an_older_torch_did_not_save_are_kept(path, flat, caplog):
+    model = build("plain")
+    optimizer = adamw(model.parameters())
+    optimizer.param_groups[0]["initial_lr"] = 1.0
+    train(model, optimizer, range(2))
+    state = recipe_state(model, optimizer, flat)
+    drop_settings(state["optim"], "decoupled_weight_decay", "foreach", "capturable")
+    save(state, path)
+    train(model, optimizer, range(2, 4))
+
+    resumed = build("plain", seed=1)
+    optimizer = torch.optim.AdamW(resumed.parameters(), lr=9.0, foreach=False)
+    state = recipe_state(resumed, optimizer, flat)
+    with dcpfast.patch(), caplog.at_level(logging.WARNING, "dcpfast"):
+        reader = load(state, path, dcp.FileSystemReader)
+    set_recipe_state(resumed, optimizer, state)
+    train(resumed, optimizer, range(2, 4))
+    assert_same_weights(resumed, weights(model))
+    assert optimizer.param_groups[0]["foreach"] is False
+    assert (
+        Repair("kept", f"optim.param_groups.{'head.bias' if flat else 0}.foreach") in reader.report
+    )
+    assert caplog.text.count("not saved, so kept as it is") == 1
+
+
+@pytest.mark.parametrize("flat", [False, True])
+@pytest.mark.parametrize("setting", ["eps", "amsgrad"])
+def test_any_other_missing_setting_is_an_error(path, with_expert, flat, setting):
+    train(*with_expert, [2], use_expert=True)
+    state = recipe_state(*with_expert, flat)
+    drop_settings(state["optim"], "fused", setting)
+    save(state, path)
+    with fails_with(RuntimeError, f"Missing key.*{setting}"):
+        resume(path, *fresh_pair(), flat)
+
+
+@pytest.mark.parametrize("flat", [False, True])
+def test_no_repair_lets_another_class_of_optimizer_load(tmp_path, flat):
+    names = [
+        "Adadelta",
+        "Adagrad",
+        "Adam",
+        "Adamax",
+        "ASGD",
+        "NAdam",
+        "RAdam",
+        "RMSprop",
+        "Rprop",
+        "SGD",
+    ]
+    switches = "capturable", "decoupled_weight_decay", "fused"
+
+    def state_of(name):
+        model = torch.nn.Linear(2, 2)
+        return optimizer_alone(model, getattr(torch.optim, name)(model.parameters()), flat)
+
+    for saved in names:
+        state = state_of(saved)
+        drop_settings(state["optimizer"], *switches)
+        save(state, tmp_path / saved)
+        load(state_of(saved), tmp_path / saved)
+        for live in set(names) - {saved}:
+            with fails_with(RuntimeError, "Missing key"):
+                load(state_of(live), tmp_path / saved)
 
 
 def test_repairs_can_be_turned_off(path, with_expert):

@@ -1,8 +1,9 @@
 """Everything that touches a private name of torch, or depends on its version."""
 
+import collections
 import copy
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -12,7 +13,7 @@ from torch.distributed.tensor import DTensor
 
 from dcpfast._compat.boxed import Boxed
 
-__all__ = ["Boxed", "DTensor", "ShardedTensor"]
+__all__ = ["AsyncCollectiveTensor", "Boxed", "DTensor", "ShardedTensor"]
 
 
 def default_store() -> Any:
@@ -32,6 +33,30 @@ def version_of(tensor: torch.Tensor) -> int:
 def storage_users(tensor: torch.Tensor) -> int:
     """Grows by one with each tensor that views the same memory."""
     return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
+
+
+def untyped(storage: Any) -> torch.UntypedStorage:
+    """Unlike `TypedStorage.untyped`, this gives no warning."""
+    return cast(torch.UntypedStorage, getattr(storage, "_untyped_storage", storage))
+
+
+def share_storage(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Unlike a comparison of addresses, this also works on the meta device."""
+    return bool(first.untyped_storage()._cdata == second.untyped_storage()._cdata)
+
+
+def has_own_operators(tensor: torch.Tensor) -> bool:
+    """Whether its class implements torch's operators itself, with `__torch_dispatch__`."""
+    return torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
+
+
+def tensor_reduction(
+    storage: object, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype
+) -> tuple[Any, ...]:
+    """Returns what `__reduce__` would for a plain tensor that starts an untyped storage."""
+    hooks: dict[int, object] = collections.OrderedDict()
+    arguments = storage, 0, tuple(shape), tuple(strides), False, hooks, dtype
+    return torch._utils._rebuild_tensor_v3, arguments
 
 
 def accelerator_in_use() -> bool:

@@ -1,5 +1,7 @@
 """The private parts of DTensor."""
 
+import dataclasses
+
 import torch
 from torch.distributed.tensor import DTensor
 
@@ -7,6 +9,14 @@ from torch.distributed.tensor import DTensor
 def local_tensor(tensor: DTensor) -> torch.Tensor:
     """Returns the local tensor as `to_local()` does, but bypasses autograd."""
     return tensor._local_tensor
+
+
+def sharded_like(tensor: DTensor, local: torch.Tensor) -> DTensor:
+    """Returns a DTensor with the same sharding over `local`, on which it runs no operator."""
+    spec = tensor._spec
+    if spec.tensor_meta is not None and spec.tensor_meta.dtype != local.dtype:
+        spec = dataclasses.replace(spec, tensor_meta=spec.tensor_meta._replace(dtype=local.dtype))
+    return DTensor(local, spec, requires_grad=False)
 
 
 def split_factor(placement: object) -> int:

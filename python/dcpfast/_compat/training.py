@@ -2,21 +2,14 @@
 
 import operator
 from collections.abc import Iterable, Set
-from typing import Any, TypeGuard
+from typing import Any
 
 import torch
 from torch import nn
 from torch.distributed.checkpoint import _traverse
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 
-from dcpfast._compat import (
-    Boxed,
-    DTensor,
-    ShardedTensor,
-    accelerator_in_use,
-    default_store,
-    with_local_tensors,
-)
+from dcpfast._compat import accelerator_in_use, default_store
 
 _OPTIMIZER_HOOKS = ("state_dict_pre_hooks", "state_dict_post_hooks")
 
@@ -45,34 +38,6 @@ def _leaves(traverse: Any, state: Any) -> list[tuple[str, tuple[Any, ...], Any]]
     return found
 
 
-def local_tensors(tensor: torch.Tensor) -> list[torch.Tensor]:
-    """The memory that this rank has of a tensor, free of autograd."""
-    parts: Iterable[torch.Tensor]
-    if isinstance(tensor, DTensor):
-        parts = [tensor._local_tensor]
-    elif isinstance(tensor, Boxed):
-        parts = tensor.boxes.values()
-    elif isinstance(tensor, ShardedTensor):
-        parts = [shard.tensor for shard in tensor.local_shards()]
-    else:
-        parts = [tensor]
-    return [part.detach() if part.requires_grad else part for part in parts]
-
-
-def is_distributed(value: object) -> TypeGuard[DTensor | ShardedTensor | Boxed]:
-    return isinstance(value, DTensor | ShardedTensor | Boxed)
-
-
-def empty_like(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """New memory, cut up between the ranks in the same way."""
-    if isinstance(tensor, Boxed):
-        boxes = {at: torch.empty_like(box, dtype=dtype) for at, box in tensor.boxes.items()}
-        return Boxed(tensor.shape, dtype, boxes)
-    if isinstance(tensor, ShardedTensor):
-        return with_local_tensors(tensor, torch.empty_like)
-    return torch.empty_like(tensor, dtype=dtype)
-
-
 def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
     """In one call. It broadcasts and casts, as `copy_` does."""
     with torch._C._InferenceMode(True):
@@ -93,6 +58,10 @@ def own_buffers(module: nn.Module) -> dict[str, torch.Tensor | None]:
     return module._buffers
 
 
+def unsaved_buffer_names(module: nn.Module) -> Set[str]:
+    return vars(module).get("_non_persistent_buffers_set", frozenset())  # type: ignore[no-any-return]
+
+
 def own_parameters(module: nn.Module) -> dict[str, nn.Parameter | None]:
     return module._parameters
 
@@ -103,6 +72,11 @@ def member_tables(module: nn.Module) -> tuple[dict[str, Any], ...]:
 
 def has_state_dict_hooks(optimizer: torch.optim.Optimizer) -> bool:
     return any(hooks for name, hooks in vars(optimizer).items() if name.endswith(_OPTIMIZER_HOOKS))
+
+
+def takes_load_hooks(optimizer: object) -> bool:
+    """False for a subclass that has not called `Optimizer.__init__`."""
+    return "_optimizer_load_state_dict_pre_hooks" in vars(optimizer)
 
 
 def accelerator() -> torch.device | None:

@@ -6,8 +6,8 @@ import torch
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner, DefaultSavePlanner
 
 from dcpfast import _compat
+from dcpfast._tensors.kinds import PLAIN_TYPES, is_wrapper
 from dcpfast._tensors.layouts import check_layout
-from dcpfast._tensors.shards import PLAIN_TYPES
 
 _HOLDERS = (*PLAIN_TYPES, _compat.DTensor, _compat.ShardedTensor, _compat.Boxed)
 _SAVE_HOOKS = ("resolve_data", "lookup_object", "transform_object")
@@ -34,7 +34,7 @@ def lent_tensors(planner: Any) -> dict[str, torch.Tensor]:
     base, hooks = (DefaultSavePlanner, _SAVE_HOOKS) if saving else (DefaultLoadPlanner, _LOAD_HOOKS)
     if not all(inherits(planner, base, hook) for hook in hooks):
         return {}
-    return {key: value for key, value in state.items() if type(value) in _HOLDERS}
+    return {key: it for key, it in state.items() if type(it) in _HOLDERS or is_wrapper(it)}
 
 
 def hand_back_value(planner: object, key: str) -> None:

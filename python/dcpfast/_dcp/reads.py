@@ -13,6 +13,8 @@ from dcpfast._io.garbage import collector_paused
 from dcpfast._io.load import Load
 from dcpfast._io.reading import Hooks, Read
 from dcpfast._lazy import StorageTable
+from dcpfast._tensors.arrays import Dims
+from dcpfast._tensors.kinds import is_wrapper
 from dcpfast._tensors.shards import sole_shard
 from dcpfast.errors import CheckpointError
 
@@ -47,6 +49,12 @@ class PlanReader:
     def __init__(self, load: Load, storage_data: Any = None) -> None:
         self.load, self._storage_data = load, storage_data
         self._checked: tuple[list[ReadItem], list[_native.Row]] = [], []
+
+    def use(self, storage_data: Any) -> None:
+        """Goes by the table that the reader has now, which a subclass may have replaced."""
+        is_unset = type(storage_data) is dict and not storage_data
+        if storage_data is not self._storage_data and not is_unset:
+            self._storage_data, self._checked = storage_data, ([], [])
 
     def rows_of(self, items: list[ReadItem]) -> list[_native.Row]:
         """Returns each item's stored row. Raises if a row or its file is missing."""
@@ -116,12 +124,13 @@ def _reads_of(
     lent, tensors, values = lent_tensors(planner), [], []
     for item, row in zip(items, rows, strict=True):
         key, target = item.dest_index.fqn, None
+        place: Dims = item.dest_offsets
         if item.type is LoadItemType.BYTE_IO:
             values.append(Read(key, row, source=item))
             continue
         if key in lent:
             target = sole_shard(lent[key])
-            if target is None or target.shape != item.lengths:
-                target = planner.resolve_tensor(item)
-        tensors.append(Read(key, row, item.storage_offsets, item.lengths, target, item))
+            if target is None or (target.shape != item.lengths and not is_wrapper(target)):
+                target, place = planner.resolve_tensor(item), (0,) * len(place)
+        tensors.append(Read(key, row, item.storage_offsets, item.lengths, target, item, place))
     return tensors, values

@@ -9,7 +9,7 @@ import functools
 import logging
 import re
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -19,6 +19,8 @@ from torch.distributed.checkpoint.metadata import Metadata
 
 from dcpfast import _names
 from dcpfast._compat import training as compat
+from dcpfast._dcp import groups
+from dcpfast._tensors import kinds
 from dcpfast.errors import CheckpointError, ResumeWarning
 from dcpfast.stats import logger
 
@@ -27,12 +29,17 @@ _GROUP_KEY = re.compile(r"(|.*?\.)param_groups(?:\.(.*))?")
 _ADAM = {"step", "exp_avg", "exp_avg_sq"}
 _FRESH_AS_ZEROS = (_ADAM, _ADAM | {"max_exp_avg_sq"})
 _MOMENTUM = {"momentum_buffer"}
+_LOGGED_AS = {
+    "renamed": "saved under other wrappers",
+    "fresh": "not saved, so fresh",
+    "kept": "not saved, so kept as it is",
+}
 
 
 class Repair(NamedTuple):
     """One entry of `FastReader.report`."""
 
-    kind: Literal["renamed", "fresh"]
+    kind: Literal["renamed", "fresh", "kept"]
     key: str
     """The key that was asked for; if "fresh", the one that a parameter's state is under."""
     saved_key: str | None = None
@@ -40,6 +47,8 @@ class Repair(NamedTuple):
     def __str__(self) -> str:
         if self.kind == "renamed":
             return f"{self.key} was read from {self.saved_key}"
+        if self.kind == "kept":
+            return f"{self.key} is not in the checkpoint, and keeps its value"
         return f"{self.key} is not in the checkpoint, and starts fresh"
 
 
@@ -54,8 +63,13 @@ class _ParameterState(NamedTuple):
     """By field."""
 
 
-def prepare_repairs(planner: object, metadata: Metadata, is_coordinator: bool) -> "Repairs | None":
-    """Mend the planner of the calling `dcp.load`, unless it has a way of its own with keys."""
+def prepare_repairs(
+    planner: object, metadata: Metadata, is_coordinator: bool, value_of: Callable[[str], Any]
+) -> "Repairs | None":
+    """Mend the planner of the calling `dcp.load`, unless it has a way of its own with keys.
+
+    `value_of` reads the saved value of a key.
+    """
     if (
         isinstance(planner, DefaultLoadPlanner)
         and planner.flatten_state_dict
@@ -64,7 +78,7 @@ def prepare_repairs(planner: object, metadata: Metadata, is_coordinator: bool) -
         and planner.mappings.keys() == planner.state_dict.keys()
         and planner.state_dict.keys() != metadata.state_dict_metadata.keys()
     ):
-        return Repairs(planner, metadata.state_dict_metadata, is_coordinator)
+        return Repairs(planner, metadata.state_dict_metadata, is_coordinator, value_of)
     return None
 
 
@@ -72,11 +86,15 @@ class Repairs:
     """Those of one load, on one rank."""
 
     def __init__(
-        self, planner: DefaultLoadPlanner, saved: Mapping[str, Any], is_coordinator: bool
+        self,
+        planner: DefaultLoadPlanner,
+        saved: Mapping[str, Any],
+        is_coordinator: bool,
+        value_of: Callable[[str], Any],
     ) -> None:
         self._report: list[Repair] = []
         self._log_level = logging.WARNING if is_coordinator else logging.DEBUG
-        self._planner, self._saved = planner, saved
+        self._planner, self._saved, self._value_of = planner, saved, value_of
         self._fresh: list[_ParameterState] = []
         self._group_members: dict[tuple[Any, ...], list[str]] = {}
         self._dampening: dict[str, list[str]] = {}
@@ -84,6 +102,7 @@ class Repairs:
         compat.reflatten(planner, saved.keys())
         self._optimizers = self._find_optimizers()
         self._rename()
+        self._keep_unsaved_switches()
         self._drop_absent_state()
         self._find_unread_state()
 
@@ -109,6 +128,15 @@ class Repairs:
                 if path[-3::2] == ("param_groups", "params") and key in flat:
                     self._group_members[path] = [n for n in flat[key] if isinstance(n, str)]
 
+    def _keep_unsaved_switches(self) -> None:
+        flat = self._planner.state_dict
+        if flat.keys() <= self._saved.keys():
+            return
+        for optimizer in self._optimizers:
+            for key in groups.unsaved_switches(optimizer, flat, self._saved):
+                del flat[key]
+                self._report.append(Repair("kept", key))
+
     def _drop_absent_state(self) -> None:
         flat = self._planner.state_dict
         if flat.keys() <= self._saved.keys():
@@ -123,17 +151,25 @@ class Repairs:
             ]
             stateful = {name for key in saved for name in _parents(key, prefix)}
             models: list[str] = []
+            members: set[str] | None = None
             for name, state in self._states_of(optimizer).items():
                 bare = _names.bare(name)
                 if bare in stateful or not (state.holder or self._starts_from_zeros(state)):
                     continue
-                if not any(model + bare in saved for model in models):
+                if members is None:
+                    members = self._saved_members(optimizer, stateful)
+                if bare not in members and not any(model + bare in saved for model in models):
                     models += _model_prefixes(bare, saved, stateful)
-                if any(model + bare in saved for model in models):
+                if bare in members or any(model + bare in saved for model in models):
                     self._fresh.append(state)
                     for key in state.keys.values():
                         del flat[key]
                     self._report.append(Repair("fresh", f"{optimizer}state.{name}"))
+
+    def _saved_members(self, optimizer: str, stateful: set[str]) -> set[str]:
+        """Groups that name no parameter with state prove nothing: it may all have been left out."""
+        members = groups.saved_members(optimizer, self._saved, self._value_of)
+        return set() if members.isdisjoint(stateful) else members
 
     def _states_of(self, optimizer: str) -> dict[str, _ParameterState]:
         prefix, states = f"{optimizer}state.", dict[str, _ParameterState]()
@@ -172,8 +208,7 @@ class Repairs:
         for repair in self._report:
             by_kind[repair.kind].append(repair.key)
         for kind, keys in by_kind.items():
-            what = "saved under other wrappers" if kind == "renamed" else "not saved, so fresh"
-            logger.log(self._log_level, "%s: %s: %s", path, what, _names.listed(keys))
+            logger.log(self._log_level, "%s: %s: %s", path, _LOGGED_AS[kind], _names.listed(keys))
         for prefix, keys in self._unread.items():
             warnings.warn(self._unread_warning(path, prefix, keys), ResumeWarning, stacklevel=1)
         return self._report
@@ -184,7 +219,7 @@ class Repairs:
             self._at(state.holder).clear()
         elif self._starts_from_zeros(state):
             for key in state.keys.values():
-                for local in compat.local_tensors(self._value(key)):
+                for local in kinds.local_tensors(self._value(key)):
                     local.zero_()
         else:
             raise CheckpointError(

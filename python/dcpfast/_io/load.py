@@ -7,8 +7,10 @@ from typing import Any
 
 from dcpfast import _inert, _native
 from dcpfast._io.options import ReaderOptions, native_context
-from dcpfast._io.reading import Hooks, RankReader, Read
-from dcpfast._tensors import arrays
+from dcpfast._io.reading import Hooks, RankReader, Read, Records
+from dcpfast._io.wrapper_reads import WrapperReader
+from dcpfast._tensors import arrays, kinds
+from dcpfast._tensors.casts import LossyCasts
 from dcpfast._tensors.shards import Shard
 from dcpfast.errors import CheckpointError, CorruptCheckpoint
 from dcpfast.stats import ReadStats, logger, timed
@@ -32,10 +34,18 @@ def different_saves(path: Path, who: str, what: str = "saves") -> CheckpointErro
 
 class Load:
     def __init__(
-        self, path: Path, checkpoint: _native.Checkpoint, options: ReaderOptions, stats: ReadStats
+        self,
+        path: Path,
+        checkpoint: _native.Checkpoint,
+        options: ReaderOptions,
+        stats: ReadStats,
+        weights_only: bool = True,
     ) -> None:
         self.path, self.checkpoint, self.stats, self._options = path, checkpoint, stats, options
         self._broken_keys: set[str] | None = None
+        self._records = Records(checkpoint, self._read_record, path, weights_only)
+        self._casts = LossyCasts()
+        self.wrappers = WrapperReader(self._records, self._read)
 
     @contextlib.contextmanager
     def attributes(self) -> Iterator[tuple[Any, Any]]:
@@ -58,9 +68,10 @@ class Load:
         reads = []
         for overlap in self.checkpoint.table.overlaps(entry, [shard.box for shard in shards]):
             box, target = shards[overlap.wanted]
-            if (sizes := overlap.sizes) != box.sizes:
-                target = arrays.narrow(arrays.unwrapped(target), overlap.in_wanted, sizes)
-            reads.append(Read(key, overlap.row, overlap.in_stored, sizes, target))
+            place, sizes = overlap.in_wanted, overlap.sizes
+            if sizes != box.sizes and not kinds.is_wrapper(target):
+                target = arrays.narrow(kinds.unwrapped(target), place, sizes)
+            reads.append(Read(key, overlap.row, overlap.in_stored, sizes, target, place=place))
         return reads
 
     def check_keys(self, keys: Iterable[str | None]) -> None:
@@ -80,23 +91,42 @@ class Load:
         hooks: Hooks | None = None,
     ) -> None:
         """Does the reads. Nothing that they gave may be trusted unless this returns."""
-        stats, verify = self.stats, bool(self._options.verify)
+        stats = self.stats
         with timed(stats, "read"):
-            core = _native.Reader(self.checkpoint, [read.row.number for read in tensors], verify)
-            reader = RankReader(self.checkpoint, core, hooks)
-            for read, record in reader.read_values(values):
-                take_value(read, record)
-            reader.read_tensors(tensors)
-            summary = core.finish()
-        stats.io_mode = summary.io_mode
+            if wrapped := [read for read in tensors if kinds.is_wrapper(read.target)]:
+                self.wrappers.read(wrapped, self._casts)
+                tensors = [read for read in tensors if not kinds.is_wrapper(read.target)]
+            with self._core(self.checkpoint, tensors) as core:
+                reader = RankReader(core, self._records, self._casts, hooks)
+                for read, record in reader.read_values(values):
+                    take_value(read, record)
+                reader.read_tensors(tensors)
         stats.bytes += reader.bytes
-        stats.bytes_read += summary.bytes_read
-        stats.unverifiable += summary.unverifiable
-        if verify:
+        if self._options.verify:
             stats.verified = "checkpoint" if self.checkpoint.is_ours else "records"
         if stats.unverifiable:
             stats.verified = "partly"
-        reader.casts.warn(self.path)
+        self._casts.warn(self.path)
+
+    def _read(self, checkpoint: _native.Checkpoint, reads: list[Read]) -> None:
+        with self._core(checkpoint, reads) as core:
+            reader = RankReader(core, self._records, self._casts, None)
+            reader.read_tensors(reads)
+        self.stats.bytes += reader.bytes
+
+    def _read_record(self, row: int) -> bytes:
+        with self._core(self.checkpoint, []) as core:
+            return core.read_records([row])[0]
+
+    @contextlib.contextmanager
+    def _core(self, checkpoint: _native.Checkpoint, reads: list[Read]) -> Iterator[_native.Reader]:
+        """Yields a reader, and finishes its checks."""
+        rows = [read.row.number for read in reads]
+        yield (core := _native.Reader(checkpoint, rows, bool(self._options.verify)))
+        summary = core.finish()
+        self.stats.io_mode = summary.io_mode
+        self.stats.bytes_read += summary.bytes_read
+        self.stats.unverifiable += summary.unverifiable
 
     def log(self) -> None:
         logger.info("loaded from %s: %s", self.path, self.stats)

@@ -7,6 +7,7 @@ import torch
 
 from dcpfast import _inert, _native
 from dcpfast._tensors.arrays import Dims, short_name
+from dcpfast._tensors.kinds import PLAIN_TYPES
 from dcpfast._tensors.shards import AnyBox
 
 
@@ -26,6 +27,13 @@ class Entry(NamedTuple):
     boxes: list[Any] | TableRows = []  # noqa: RUF012
 
 
+class Subclass(NamedTuple):
+    """What the core needs to make a record around a wrapper's inner tensors."""
+
+    pickle: bytes
+    storage_lengths: list[int]
+
+
 class Piece(NamedTuple):
     """Bytes to write."""
 
@@ -39,6 +47,8 @@ class Piece(NamedTuple):
     address: int | None
     """Of a chunk's row-major elements. None if `owner` is the `bytes` of a whole record."""
     length: int
+    subclass: Subclass | None = None
+    """If it is set, this piece and those that continue it are the bytes of its storages."""
 
 
 class Request(NamedTuple):
@@ -70,7 +80,8 @@ def properties(
 
 def properties_of_shard(shard: torch.Tensor, requires_grad: bool) -> _native.Properties:
     """Like DCP, this calls every tensor contiguous, whatever its strides."""
-    return properties(shard.dtype, shard.layout, requires_grad, shard.is_pinned())
+    is_pinned = type(shard) in PLAIN_TYPES and shard.is_pinned()
+    return properties(shard.dtype, shard.layout, requires_grad, is_pinned)
 
 
 @functools.cache

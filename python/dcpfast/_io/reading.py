@@ -1,9 +1,7 @@
 """Reads one rank's tensors through the Rust core, and through the ring where they need a copy."""
 
 import dataclasses
-import io
 import math
-import pickle
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -12,10 +10,10 @@ import torch
 from dcpfast import _native
 from dcpfast._io.garbage import collector_paused
 from dcpfast._io.native import Request
-from dcpfast._tensors import arrays, ring
+from dcpfast._io.unpickling import unpickled_chunk
+from dcpfast._tensors import arrays, kinds, ring
 from dcpfast._tensors.casts import LossyCasts
 from dcpfast._tensors.devices import Copies
-from dcpfast.errors import _RefusedPickle
 
 _BATCH_BYTES = 32 << 20
 
@@ -32,6 +30,8 @@ class Read(NamedTuple):
     """The state's own memory for the box. If it is None, the `Hooks` give one when it is needed."""
     source: Any = None
     """What the caller needs in its hooks."""
+    place: arrays.Dims = ()
+    """Where the box starts in the target, if that is a wrapper. Any other is cut to the box."""
 
 
 class Hooks(NamedTuple):
@@ -39,6 +39,29 @@ class Hooks(NamedTuple):
 
     target_of: Callable[[Read], torch.Tensor]
     filled: Callable[[Read, torch.Tensor], None] | None
+
+
+class Records(NamedTuple):
+    """Has torch decode the records that the core cannot."""
+
+    checkpoint: _native.Checkpoint
+    read: Callable[[int], bytes]
+    """Returns the verified record of a row."""
+    path: object
+    weights_only: bool
+
+    def unpickled(self, record: bytes, key: str) -> Any:
+        return unpickled_chunk(record, self.weights_only, self.path, key)
+
+    def chunk_of(self, read: Read) -> torch.Tensor:
+        """Returns the whole chunk that a read takes its box from."""
+        chunk = self.unpickled(self.read(read.row.number), read.key)
+        ends = _added(read.offsets, read.sizes)
+        fits = isinstance(chunk, torch.Tensor) and chunk.dim() == len(ends)
+        if not fits or any(end > size for end, size in zip(ends, chunk.shape, strict=True)):
+            problem = "its record is not the chunk that is listed"
+            raise self.checkpoint.damage(read.row.number, problem)
+        return chunk  # type: ignore[no-any-return]
 
 
 @dataclasses.dataclass
@@ -62,13 +85,12 @@ class RankReader:
     """Fills plain host tensors where they are, and all other tensors through the ring."""
 
     def __init__(
-        self, checkpoint: _native.Checkpoint, core: _native.Reader, hooks: Hooks | None
+        self, core: _native.Reader, records: Records, casts: LossyCasts, hooks: Hooks | None
     ) -> None:
-        self._checkpoint, self._core, self._hooks = checkpoint, core, hooks
+        self._core, self._records, self._casts, self._hooks = core, records, casts, hooks
         self._ring = ring.Ring()
         self._copies = Copies()
         self.bytes = 0
-        self.casts = LossyCasts()
 
     def read_values(self, reads: Sequence[Read]) -> Iterator[tuple[Read, bytes]]:
         """Yields each value's verified bytes, holding only a batch of them at a time."""
@@ -86,7 +108,7 @@ class RankReader:
         foreign = set(self._core.read(requests))
         for read, target in zip(direct, targets, strict=True):
             if foreign and read.row.number in foreign:
-                self.casts.copy(read.key, target, self._decode(read))
+                self._casts.copy(read.key, target, self._records.chunk_of(read), read.offsets)
             self.bytes += target.nbytes
         # As copy_ would, so that autograd notices if it has saved one of them.
         torch.autograd.graph.increment_version(targets)
@@ -115,7 +137,7 @@ class RankReader:
                 requests.append(_request(read.row, read.offsets, target))
             else:
                 staged.append(_Staged(read, target))
-                staged_memory.add(target.data_ptr() if arrays.is_array(target) else 0)
+                staged_memory.add(target.data_ptr() if kinds.is_array(target) else 0)
         return direct, targets, requests, staged
 
     def _read_staged(self, all_staged: list[_Staged]) -> None:
@@ -153,20 +175,20 @@ class RankReader:
     def _deliver_piece(self, staged: _Staged, offsets: arrays.Dims, room: torch.Tensor) -> None:
         read, target = staged.read, self._target_of(staged)
         if staged.assembly is None:
-            self.casts.note(read.key, room.dtype, target.dtype)
-            plain = arrays.is_array(target) and target.shape == tuple(read.sizes)
+            self._casts.note(read.key, room.dtype, target.dtype)
+            plain = kinds.is_array(target) and target.shape == tuple(read.sizes)
             staged.assembly = target if plain else room.new_empty(read.sizes)
         self._copies.start(arrays.narrow(staged.assembly, offsets, room.shape), room)
         staged.elements_left -= room.numel()
         if not staged.elements_left:
             if staged.assembly is not target:
                 self._copies.fence()()
-                self.casts.copy(read.key, target, staged.assembly)
+                self._casts.copy(read.key, target, staged.assembly)
             self._finish(staged, target)
 
     def _deliver_foreign(self, staged: _Staged) -> None:
-        target = self._target_of(staged)
-        self.casts.copy(staged.read.key, target, self._decode(staged.read))
+        read, target = staged.read, self._target_of(staged)
+        self._casts.copy(read.key, target, self._records.chunk_of(read), read.offsets)
         self._finish(staged, target)
 
     def _target_of(self, staged: _Staged) -> torch.Tensor:
@@ -181,33 +203,18 @@ class RankReader:
             self._hooks.filled(staged.read, target)
         staged.target = staged.assembly = None
 
-    def _decode(self, read: Read) -> torch.Tensor:
-        """Has torch decode a record that the core cannot, and returns the read's box of it."""
-        (record,) = self._core.read_records([read.row.number])
-        try:
-            chunk = torch.load(io.BytesIO(record), map_location="cpu", weights_only=True)
-        except pickle.UnpicklingError as error:
-            problem = f"key {read.key!r}: torch cannot load its record. {error}"
-            raise _RefusedPickle(problem, key=read.key) from None
-        ends = _added(read.offsets, read.sizes)
-        fits = isinstance(chunk, torch.Tensor) and chunk.dim() == len(ends)
-        if not fits or any(end > size for end, size in zip(ends, chunk.shape, strict=True)):
-            problem = "its record is not the chunk that is listed"
-            raise self._checkpoint.damage(read.row.number, problem)
-        return arrays.narrow(chunk, read.offsets, read.sizes)
-
 
 def _checked(read: Read, given: torch.Tensor) -> torch.Tensor:
-    target = arrays.unwrapped(given)
+    target = kinds.unwrapped(given)
     arrays.check_shape(target, read.sizes, read.key, "reads")
-    if target.is_meta or arrays.is_array(target):
+    if target.is_meta or kinds.is_array(target):
         arrays.checked_storage(target, read.key)
     return target
 
 
 def _can_fill(target: torch.Tensor, row: _native.Row) -> bool:
     return (
-        arrays.is_array(target)
+        kinds.is_array(target)
         and arrays.DTYPE_NAMES[target.dtype] == row.dtype
         and arrays.shows_its_values(target)
         and arrays.has_dense_rows(target)

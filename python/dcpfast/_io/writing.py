@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import torch
 
 from dcpfast import _compat, _native
-from dcpfast._io.native import Piece
-from dcpfast._tensors import arrays, ring
+from dcpfast._io.native import Piece, Subclass
+from dcpfast._tensors import arrays, kinds, ring
 from dcpfast._tensors.devices import Copies, Fence
+from dcpfast._tensors.pickling import pickled
 from dcpfast._tensors.shards import AnyBox
 from dcpfast.errors import CheckpointError
 
@@ -105,38 +106,55 @@ class RankWriter:
     def _add_tensor(self, write: Write, given: torch.Tensor) -> None:
         key, box, owner = write.key, write.box, write.owner
         assert box is not None
-        tensor = arrays.unwrapped(given)
+        tensor = kinds.unwrapped(given)
         arrays.check_shape(tensor, box.sizes, key, "says")
-        watched = _Watched(key, tensor, _compat.version_of(tensor))
-        if owner is not None:
-            self._watched.append(watched)
-            # A change to a DTensor counts on it, and not on its local tensor.
-            if isinstance(owner, _compat.DTensor):
-                self._watched.append(_Watched(key, owner, _compat.version_of(owner)))
+        watched = [_Watched(key, tensor, _compat.version_of(tensor))]
+        # A change to a DTensor counts on it, and not on its local tensor.
+        if isinstance(owner, _compat.DTensor):
+            watched.append(_Watched(key, owner, _compat.version_of(owner)))
         dtype = arrays.short_name(tensor.dtype)
-        if not arrays.is_array(tensor):
-            self._add_record(write, dtype, serialized(_compact(tensor)))
+        if kinds.is_array(tensor):
+            is_lent = self._add_array(write, key, dtype, tensor)
+        elif kinds.is_wrapper(tensor):
+            watched += (_Watched(key, it, _compat.version_of(it)) for it in kinds.leaves(tensor))
+            is_lent = self._add_wrapper(write, dtype, tensor)
         else:
-            storage, size = arrays.checked_storage(tensor, key), tensor.nbytes
-            self.bytes += size
-            is_usable = owner is not None and tensor.is_contiguous()
-            if not size or (is_usable and arrays.shows_its_values(tensor)):
-                self._pieces.append(Piece(key, dtype, box, storage, tensor.data_ptr(), size))
-                return
-            self._add_copy(write, dtype, tensor)
-        watched.check_unchanged()
+            is_lent = False
+            self._add_record(write, dtype, serialized(_compact(tensor)))
+        if owner is not None:
+            self._watched += watched
+        if not is_lent:
+            watched[0].check_unchanged()
 
-    def _add_copy(self, write: Write, dtype: str, tensor: torch.Tensor) -> None:
-        key: str | None = write.key
-        for offsets, sizes in arrays.pieces(tensor.shape, ring.piece_limit(tensor.dtype)):
-            while self._slot is None or (room := self._slot.take(tensor.dtype, sizes)) is None:
+    def _add_wrapper(self, write: Write, dtype: str, wrapper: torch.Tensor) -> bool:
+        # The twin has none of the attributes that a framework hangs on a parameter.
+        twin = kinds.with_leaves(wrapper, lambda leaf: leaf)
+        if (parts := pickled(twin)) is None:
+            self._add_record(write, dtype, serialized(kinds.with_leaves(twin, _compact)))
+            return False
+        subclass = Subclass(parts.pickle, [storage.nbytes for storage in parts.storages])
+        self._pieces.append(Piece(write.key, dtype, write.box, b"", None, 0, subclass))
+        are_lent = [self._add_array(write, None, dtype, storage) for storage in parts.storages]
+        return all(are_lent)
+
+    def _add_array(self, write: Write, key: str | None, dtype: str, array: torch.Tensor) -> bool:
+        """Starts a record if it is given a key. Returns whether the core uses `array` itself."""
+        storage, size = arrays.checked_storage(array, write.key), array.nbytes
+        self.bytes += size
+        is_usable = write.owner is not None and array.is_contiguous()
+        if not size or (is_usable and arrays.shows_its_values(array)):
+            self._pieces.append(Piece(key, dtype, write.box, storage, array.data_ptr(), size))
+            return True
+        for offsets, sizes in arrays.pieces(array.shape, ring.piece_limit(array.dtype)):
+            while self._slot is None or (room := self._slot.take(array.dtype, sizes)) is None:
                 if self._slot is not None:
                     self._send()
                 self._slot = self._ring.next_slot()
-            self._copies.start(room, arrays.narrow(tensor, offsets, sizes))
+            self._copies.start(room, arrays.narrow(array, offsets, sizes))
             storage = room.untyped_storage()
             self._pieces.append(Piece(key, dtype, write.box, storage, room.data_ptr(), room.nbytes))
             key = None
+        return False
 
     def _add_record(self, write: Write, dtype: str | None, stream: io.BytesIO) -> None:
         record = stream.getvalue()
@@ -173,6 +191,7 @@ class RankWriter:
 
 def _compact(tensor: torch.Tensor) -> torch.Tensor:
     """`torch.save` stores all of a view's storage, so a view is cloned first."""
-    tensor = tensor.cpu()
-    is_view = tensor.layout is torch.strided and tensor.untyped_storage().nbytes() != tensor.nbytes
+    tensor = tensor.detach().cpu()
+    has_storage = tensor.layout is torch.strided and not _compat.has_own_operators(tensor)
+    is_view = has_storage and tensor.untyped_storage().nbytes() != tensor.nbytes
     return tensor.clone() if is_view else tensor

@@ -1,4 +1,4 @@
-"""Which tensors the core may touch directly, and how a large one is cut into pieces."""
+"""The memory of plain strided tensors: checks it, and cuts it into pieces."""
 
 import functools
 import itertools
@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from dcpfast import _compat, _native
+from dcpfast import _native
 from dcpfast.errors import CheckpointError, _SizeMismatch
 
 Dims = Sequence[int]
@@ -16,30 +16,17 @@ DTYPES: dict[str, torch.dtype] = {
     name: vars(torch)[name] for name in _native.DTYPES if name in vars(torch)
 }
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def bits_of(dtype: torch.dtype) -> torch.dtype:
+    """Returns the integer type of the same size, if there is one."""
+    return _INTEGERS.get(dtype.itemsize, dtype)
 
 
 @functools.cache
 def short_name(constant: object) -> str:
     return str(constant).removeprefix("torch.")
-
-
-def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
-    """Returns a tensor of our own on the same memory, free of autograd and of the wrappers that
-    only stand for a plain tensor. Whatever points the original elsewhere does not move it."""
-    # A sparse or a quantized tensor keeps more than memory, which a copy into an alias would miss.
-    if type(tensor) is torch.Tensor and not tensor.requires_grad and not is_array(tensor):
-        return tensor
-    return _compat.settled(tensor).detach()
-
-
-def is_array(tensor: torch.Tensor) -> bool:
-    """Whether it is a plain strided tensor. Anything else is left to torch."""
-    return (
-        type(tensor) is torch.Tensor
-        and tensor.dtype in DTYPE_NAMES
-        and tensor.layout is torch.strided
-        and not tensor.is_nested
-    )
 
 
 def shows_its_values(array: torch.Tensor) -> bool:
@@ -94,6 +81,12 @@ def has_dense_rows(array: torch.Tensor) -> bool:
                 return False
             inner = stride * size
     return True
+
+
+def memory_order(array: torch.Tensor) -> list[int]:
+    """Returns the dimensions from the outermost in memory to the innermost."""
+    dims = list(range(array.dim()))
+    return dims if array.is_contiguous() else sorted(dims, key=array.stride, reverse=True)
 
 
 def pieces(shape: Dims, limit: int) -> Iterator[tuple[Dims, Dims]]:

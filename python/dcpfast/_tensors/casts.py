@@ -1,4 +1,4 @@
-"""Finds the conversions between dtypes that can lose information, and warns of them."""
+"""Copies between dtypes and kinds of tensor, and warns where that can lose information."""
 
 import functools
 import math
@@ -7,30 +7,50 @@ from pathlib import Path
 
 import torch
 
+from dcpfast._tensors import arrays, kinds, wrappers
 from dcpfast._tensors.arrays import short_name
 from dcpfast.errors import LossyCastWarning
 
 
 class LossyCasts:
-    """Collects the lossy casts of one load, so that each pair of dtypes gets one warning."""
+    """Collects the lossy casts of one load, so that each pair of types gets one warning."""
 
     def __init__(self) -> None:
-        self._keys: dict[tuple[torch.dtype, torch.dtype], dict[str, None]] = {}
+        self._keys: dict[tuple[str, str], dict[str, None]] = {}
 
     def note(self, key: str, saved: torch.dtype, wanted: torch.dtype) -> None:
         if _is_lossy(saved, wanted):
-            self._keys.setdefault((saved, wanted), {})[key] = None
+            self._keys.setdefault((short_name(saved), short_name(wanted)), {})[key] = None
 
-    def copy(self, key: str, target: torch.Tensor, source: torch.Tensor) -> None:
-        self.note(key, source.dtype, target.dtype)
-        if target.numel():
-            target.copy_(source)
+    @torch.no_grad()
+    def copy(
+        self, key: str, target: torch.Tensor, source: torch.Tensor, start: arrays.Dims = ()
+    ) -> None:
+        """Fills `target` from the box of `source` at `start`. Either may be of any local kind."""
+        if not target.numel():
+            return
+        if source.shape != target.shape:
+            if kinds.is_wrapper(target) and type(source) is type(target):
+                part = wrappers.Part(source, start, (0,) * target.dim(), target.shape)
+                wrappers.Resharder(key, target).copy(part)
+                return
+            with wrappers.converting(key, source, target):
+                source = kinds.values_of(source) if kinds.is_wrapper(source) else source
+                source = arrays.narrow(source, start, target.shape)
+        if not kinds.is_wrapper(target):
+            self.note(key, source.dtype, target.dtype)
+            with wrappers.converting(key, source, target):
+                target.copy_(source)
+        elif not wrappers.assign(key, target, source):
+            saved = type(source).__name__ if kinds.is_wrapper(source) else short_name(source.dtype)
+            self._keys.setdefault((saved, f"this {type(target).__name__}"), {})[key] = None
 
     def warn(self, path: Path) -> None:
-        for (saved, wanted), (first, *rest) in self._keys.items():
+        noted, self._keys = self._keys, {}
+        for (saved, wanted), (first, *rest) in noted.items():
             others = f" and {len(rest)} more" if rest else ""
             warnings.warn(
-                f"{path}: {first!r}{others} went from {short_name(saved)} to {short_name(wanted)}, "
+                f"{path}: {first!r}{others} went from {saved} to {wanted}, "
                 "which can lose information",
                 LossyCastWarning,
                 stacklevel=1,

@@ -5,7 +5,8 @@ from typing import Protocol
 
 import torch
 
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+from dcpfast._tensors.arrays import bits_of
+
 # A transposing copy goes in strips: their least width, and the fewest elements worth a call.
 _STRIP_WIDTH = 64
 _STRIP_ELEMENTS = 1 << 16
@@ -84,7 +85,7 @@ class Copies:
         source = source.resolve_conj().resolve_neg()
         if target.dtype is source.dtype and not (target.is_conj() or target.is_neg()):
             # Copying as integers keeps every bit, and works for dtypes that have no copy kernel.
-            bits = _INTEGERS.get(source.itemsize, source.dtype)
+            bits = bits_of(source.dtype)
             target, source = target.view(bits), source.view(bits)
         device = source.device if target.is_cpu else target.device
         if device not in self._links:

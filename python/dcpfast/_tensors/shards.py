@@ -7,9 +7,9 @@ import torch
 from dcpfast import _compat
 from dcpfast._compat.dcp import checkpointed_parts
 from dcpfast._compat.dtensor import layout_of, local_tensor
+from dcpfast._tensors.kinds import PLAIN_TYPES, is_wrapper
 from dcpfast._tensors.layouts import check_layout
 
-PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _SHARD_ATTRIBUTES = frozenset(
     {"global_offsets", "__get_tensor_shard__", "__create_write_items__", "__create_chunk_list__"}
 )
@@ -37,11 +37,12 @@ class Shard(NamedTuple):
 
 
 def sole_shard(value: object) -> torch.Tensor | None:
-    """Returns this rank's one plain tensor of a value, if that is all there is to the value."""
+    """Returns this rank's one plain tensor or wrapper of a value, if that is all there is to it."""
     if type(value) is _compat.DTensor and _SHARD_ATTRIBUTES.isdisjoint(vars(value)):
         value = local_tensor(value)
     # Attributes can make a plain tensor stand for shards of a larger one.
-    if type(value) in PLAIN_TYPES and _SHARD_ATTRIBUTES.isdisjoint(vars(value)):
+    is_single = type(value) in PLAIN_TYPES or is_wrapper(value)
+    if is_single and _SHARD_ATTRIBUTES.isdisjoint(vars(value)):
         return cast(torch.Tensor, value)
     return None
 

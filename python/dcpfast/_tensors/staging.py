@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from dcpfast import _compat
-from dcpfast._tensors import arrays
+from dcpfast._tensors import arrays, kinds
 from dcpfast._tensors.devices import Copies
 
 _Kind = tuple[torch.dtype, torch.Size]
@@ -79,20 +79,32 @@ class _Snapshot:
         return copy.deepcopy(value)
 
     def _of_tensor(self, tensor: torch.Tensor, key: str) -> torch.Tensor:
-        if isinstance(tensor, _compat.DTensor | _compat.ShardedTensor | _compat.Boxed):
+        if kinds.is_distributed(tensor):
             return _compat.with_local_tensors(tensor, lambda local: self._of_tensor(local, key))
-        array = arrays.unwrapped(tensor)
-        if arrays.is_array(array):
-            arrays.checked_storage(array, key)
-            twin = self._buffer_like(array)
-            self.copies.start(twin, array)
+        if kinds.is_wrapper(tensor):
+            twin = kinds.with_leaves(tensor, lambda inner: self._of_inner(inner, key))
         else:
-            twin = array.clone() if array.is_cpu else array.cpu()
+            twin = self._of_leaf(kinds.unwrapped(tensor), key)
         # Attributes can say where a shard belongs. Those that the copy has made are its own.
         for name, attribute in vars(tensor).items():
             if not isinstance(attribute, torch.Tensor):
                 vars(twin).setdefault(name, attribute)
         return twin
+
+    def _of_leaf(self, leaf: torch.Tensor, key: str) -> torch.Tensor:
+        if not kinds.is_array(leaf):
+            return kinds.copy_of(leaf) if leaf.is_cpu else leaf.detach().cpu()
+        arrays.checked_storage(leaf, key)
+        twin = self._buffer_like(leaf)
+        self.copies.start(twin, leaf)
+        return twin
+
+    def _of_inner(self, leaf: torch.Tensor, key: str) -> torch.Tensor:
+        """An inner tensor is saved with its dimensions in their order in memory."""
+        if not kinds.is_array(leaf) or leaf.is_contiguous():
+            return self._of_leaf(leaf, key)
+        order = arrays.memory_order(leaf)
+        return self._of_leaf(leaf.permute(order), key).movedim([*range(len(order))], order)
 
     def _buffer_like(self, array: torch.Tensor) -> torch.Tensor:
         if spares := self._free.get((array.dtype, array.shape)):

@@ -37,9 +37,10 @@ from dcpfast.training._manager.updates import Gradients, OptimizerSteps
 from dcpfast.training._manager.watchdog import Watchdog
 from dcpfast.training._ranks import Ranks
 from dcpfast.training._state.digests import digest_of
-from dcpfast.training._state.model import Model, check_between_steps
-from dcpfast.training._state.optimizers import Optimizers, list_optimizers, name_optimizers
+from dcpfast.training._state.model import check_between_steps
+from dcpfast.training._state.optimizers import NamedOptimizer, Optimizers
 from dcpfast.training._state.run import Run
+from dcpfast.training._state.wrapping import list_optimizers
 from dcpfast.training.report import LoadReport
 
 __all__ = ["Checkpointer"]
@@ -108,10 +109,11 @@ class Checkpointer:
             )
         self._writer_options = writing = parse_options(WriterOptions, writer_options)
         self._reader_options = parse_options(ReaderOptions, reader_options)
-        if writing.stock_file_names or not writing.shared_filesystem:
+        if writing.stock_file_names or not writing.shared_filesystem or not writing.overwrite:
             raise NotSupported(
-                "a Checkpointer's writer_options cannot have stock_file_names=True or "
-                "shared_filesystem=False: its rescue and its retention need the defaults"
+                "a Checkpointer's writer_options cannot have stock_file_names=True, "
+                "shared_filesystem=False or overwrite=False: its rescue, its retention and its "
+                "replacing of a damaged step need the defaults"
             )
         location = writing.applied_to(locate(root))
         self._root = location.path
@@ -269,9 +271,9 @@ class Checkpointer:
     def __enter__(self) -> "Checkpointer":
         if self._guard is not None:
             raise CheckpointError("this Checkpointer's `with` block has been entered already")
-        model = self._ranks.run_on_each(lambda: Model(self._run.model))
+        model, optimizers = self._ranks.run_on_each(self._run.mapped)
         token, has_stages = self._ranks.decide(
-            lambda: _groups_digest(self._run, model),
+            lambda: _groups_digest(optimizers),
             lambda digests: (secrets.token_hex(4), len(set(digests)) > 1),
         )
         saves = self._saves
@@ -357,8 +359,8 @@ class Checkpointer:
             )
 
 
-def _groups_digest(run: Run, model: Model) -> bytes:
-    groups = (group for named in name_optimizers(run.optimizer, model) for group in named.groups)
+def _groups_digest(optimizers: list[NamedOptimizer]) -> bytes:
+    groups = (group for named in optimizers for group in named.groups)
     return digest_of([[parameter.names[0] for parameter in group] for group in groups])
 
 

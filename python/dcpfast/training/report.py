@@ -28,7 +28,7 @@ class LoadReport:
     verified: str = "no"
     """As `ReadStats.verified`."""
     renamed: dict[str, str] = dataclasses.field(default_factory=dict)
-    """The saved names of weights that were saved under other wrappers."""
+    """The saved names of weights that were saved under other wrappers, or that a hook renamed."""
     fresh: list[str] = dataclasses.field(default_factory=list)
     """The parameters of an optimizer that have no state."""
     missing: list[str] = dataclasses.field(default_factory=list)
@@ -42,7 +42,7 @@ class LoadReport:
         origin = f", saved by {ranks} rank{'s' * (ranks != 1)}" if ranks else ""
         loaded = [f"{self.weights} weights", f"optimizer state of {self.optimizer_states}"]
         lists = {
-            "saved under other wrappers": self.renamed,
+            "saved under other names": self.renamed,
             "with fresh optimizer state": self.fresh,
             "missing, and left as they were": self.missing,
             "mismatched, and left as they were": self.mismatched,

@@ -1,5 +1,6 @@
 """`dcpfast.save`."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch.distributed as dist
 from torch import nn
 
 from dcpfast._io.options import PathLike, WriterOptions, locate, parse_options
+from dcpfast.errors import ResumeWarning
 from dcpfast.training._ranks import Ranks
 from dcpfast.training._save.snapshot import Snapshot
 from dcpfast.training._save.writing import Destination, save_together
@@ -54,4 +56,5 @@ def save(
         options = parse_options(WriterOptions, writer_options)
         return Destination(locate(path), options), Snapshot.of(run)
 
-    save_together(*ranks.run_on_each(prepare), ranks)
+    for message in save_together(*ranks.run_on_each(prepare), ranks):
+        warnings.warn(message, ResumeWarning, stacklevel=2)

@@ -89,8 +89,7 @@ Examples:
     /// Convert between DCP, safetensors and torch.save
     ///
     /// A destination that ends in .safetensors, or in .pt, .pth or .bin, is one such file. Any other
-    /// is a folder: a Hugging Face one if the source is DCP, and DCP if it is not. What the format
-    /// cannot hold is listed.
+    /// is a folder: see --to. What the format cannot hold is listed.
     #[command(after_help = "\
 Examples:
   dcpfast convert runs/step-1000 full.pt

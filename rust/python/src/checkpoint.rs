@@ -1,11 +1,12 @@
 //! An opened checkpoint: what is in it, and the checks before a load.
 
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use dcpfast_core::Error;
 use dcpfast_core::engine::{self, names};
 use dcpfast_core::format::metadata::attributes;
-use dcpfast_core::format::{Entry, Manifest};
+use dcpfast_core::format::{Body, Entry, Manifest};
 use dcpfast_core::geometry::Coverage;
 use dcpfast_core::ops;
 use pyo3::prelude::*;
@@ -110,16 +111,48 @@ impl Checkpoint {
         detached(py, || self.inner.check_files(&self.context, &rows))
     }
 
+    fn archived_keys(&self, py: Python<'_>) -> HashSet<&str> {
+        let manifest = &self.inner.manifest;
+        let is_archive = |row| !matches!(manifest.record(row).body, Body::Dense { .. });
+        let has_archive =
+            |entry: &&Entry| entry.tensor.is_some() && entry.rows.clone().any(is_archive);
+        py.detach(|| manifest.entries().iter().filter(has_archive).map(|it| &*it.key).collect())
+    }
+
+    fn open_wrappers(&self, py: Python<'_>, rows: Vec<usize>) -> PyResult<Wrappers> {
+        let ops::Wrappers { stored, inner } =
+            detached(py, || ops::Wrappers::open(&self.context, &self.inner, &rows))?;
+        let (mut outlines, mut others) = (HashMap::new(), HashSet::new());
+        for (row, stored) in rows.into_iter().zip(stored) {
+            match stored {
+                ops::Stored::Plain => {}
+                ops::Stored::Other => drop(others.insert(row)),
+                ops::Stored::Wrapper { outline, inner } => {
+                    outlines.insert(row, (PyBytes::new(py, &outline).unbind(), inner.start));
+                }
+            }
+        }
+        let inner = Py::new(py, Self { context: self.context.clone(), inner: Arc::new(inner) })?;
+        Ok(Wrappers { outlines, others, inner })
+    }
+
     fn damage(&self, py: Python<'_>, row: usize, problem: &str) -> PyErr {
         to_python(py, &self.inner.damage(row, problem))
     }
 }
 
 #[pyclass(frozen, get_all, module = "dcpfast._native")]
+pub struct Wrappers {
+    outlines: HashMap<usize, (Py<PyBytes>, usize)>,
+    others: HashSet<usize>,
+    inner: Py<Checkpoint>,
+}
+
+#[pyclass(frozen, get_all, module = "dcpfast._native")]
 pub struct TorchFile {
     tensors: Py<Checkpoint>,
-    outline: Py<PyBytes>,
-    has_checksums: bool,
+    outline: Option<Py<PyBytes>>,
+    checksums: Option<Vec<(u64, u32)>>,
 }
 
 #[pymethods]
@@ -127,9 +160,9 @@ impl TorchFile {
     #[new]
     fn new(py: Python<'_>, location: &Location, context: &Context) -> PyResult<Self> {
         let context = context.0.clone();
-        let ops::TorchFile { tensors, outline, has_checksums } =
+        let ops::TorchFile { tensors, outline, checksums } =
             detached(py, || ops::TorchFile::open(&context, &location.inner))?;
         let tensors = Py::new(py, Checkpoint { context, inner: Arc::new(tensors) })?;
-        Ok(Self { tensors, outline: PyBytes::new(py, &outline).unbind(), has_checksums })
+        Ok(Self { tensors, outline: outline.map(|it| PyBytes::new(py, &it).unbind()), checksums })
     }
 }

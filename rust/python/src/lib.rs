@@ -23,7 +23,7 @@ mod _native {
     #[pymodule_export]
     use crate::catalog::{Catalog, CatalogEntry};
     #[pymodule_export]
-    use crate::checkpoint::{Checkpoint, Row, TorchFile};
+    use crate::checkpoint::{Checkpoint, Row, TorchFile, Wrappers};
     #[pymodule_export]
     use crate::commit::Destination;
     #[pymodule_export]

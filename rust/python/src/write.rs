@@ -8,6 +8,7 @@ use dcpfast_core::format::{DType, metadata};
 use dcpfast_core::geometry::Region;
 use dcpfast_core::{Error, Result};
 use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedBytes;
 use pyo3::types::{PyBytes, PyList};
 
 use crate::commit::Destination;
@@ -24,6 +25,14 @@ struct Piece {
     chunk: Option<Chunk>,
     address: Option<usize>,
     length: usize,
+    subclass: Option<Subclass>,
+}
+
+/// `dcpfast._io.native.Subclass`.
+#[derive(FromPyObject)]
+struct Subclass {
+    pickle: PyBackedBytes,
+    storage_lengths: Vec<u64>,
 }
 
 impl Piece {
@@ -32,10 +41,13 @@ impl Piece {
         let Some(key) = &self.key else { return Ok(None) };
         let (len, region) =
             (self.length as u64, self.chunk.as_ref().map_or(Region::POINT, Chunk::region));
-        let content = match (self.dtype.as_deref(), self.address) {
-            (None, _) => Content::Value { len },
-            (Some(dtype), None) => Content::Archive { dtype, region, len },
-            (Some(dtype), Some(_)) => {
+        let content = match (self.dtype.as_deref(), &self.subclass, self.address) {
+            (None, ..) => Content::Value { len },
+            (Some(dtype), Some(Subclass { pickle, storage_lengths: lens }), _) => {
+                Content::Storages { dtype, region, pickle, lens }
+            }
+            (Some(dtype), None, None) => Content::Archive { dtype, region, len },
+            (Some(dtype), None, Some(_)) => {
                 let unknown = || Error::invalid(Path::new(""), "unknown dtype");
                 Content::Dense { dtype: DType::named(dtype).ok_or_else(unknown)?, region }
             }

@@ -1,30 +1,40 @@
 """What the parts of a rank's load share: the checkpoint, the tensors to fill, the findings."""
 
+import collections
 import dataclasses
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.distributed.tensor import empty as empty_dtensor
 
-from dcpfast._compat import DTensor
-from dcpfast._compat import training as compat
+from dcpfast import _names
+from dcpfast._tensors import arrays, kinds
 from dcpfast.errors import NotSupported
-from dcpfast.training._load.saved import Saved
+from dcpfast.training._load.allocation import as_saved, device_for, new_tensor
+from dcpfast.training._load.saved.base import Saved
 from dcpfast.training._ranks import Ranks
 from dcpfast.training._state import schema, trees
+from dcpfast.training._state.description import Description
 from dcpfast.training.report import LoadReport
 
 Allocate = Callable[[str, torch.Size, torch.dtype, str | None, Any], torch.Tensor]
-"""From a key, the saved shape, dtype and note, and what is there now, to the tensor to fill."""
+"""From a key, the saved shape, dtype and note, and what is there now, to plain memory to fill."""
 
 
 class LoadContext:
+    """Attributes:
+
+    description: Empty if the checkpoint has none.
+    used: The keys that `tree` has taken.
+    """
+
     def __init__(self, saved: Saved, ranks: Ranks) -> None:
         self.saved, self.ranks = saved, ranks
         self.targets: dict[str, torch.Tensor] = {}
+        self.used: set[str] = set()
         self.report = LoadReport(saved.path)
         self.warnings: list[str] = []
+        self.lost_classes: dict[str, list[str]] = collections.defaultdict(list)
         saved.prefetch([schema.VERSION, schema.WORLD_SIZE, schema.STEP])
         if schema.VERSION in saved.entries:
             _check_version(saved)
@@ -32,6 +42,9 @@ class LoadContext:
             self.report.saved_world_size = saved.value(schema.WORLD_SIZE)
         if schema.STEP in saved.entries:
             self.report.step = saved.value(schema.STEP)
+        self.is_described = schema.DESCRIPTION in saved.entries
+        fields = saved.value(self.own_key(schema.DESCRIPTION)) if self.is_described else {}
+        self.description = Description.parse(fields)
 
     @property
     def is_same_world(self) -> bool:
@@ -40,19 +53,72 @@ class LoadContext:
     def own_key(self, key: str) -> str:
         """Where this rank's version is, of something that may have differed between ranks."""
         own = schema.of_rank(self.ranks.rank, key)
-        return own if self.is_same_world and self.saved.has(own) else key
+        if not self.is_same_world or not self.saved.has(own):
+            return key
+        self.used.update(self.saved.leaves(key))
+        return own
 
-    def tree(self, key: str, live: Any, allocate: Allocate | None = None) -> Any:
-        """What was saved under `key`. Its tensors are among the targets, and not yet filled."""
-        leaves = _Leaves(self.saved, self.targets, allocate or new_tensor)
-        return trees.join(self.saved.layout(key, live), key, leaves, live)
+    def tree(
+        self, key: str, live: Any, allocate: Allocate = new_tensor, layout: trees.Layout = ()
+    ) -> Any:
+        """Returns what was saved under `key`. Its tensors are among the targets, not yet filled."""
+        leaves = _Leaves(self, self.targets, allocate)
+        return trees.join(layout or self.saved.layout(key, live), key, leaves, live)
 
     def tree_now(self, key: str) -> Any:
         targets: dict[str, torch.Tensor] = {}
-        tree = trees.join(self.saved.layout(key), key, _Leaves(self.saved, targets, new_tensor))
+        tree = trees.join(self.saved.layout(key), key, _Leaves(self, targets, new_tensor))
         if targets:
             self.saved.prepare(targets)()
         return tree
+
+    def prepare(self) -> Callable[[], None]:
+        """Ends the planning, and returns the function that fills the targets."""
+        for name, keys in self.lost_classes.items():
+            self.warn(
+                f"{_names.listed(keys, 3)} was saved as a {name}, which cannot be resharded in "
+                "this way, so it is now a plain tensor of the same values. To keep its class, load "
+                "with the world size and the placements that saved it"
+            )
+        return self.saved.prepare(self._with_own_shards())
+
+    def _with_own_shards(self) -> dict[str, torch.Tensor]:
+        """Where replicas of a shard differed, this rank's own takes the place of the usual key."""
+        rank, saved = self.ranks.rank, self.saved
+        if not self.is_same_world:
+            self._warn_of_other_ranks()
+        if not self.is_same_world or not saved.under(schema.of_rank(rank, schema.SHARDS)):
+            return self.targets
+        targets: dict[str, torch.Tensor] = {}
+        unfit = []
+        for key, target in self.targets.items():
+            local = kinds.local_tensors(target)
+            own = {schema.own_shard(rank, key, n): tensor for n, tensor in enumerate(local)}
+            found = saved.under(schema.own_shard(rank, key, 0).rpartition(".")[0])
+            shapes = {it: entry.shape for it in found if (entry := saved.tensor_entry(it))}
+            fits = shapes == {it: tensor.shape for it, tensor in own.items()}
+            targets |= own if fits and found else {key: target}
+            unfit += [key] if found and not fits else []
+        if unfit:
+            self.warn(
+                f"ranks saved different values of {_names.listed(unfit, 3)}, and it is sharded in "
+                "another way now, so all took one replica's"
+            )
+        return targets
+
+    def _warn_of_other_ranks(self) -> None:
+        keys = (key.split(".", 3)[-1] for key in self.saved.under(f"{schema.OWN}.ranks"))
+        shared = {
+            key.removeprefix(f"{schema.SHARDS}.").rpartition(".")[0]
+            if key.startswith(f"{schema.SHARDS}.")
+            else key
+            for key in keys
+        }
+        if differing := sorted(key for key in shared if key in self.targets or key in self.used):
+            self.warn(
+                f"{_names.listed(differing, 3)} was saved by rank, and the world size has changed, "
+                "so each rank took one rank's"
+            )
 
     def warn(self, message: str) -> None:
         self.report.notes.append(message)
@@ -71,40 +137,38 @@ def _check_version(saved: Saved) -> None:
 
 @dataclasses.dataclass
 class _Leaves:
-    saved: Saved
+    context: LoadContext
     targets: dict[str, torch.Tensor]
     allocate: Allocate
 
     def value(self, key: str) -> Any:
-        return self.saved.value(key)
+        self.context.used.add(key)
+        return self.context.saved.value(key)
 
     def tensor(self, key: str, note: str | None, live: Any) -> torch.Tensor:
-        entry = self.saved.tensor_entry(key)
+        saved = self.context.saved
+        self.context.used.add(key)
+        entry = saved.tensor_entry(key)
         if entry is None or not isinstance(entry.dtype, torch.dtype):
             raise NotSupported(f"key {key!r} is not a tensor that this torch can hold", key=key)
-        dtype, layout = entry.dtype, entry.layout
-        if layout is torch.sparse_coo:
-            device = _device_for(note, live)
-            tensor = torch.empty(entry.shape, dtype=dtype, layout=layout, device=device)
+        if entry.layout is not torch.strided or entry.dtype not in arrays.DTYPE_NAMES:
+            device, shape = device_for(note, live), entry.shape
+            whole = as_saved(saved, key, torch.empty(shape, device="meta"), device)
+            if whole.is_filled:
+                return whole.tensor
+            tensor = torch.empty(shape, dtype=entry.dtype, layout=entry.layout, device=device)
         else:
-            tensor = self.allocate(key, entry.shape, dtype, note, live)
-        self.targets.setdefault(key, tensor)
-        return tensor
-
-
-def new_tensor(
-    key: str, shape: torch.Size, dtype: torch.dtype, note: str | None, live: Any
-) -> torch.Tensor:
-    """As it was saved, and placed like `live`. Never `live` itself, which may be an alias."""
-    if compat.is_distributed(live) and live.shape == shape:
-        return compat.empty_like(live, dtype)
-    if isinstance(live, DTensor) and live.dim() == len(shape):
-        mesh, placements = live.device_mesh, live.placements
-        return empty_dtensor(shape, dtype=dtype, device_mesh=mesh, placements=placements)
-    return torch.empty(shape, dtype=dtype, device=_device_for(note, live))
-
-
-def _device_for(note: str | None, live: Any) -> torch.device:
-    if type(live) in (torch.Tensor, torch.nn.Parameter) and not live.is_meta:
-        return live.device  # type: ignore[no-any-return]
-    return (compat.accelerator() if note else None) or torch.device("cpu")
+            tensor = self.allocate(key, entry.shape, entry.dtype, note, live)
+        # `allocate` may have made a view of the tensor the target.
+        target = self.targets.setdefault(key, tensor)
+        if not saved.may_be_subclass(key):
+            return tensor
+        found = as_saved(saved, key, target, tensor.device)
+        if found.lost_class is not None:
+            self.context.lost_classes[found.lost_class].append(key)
+        if found.tensor is target:
+            return tensor
+        self.targets[key] = found.tensor
+        if found.is_filled:
+            del self.targets[key]
+        return found.tensor

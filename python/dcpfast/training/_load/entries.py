@@ -1,19 +1,23 @@
 """Loads `state`, `per_rank` and the random generators."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any, Literal
 
 import torch
 
 from dcpfast import _names
 from dcpfast._compat import DTensor
-from dcpfast.errors import CheckpointError
-from dcpfast.training._load.context import LoadContext, new_tensor
-from dcpfast.training._load.optimizers import OptimizerLoad
+from dcpfast.errors import CheckpointError, NotSupported
+from dcpfast.training._load import changes
+from dcpfast.training._load.allocation import new_tensor
+from dcpfast.training._load.context import LoadContext
+from dcpfast.training._load.modules import NamesOfModules, module_misfit
+from dcpfast.training._load.optim.planning import OptimizerLoad
 from dcpfast.training._load.restorer import Restorer
-from dcpfast.training._state import generators, schema, trees, user_state
+from dcpfast.training._state import generators, loaders, schema, trees, user_state
+from dcpfast.training._state.description import is_scheduler
 from dcpfast.training._state.model import Model
-from dcpfast.training._state.run import Run
+from dcpfast.training._state.run import NOT_PASSED, Run
 
 Policy = Literal["skip"] | Callable[[list[Any], int, int], Any]
 OnWorldChange = Policy | Mapping[str, Policy] | None
@@ -41,6 +45,9 @@ class EntriesLoad:
         self._context, self._run, self._model = context, run, model
         self._loaded: list[tuple[Any, str, Any]] = []
         self._rng: dict[str, Any] | None = None
+        self._loader_generators: dict[str, torch.Tensor] = {}
+        self._keys: dict[int, str] = {}
+        self._skipped: set[int] = set()
         self._of_statefuls = [
             leaf
             for name, template in templates.items()
@@ -50,17 +57,23 @@ class EntriesLoad:
         ]
         self._plan_state(templates)
         self._plan_per_rank(on_world_change)
-        self._note_unread()
+        self._plan_added_entries(on_world_change)
         key = schema.of_rank(context.ranks.rank if context.is_same_world else 0, schema.RNG)
         if run.rng and key in context.saved.entries:
             self._rng = context.saved.value(key)
+        key = schema.of_rank(context.ranks.rank, schema.LOADER_GENERATORS)
+        if context.is_same_world and key in context.saved.entries:
+            self._loader_generators = context.saved.value(key)
 
     def _plan_state(self, templates: dict[str, Any]) -> None:
         context = self._context
         context.saved.prefetch(templates)
         for name, live in templates.items():
             if context.saved.has(name):
-                self._add(self._run.state, name, name, context.tree(name, live, self._allocate))
+                layout = context.saved.layout(name, live)
+                modules = NamesOfModules(self._run.state[name], live, layout)
+                saved = context.tree(name, modules.template, self._allocate, layout)
+                self._add(self._run.state, name, name, modules.respelled(saved), live)
             # Torch's recipe saves nothing of an empty dict.
             elif context.report.saved_world_size or trees.split(live).leaves:
                 context.report.missing.append(name)
@@ -114,44 +127,120 @@ class EntriesLoad:
                 undecided[0],
             )
 
-    def _add(self, entries: Any, name: str, key: str, saved: Any) -> None:
-        paths = [path for path, _ in user_state.statefuls(entries[name])]
-        if absent := [
-            trees.key_of((key, *path)) for path in paths if user_state.lacks(saved, path)
-        ]:
+    def _add(self, entries: Any, name: str, key: str, saved: Any, live: Any = None) -> None:
+        """`live` is the entry's state now, if that has been taken."""
+        found = user_state.statefuls(entries.get(name))
+        keys = {path: trees.key_of((key, *path)) for path, _ in found}
+        if absent := [keys[path] for path, _ in found if user_state.lacks(saved, path)]:
             self._context.report.missing += absent
-        else:
-            self._loaded.append((entries, name, saved))
+            return
+        for path, stateful in found:
+            self._keys[id(stateful)] = keys[path]
+            own = None if live is None else user_state.at(live, path)
+            self._compare(keys[path], stateful, own, user_state.at(saved, path))
+        self._loaded.append((entries, name, saved))
+        if not found or not self._skipped.issuperset(id(stateful) for _, stateful in found):
             self._context.report.entries.append(name)
 
-    def _note_unread(self) -> None:
-        """Of what we saved. Another checkpoint does not say what its entries are."""
-        saved, own = (
-            self._context.saved,
-            schema.of_rank(self._context.ranks.rank, schema.per_rank("")),
-        )
-        names = [key.removeprefix(schema.layout("")) for key in saved.under(schema.LAYOUTS)]
-        unread = [
-            n for n in names if n.partition(".")[0] not in schema.TAKEN and n not in self._run.state
-        ]
-        names = [key.removeprefix(own) for key in saved.under(own[:-1])]
-        unread += [name for name in names if name not in self._run.per_rank]
+    def _compare(self, key: str, stateful: Any, live: Any, saved: Any) -> None:
+        """Finds what has changed, in the classes whose state we know."""
+        context, report = self._context, self._context.report
+        if isinstance(stateful, torch.nn.Module):
+            misfit = None if live is None else module_misfit(stateful, live, saved)
+        elif is_scheduler(stateful) or isinstance(stateful, torch.amp.GradScaler):
+            live = stateful.state_dict() if live is None else live
+            kind = context.description.schedulers.get(key)
+            misfit = changes.stateful_misfit(stateful, kind, live, saved)
+            if isinstance(stateful, torch.amp.GradScaler) and saved and not live:
+                context.warn(f"{key!r} was left unread, since this GradScaler is disabled")
+            if not misfit and (replaced := changes.replaced_in_scheduler(stateful, live, saved)):
+                report.notes.append(f"in {key!r}, the checkpoint replaced {', '.join(replaced)}")
+        else:
+            return
+        if misfit:
+            report.mismatched[key] = misfit
+            self._skipped.add(id(stateful))
+
+    def _plan_added_entries(self, on_world_change: dict[str, Policy]) -> None:
+        """Restores the plain entries that the run added as it went, and warns of any others.
+
+        Only a checkpoint of ours says what its entries are.
+        """
+        context, saved, run = self._context, self._context.saved, self._run
+        keys = (key.removeprefix(schema.layout("")) for key in saved.under(schema.LAYOUTS))
+        shared = {it: it for it in keys if it.partition(".")[0] not in schema.TAKEN}
+        rank = context.ranks.rank if context.is_same_world else 0
+        start = schema.of_rank(rank, schema.per_rank(""))
+        own = {key.removeprefix(start): key for key in saved.under(start[:-1])}
+        if not context.is_same_world:
+            own = {name: key for name, key in own.items() if on_world_change.get(name) != "skip"}
+        unasked, unread = [], []
+        for entries, names in ((run.state, shared), (run.per_rank, own)):
+            for name, key in names.items():
+                if name in entries:
+                    continue
+                if entries is NOT_PASSED:
+                    unasked.append(name)
+                elif not self._plan_added(entries, name, key, is_own=names is own):
+                    unread.append(name)
+        if unasked:
+            context.report.notes.append(f"saved, but not asked for: {_names.listed(unasked)}")
         if unread:
-            self._context.report.notes.append(f"saved, but not asked for: {_names.listed(unread)}")
+            context.warn(
+                f"saved, but not asked for: {_names.listed(unread)}. To restore an entry, have it "
+                "in `state` or `per_rank` before the load"
+            )
+
+    def _plan_added(self, entries: Any, name: str, key: str, is_own: bool) -> bool:
+        context, label = self._context, schema.per_rank(name) if is_own else name
+        is_plain = context.is_described and label not in context.description.statefuls
+        if not is_plain or not isinstance(entries, MutableMapping):
+            return False
+        if is_own and not context.is_same_world:
+            return False
+        try:
+            saved = context.tree_now(key) if is_own else context.tree(key, None, self._allocate)
+        except NotSupported:
+            return False
+        self._add(entries, name, label, saved)
+        return True
 
     def finish(self, optimizers: OptimizerLoad) -> None:
-        restorer = Restorer([*self._context.targets.values(), *self._of_statefuls])
+        def load(stateful: Any, saved: Any) -> None:
+            if id(stateful) not in self._skipped:
+                optimizers.regroup(stateful, saved)
+                self._load_stateful(stateful, saved)
+
+        if self._loaded:
+            restorer = Restorer([*self._context.targets.values(), *self._of_statefuls], load)
         for entries, name, saved in self._loaded:
-            for path, stateful in user_state.statefuls(entries[name]):
-                optimizers.regroup(stateful, user_state.at(saved, path))
-            if (value := restorer.restored(entries[name], saved)) is not entries[name]:
+            value = restorer.restored(entries.get(name), saved)
+            if name not in entries or value is not entries[name]:
                 entries[name] = value
+        for name, loader in loaders.loaders_in(self._run.state, self._run.per_rank).items():
+            loaders.resume_without_drawing(loader, self._loader_generators.get(name))
         # Last, since an entry may draw numbers as it loads.
+        self._restore_generators()
+
+    def _load_stateful(self, stateful: Any, saved: Any) -> None:
+        try:
+            stateful.load_state_dict(saved)
+        except Exception as error:
+            path, key = self._context.saved.path, self._keys.get(id(stateful))
+            raise CheckpointError(
+                f"{path}: the {type(stateful).__name__} {key!r} refused its saved state "
+                f"({type(error).__name__}: {error}). The model and the optimizer are loaded "
+                "already. To go on without the entry, leave it out of the load",
+                str(path),
+                key,
+            ) from error
+
+    def _restore_generators(self) -> None:
         report = self._context.report
         if self._rng is not None and self._context.is_same_world:
             report.rng = "restored"
             if absent := generators.restore(self._rng):
-                report.notes.append(f"this process has no generator for {_names.listed(absent)}")
+                self._context.warn(f"this process has no generator for {_names.listed(absent)}")
         elif self._rng is not None:
             generators.derive(self._rng)
             report.rng = "derived"

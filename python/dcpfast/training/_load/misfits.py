@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from dcpfast import _names
 from dcpfast.errors import CheckpointError
-from dcpfast.training._load.saved import Saved
+from dcpfast.training._load.saved.base import Saved
 from dcpfast.training._state import schema
 
 # Comparing strings is slow, and after this many the pattern is plain.
@@ -17,6 +17,12 @@ class Misfits(NamedTuple):
     missing: list[str]
     unexpected: list[str]
     mismatched: dict[str, str]
+    unread: list[str]
+    """Keys of optimizers. They give a warning, and no error."""
+
+    @property
+    def is_fit(self) -> bool:
+        return not (self.missing or self.unexpected or self.mismatched)
 
 
 def merge_misfits(of_ranks: list[Misfits]) -> Misfits:
@@ -25,7 +31,19 @@ def merge_misfits(of_ranks: list[Misfits]) -> Misfits:
         list(dict.fromkeys(key for found in of_ranks for key in found.missing)),
         sorted(set(of_ranks[0].unexpected).intersection(*(f.unexpected for f in of_ranks))),
         {key: how for found in of_ranks for key, how in found.mismatched.items()},
+        sorted(set(of_ranks[0].unread).intersection(*(found.unread for found in of_ranks))),
     )
+
+
+def misfit_warning(found: Misfits, has_loaded: bool) -> str:
+    lists = {
+        "missing": found.missing,
+        "unexpected": found.unexpected,
+        "mismatched": found.mismatched,
+    }
+    parts = (f"{len(it)} {what} ({_names.listed(it, 3)})" for what, it in lists.items() if it)
+    outcome = "what does not fit was left unread" if has_loaded else "no weight was loaded at all"
+    return f"with strict=False, {outcome}: {', '.join(parts)}"
 
 
 def misfit_error(found: Misfits, saved: Saved, model_key: str, optim_key: str) -> CheckpointError:

@@ -1,15 +1,22 @@
 """Matches a model with the saved one, and loads it."""
 
 import collections
+import contextlib
 from typing import Any
 
 import torch
 
 from dcpfast import _names
-from dcpfast._compat import training as compat
-from dcpfast.errors import CheckpointError
+from dcpfast._tensors import kinds
+from dcpfast._tensors.casts import LossyCasts
+from dcpfast._tensors.shards import ShardFinder
+from dcpfast.errors import CheckpointError, NotSupported
+from dcpfast.training._load.allocation import new_tensor
+from dcpfast.training._load.buffers import unfilled_buffers
 from dcpfast.training._load.context import LoadContext
+from dcpfast.training._load.hooks import Answer, ask_hooks, has_hooks
 from dcpfast.training._state import schema, trees
+from dcpfast.training._state.description import originals_of_masters
 from dcpfast.training._state.digests import digest_of
 from dcpfast.training._state.model import EXTRA_STATE, Model
 
@@ -18,6 +25,7 @@ class ModelLoad:
     """Attributes:
 
     keys: The key that each of the model's names is loaded from.
+    spelled: The saved name of each of the model's names.
     spare: The saved keys that this rank has no use for.
     """
 
@@ -25,20 +33,23 @@ class ModelLoad:
         self._context, self._model = context, model
         self._tensors = model.tensors()
         self._extras: dict[str, Any] = {}
+        self._buffers: dict[str, torch.Tensor | None] = {}
         self._twins: list[tuple[str, str]] = []
+        self._hooks = Answer()
         self.keys: dict[str, str] = {}
         self.prefix = self._find_prefix(prefix)
         saved = self._saved_names(others)
-        wanted = dict.fromkeys([*self._tensors, *model.extras])
+        wanted = dict.fromkeys([*self._tensors, *model.extras, *model.unset_buffers])
         context.report.renamed = _names.renames(wanted, saved)
-        spelled = {name: context.report.renamed.get(name, name) for name in wanted}
-        self._plan_tensors(spelled)
-        self._plan_extras(spelled)
-        self.spare = [self._key(name) for name in saved.keys() - spelled.values()]
-        context.report.weights = len(self.keys)
-        saved_apart = context.saved.under(schema.of_rank(0, schema.MODEL))
-        if saved_apart and not context.is_same_world:
-            context.report.notes.append("buffers were saved by rank; each rank took one rank's")
+        self.spelled = {name: context.report.renamed.get(name, name) for name in wanted}
+        taken = self._ask_hooks(saved)
+        self._plan_tensors()
+        self._plan_extras()
+        self._plan_unset_buffers()
+        self.spare = [self._key(name) for name in saved.keys() - self.spelled.values() - taken]
+        context.report.weights = len(self.keys) + len(self._hooks.computed)
+        self._plan_masters()
+        self._warn_of_changes()
 
     def _key(self, name: str) -> str:
         return schema.joined(self.prefix, name)
@@ -51,7 +62,10 @@ class ModelLoad:
         bare = {_names.bare(key) for key in entries}
         names = [_names.bare(name) for name in self._tensors]
         is_top_level = any(name in bare for name in names)
-        return "" if is_top_level and not any(f"{given}.{n}" in bare for n in names) else given
+        if is_top_level:
+            return given if any(f"{given}.{name}" in bare for name in names) else ""
+        # Load hooks may rename every key.
+        return "" if not self._context.saved.under(given) and has_hooks(self._model) else given
 
     def _saved_names(self, others: list[str]) -> dict[str, None]:
         """Extra state is one name, however many keys it has."""
@@ -67,34 +81,88 @@ class ModelLoad:
                 names.append(inside_extras.get(key) or head + extra[:-1])
         return dict.fromkeys(names)
 
-    def _plan_tensors(self, spelled: dict[str, str]) -> None:
-        context, report = self._context, self._context.report
+    def _ask_hooks(self, saved: dict[str, None]) -> set[str]:
+        """Lets the model's load hooks mend what does not fit. Returns the names that they take."""
+        context, checkpoint = self._context, self._context.saved
+        own = {spelling: name for name, spelling in self.spelled.items()}
+        entries = {name: checkpoint.tensor_entry(self._key(name)) for name in saved}
+        shapes = {self.spelled[name]: tensor.shape for name, tensor in self._tensors.items()}
+        unfit = {name for name in saved if name not in own}
+        unfit |= {n for n, shape in shapes.items() if (it := entries.get(n)) and it.shape != shape}
+        if (not unfit and shapes.keys() <= saved.keys()) or not has_hooks(self._model):
+            return set()
+        names = {own.get(name) or _names.bare(name): name for name in saved}
+        offered: dict[str, Any] = {}
+        for key, name in names.items():
+            if (entry := entries[name]) is not None and isinstance(entry.dtype, torch.dtype):
+                offered[key] = torch.empty(entry.shape, dtype=entry.dtype, device="meta")
+            elif name in unfit and not name.endswith(EXTRA_STATE):
+                with contextlib.suppress(NotSupported):
+                    offered[key] = context.tree_now(self._key(name))
+        unfit = {key for key in offered if names[key] in unfit}
+        self._hooks = answer = ask_hooks(
+            self._model,
+            self._tensors,
+            offered,
+            unfit,
+            lambda key: context.tree_now(self._key(names[key])),
+        )
+        # A hook that edits a key that fits does so in `finish`.
+        fitting = {name for name in self._tensors if name in offered and name not in unfit}
+        renames = {
+            n: names[key] for n, key in answer.renames.items() if n not in fitting and n != key
+        }
+        answer.computed = {n: it for n, it in answer.computed.items() if n not in fitting}
+        answer.excused -= offered.keys()
+        self.spelled |= renames
+        context.report.renamed |= renames
+        taken = {names[key] for key in answer.taken & unfit} - set(self.spelled.values())
+        if not taken:
+            answer.attributes = []
+        elif not answer.computed and not answer.attributes:
+            context.warn(f"the model's load hooks dropped {_names.listed(sorted(taken), 3)}")
+        return taken
+
+    def _plan_tensors(self) -> None:
+        context, report, spelled = self._context, self._context.report, self.spelled
         ties = collections.defaultdict(list)
         for name, tensor in self._tensors.items():
-            ties[id(tensor)].append(name)
+            if name not in self._hooks.computed:
+                ties[id(tensor)].append(name)
+        computed = {id(self._tensors[name]) for name in self._hooks.computed}
         for names in ties.values():
             tensor, first = self._tensors[names[0]], None
             present = [name for name in names if context.saved.has(self._key(spelled[name]))]
-            if not present:
-                report.missing += map(self._key, names)
+            if names[0] in self._model.buffers and names[0] in context.description.unset_buffers:
+                self._buffers |= dict.fromkeys(names)
+                continue
+            if not present and id(tensor) not in computed:
+                report.missing += (self._key(n) for n in names if n not in self._hooks.excused)
             for name in present:
                 key = self._key(spelled[name])
-                source = context.own_key(key) if name in self._model.buffers else key
-                entry = context.saved.tensor_entry(source)
-                if entry is None or entry.shape != tensor.shape:
-                    found = "no tensor" if entry is None else list(entry.shape)
-                    report.mismatched[key] = f"saved as {found}, but {list(tensor.shape)} here"
+                source = key if kinds.is_distributed(tensor) else context.own_key(key)
+                if not self._fits(key, source, tensor):
                     continue
                 self.keys[name] = source
                 if first is None:
                     first, context.targets[source] = source, tensor
                 else:
-                    context.targets[source] = compat.empty_like(tensor, tensor.dtype)
+                    context.targets[source] = _room_like(tensor)
                     self._twins.append((first, source))
 
-    def _plan_extras(self, spelled: dict[str, str]) -> None:
+    def _fits(self, key: str, source: str, tensor: torch.Tensor) -> bool:
+        entry = self._context.saved.tensor_entry(source)
+        if entry is None or entry.shape != tensor.shape:
+            found = "no tensor" if entry is None else list(entry.shape)
+            self._context.report.mismatched[key] = (
+                f"saved as {found}, but {list(tensor.shape)} here"
+            )
+            return False
+        return True
+
+    def _plan_extras(self) -> None:
         context = self._context
-        keys = {name: context.own_key(self._key(spelled[name])) for name in self._model.extras}
+        keys = {name: context.own_key(self._key(self.spelled[name])) for name in self._model.extras}
         context.saved.prefetch(keys.values())
         for name, live in self._model.extras.items():
             if context.saved.has(keys[name]):
@@ -102,26 +170,122 @@ class ModelLoad:
             elif trees.split(live).leaves:
                 context.report.missing.append(keys[name])
 
+    def _plan_unset_buffers(self) -> None:
+        """A buffer that is None until the first batch goes where the model's tensors are."""
+        context = self._context
+        for name in self._model.unset_buffers:
+            key = context.own_key(self._key(self.spelled[name]))
+            if context.saved.tensor_entry(key) and name not in context.description.unset_buffers:
+                beside = [n for n in self._tensors if n.startswith(name.rpartition(".")[0])]
+                neighbours = (self._tensors[n] for n in beside or self._tensors)
+                live = next((it for n in neighbours for it in kinds.local_tensors(n)), None)
+                self.keys[name], self._buffers[name] = key, context.tree(key, live, new_tensor)
+
+    def _plan_masters(self) -> None:
+        context, saved = self._context, self._context.description.masters
+        originals = originals_of_masters(self._model) if saved else {}
+        for name, master in self._model.master_tensors().items():
+            source = name if kinds.is_distributed(master) else context.own_key(name)
+            context.used.add(name)
+            if not context.saved.has(source):
+                context.report.missing.append(name)
+            elif name in saved and originals.get(name, saved[name]) != saved[name]:
+                context.report.mismatched[name] = (
+                    f"the master copy of {saved[name]!r}, but is that of {originals[name]!r} here. "
+                    "Give the optimizer its master weights in the saved order"
+                )
+            elif self._fits(name, source, master):
+                self.keys[name], context.targets[source] = source, master
+
+    def _warn_of_changes(self) -> None:
+        context, weights = self._context, self._model.weights
+        untied = [
+            f"{first!r} and {second!r}"
+            for second, first in context.description.ties.items()
+            if first in weights and second in weights and weights[first] is not weights[second]
+        ]
+        if untied:
+            context.warn(
+                f"{', '.join(untied[:3])} were tied when they were saved and are not now, so they "
+                "will train apart. to_empty unties weights: tie them again after it, before the "
+                "optimizer is built"
+            )
+        if unfilled := unfilled_buffers(self._model, context.description):
+            context.warn(
+                f"the buffers {_names.listed(unfilled)} are not persistent, so no checkpoint has "
+                "them, and they do not hold what the saved run's did. If the model was built on "
+                "the meta device, compute them again after to_empty. If training changes them, "
+                "make them persistent"
+            )
+        for parallel in self._model.parallel_modules():
+            if parallel.process_group.size() > 2 and not parallel.find_unused_parameters:
+                context.report.notes.append(
+                    "DDP regroups its gradient buckets after its first backward, and from three "
+                    "ranks on the grouping changes how sums are rounded, so the run may not go on "
+                    "bit for bit. With find_unused_parameters=True in both runs, it does"
+                )
+                break
+
     def check_ties(self, strict: bool) -> None:
         """After the reads. A tensor that has two names cannot take two values."""
         for first, second in self._twins:
-            both = (compat.local_tensors(self._context.targets[key]) for key in (first, second))
-            if all(map(_are_equal, *both)):
-                continue
-            problem = f"{first!r} and {second!r} are tied in the model, but were saved unequal"
-            if strict:
-                raise CheckpointError(
-                    f"{self._context.saved.path}: {problem}. Untie them, or pass strict=False to "
-                    "take the first",
-                    str(self._context.saved.path),
-                    second,
-                )
-            self._context.warn(f"{problem}; the first was taken")
+            if not kinds.have_equal_bits(*(self._context.targets[key] for key in (first, second))):
+                problem = f"{first!r} and {second!r} are tied in the model, but were saved unequal"
+                advice = "Untie them, or pass strict=False to take the first"
+                self._object(strict, second, problem, advice, "the first was taken")
 
-    def finish(self) -> None:
-        self._model.finish_load(self._extras)
+    def _object(self, strict: bool, key: str, problem: str, advice: str, outcome: str) -> None:
+        path = self._context.saved.path
+        if strict:
+            raise CheckpointError(f"{path}: {problem}. {advice}", str(path), key)
+        self._context.warn(f"{problem}; {outcome}")
+
+    def finish(self, strict: bool) -> None:
+        model, casts, finder = self._model, LossyCasts(), ShardFinder()
+        for name, value in self._hooks.computed.items():
+            for box, shard in finder.shards(name, self._tensors[name])[1]:
+                casts.copy(name, kinds.unwrapped(shard), value, box.offsets)
+        casts.warn(self._context.saved.path)
+        for module, attribute, value in self._hooks.attributes:
+            vars(module)[attribute] = value
+        for name, buffer in self._buffers.items():
+            table, key = model.unset_buffers.get(name) or model.buffers[name]
+            table[key] = buffer
+        if self._buffers:
+            model = model.remapped()
+            model.derived = self._model.derived
+        self._check_taken(model, strict)
+
+    def _check_taken(self, model: Model, strict: bool) -> None:
+        """Runs `load_state_dict`. What only the state dict has must then show in a new one."""
+        loaded = {n: it for n, it in (model.derived | self._extras).items() if n in self.keys}
+        untaken = set(model.finish_load(loaded))
+        doubtful = [name for name in loaded if name in untaken or name in model.derived]
+        if not doubtful:
+            return
+        after = model.remapped()
+        now = after.tensors() | after.extras
+        lost = [name for name in doubtful if not _are_equal(now.get(name), loaded[name])]
+        if dropped := [self.keys[name] for name in lost if name in untaken]:
+            problem = (
+                f"the model's state_dict() makes {_names.listed(dropped, 3)}, but its "
+                "load_state_dict() does not take it, and the saved value is not the model's"
+            )
+            advice = "Build the model as the saved one was built, or pass strict=False"
+            self._object(strict, dropped[0], problem, advice, "it was left as it was")
+        if altered := [self.keys[name] for name in lost if name not in untaken]:
+            self._context.warn(
+                f"after load_state_dict(), the model's {_names.listed(altered, 3)} is not what was "
+                "saved"
+            )
 
 
-def _are_equal(first: torch.Tensor, second: torch.Tensor) -> bool:
-    # NaN is not equal to itself.
-    return torch.equal(first, second) or digest_of(first) == digest_of(second)
+def _room_like(tensor: torch.Tensor) -> torch.Tensor:
+    is_plain = all(map(kinds.is_array, kinds.local_tensors(tensor)))
+    return kinds.empty_like(tensor, tensor.dtype) if is_plain else kinds.copy_of(tensor)
+
+
+def _are_equal(first: Any, second: Any) -> bool:
+    if isinstance(first, torch.Tensor) and isinstance(second, torch.Tensor):
+        return kinds.have_equal_bits(first, second)
+    return digest_of(first) == digest_of(second)

@@ -14,12 +14,12 @@ from dcpfast.errors import ResumeWarning
 from dcpfast.stats import logger
 from dcpfast.training._load.context import LoadContext
 from dcpfast.training._load.entries import EntriesLoad, OnWorldChange, policies_by_name
-from dcpfast.training._load.misfits import Misfits, merge_misfits, misfit_error
+from dcpfast.training._load.misfits import Misfits, merge_misfits, misfit_error, misfit_warning
 from dcpfast.training._load.model import ModelLoad
-from dcpfast.training._load.optimizers import OptimizerLoad
-from dcpfast.training._load.saved import Saved
-from dcpfast.training._load.saved_directory import SavedDirectory
-from dcpfast.training._load.saved_file import SavedFile
+from dcpfast.training._load.optim.planning import OptimizerLoad
+from dcpfast.training._load.saved.base import Saved
+from dcpfast.training._load.saved.directory import SavedDirectory
+from dcpfast.training._load.saved.file import SavedFile
 from dcpfast.training._ranks import Ranks
 from dcpfast.training._state import schema, user_state
 from dcpfast.training._state.model import Model
@@ -53,7 +53,7 @@ def load_run(
     """`source` is called within the first phase, so that its error too is raised on every rank."""
     load = ranks.run_on_each(lambda: _RankLoad(source(), run, options, ranks))
     report = load.context.report
-    report.missing, report.unexpected, report.mismatched = ranks.decide(load.plan, load.judge)
+    load.accept(ranks.decide(load.plan, load.judge))
     ranks.run_on_each(load.read)
     ranks.run_on_each(load.finish)
     logger.info("%s", report)
@@ -70,8 +70,9 @@ class _RankLoad:
         self._run, self._options = run, options
         self._policies = policies_by_name(options.on_world_change, run.per_rank)
         self._model = Model(run.model)
-        self._optimizers = name_optimizers(run.optimizer, self._model)
         self.context = LoadContext(source.open(ranks.rank, options.weights_only), ranks)
+        # A checkpoint with no description has what a wrapper's own state dict gave.
+        self._optimizers = name_optimizers(run.optimizer, self._model, self.context.is_described)
 
     @torch.no_grad()
     def plan(self) -> tuple[str, Misfits]:
@@ -85,8 +86,9 @@ class _RankLoad:
             context, model, self._weights, self._optimizers, options.optim_key
         )
         self._entries = EntriesLoad(context, run, model, templates, self._policies)
-        self._fill = context.saved.prepare(context.targets)
-        found = Misfits(context.report.missing, self._weights.spare, context.report.mismatched)
+        self._fill = context.prepare()
+        report = context.report
+        found = Misfits(report.missing, self._weights.spare, report.mismatched, self._states.unread)
         return context.saved.load.checkpoint.fingerprint, found
 
     def judge(self, of_ranks: list[tuple[str, Misfits]]) -> Misfits:
@@ -96,9 +98,17 @@ class _RankLoad:
         ]:
             raise different_saves(saved.path, f"rank 0 and ranks {others}", saved.noun)
         found = merge_misfits([found for _, found in of_ranks])
-        if options.strict and any(found):
+        if options.strict and not found.is_fit:
             raise misfit_error(found, saved, self._weights.prefix, options.optim_key)
         return found
+
+    def accept(self, found: Misfits) -> None:
+        report = self.context.report
+        report.missing, report.unexpected, report.mismatched, unread = found
+        if found.unexpected or found.mismatched or (found.missing and not report.weights):
+            self.context.warnings.append(misfit_warning(found, has_loaded=report.weights > 0))
+        if unread:
+            self._states.warn_of_unread(unread)
 
     @torch.no_grad()
     def read(self) -> None:
@@ -109,6 +119,6 @@ class _RankLoad:
         self.context.report.verified = self.context.saved.load.stats.verified
 
     def finish(self) -> None:
-        self._weights.finish()
+        self._weights.finish(self._options.strict)
         self._states.finish()
         self._entries.finish(self._states)

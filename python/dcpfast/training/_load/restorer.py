@@ -2,22 +2,25 @@
 
 import collections
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
-from dcpfast._compat import training as compat
-from dcpfast._tensors import arrays
+from dcpfast._tensors import kinds, wrappers
 from dcpfast.training._state.user_state import SCALARS, is_stateful, statefuls
 
 
 class Restorer:
     """Gives entries their saved values in place where it can, since others may refer to them."""
 
-    def __init__(self, loaded: Iterable[torch.Tensor]) -> None:
-        """An entry that views one of the `loaded` tensors is replaced, and not written through."""
-        self._off_limits = {address for tensor in loaded for address in _storages(tensor)}
+    def __init__(self, loaded: Iterable[torch.Tensor], load: Callable[[Any, Any], None]) -> None:
+        """An entry that views one of the `loaded` tensors is replaced, and not written through.
+
+        `load` gives a Stateful its state.
+        """
+        self._load = load
+        self._off_limits = {address for tensor in loaded for address in kinds.addresses(tensor)}
         # Two entries may start out as one object, or as views of one tensor.
         self._refilled: dict[int, Any] = {}
         self._written: dict[int, list[range]] = collections.defaultdict(list)
@@ -27,7 +30,7 @@ class Restorer:
         if type(entry) in SCALARS:
             return saved
         if is_stateful(entry):
-            entry.load_state_dict(saved)
+            self._load(entry, saved)
             return entry
         if isinstance(entry, torch.Tensor):
             return entry if self._fill(entry, saved) else saved
@@ -58,20 +61,25 @@ class Restorer:
     def _fill(self, entry: torch.Tensor, saved: Any) -> bool:
         if not isinstance(saved, torch.Tensor) or _kind(entry) != _kind(saved):
             return False
-        own = _local_arrays(entry)
-        if id(entry) in self._refilled or not all(map(self._claim, own)):
+        pairs = list(zip(kinds.local_tensors(entry), kinds.local_tensors(saved), strict=True))
+        if id(entry) in self._refilled or not all(_can_take(*pair) for pair in pairs):
+            return False
+        if not all(map(self._claim, kinds.leaves(entry))):
             return False
         self._refilled[id(entry)] = entry
-        for target, source in zip(own, _local_arrays(saved), strict=True):
-            with torch.inference_mode(target.is_inference()):
-                target.copy_(source)
+        for target, source in pairs:
+            with torch.inference_mode(target.is_inference()), torch.no_grad():
+                if kinds.is_wrapper(target):
+                    wrappers.assign("", target, source)
+                else:
+                    target.copy_(source)
         return True
 
     def _claim(self, tensor: torch.Tensor) -> bool:
         """Whether writing to it changes nothing that has been loaded, nor one element twice."""
         if tensor.is_meta:
             return False
-        if not arrays.is_array(tensor) or not tensor.numel():
+        if not kinds.is_array(tensor) or not tensor.numel():
             return True
         steps = [(n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)]
         start, storage = tensor.data_ptr(), tensor.untyped_storage().data_ptr()
@@ -87,13 +95,13 @@ class Restorer:
 
 
 def _kind(tensor: torch.Tensor) -> tuple[Any, ...]:
-    return tensor.shape, tensor.dtype, tensor.layout, compat.is_distributed(tensor)
+    return tensor.shape, tensor.dtype, tensor.layout, kinds.is_distributed(tensor)
 
 
-def _local_arrays(tensor: torch.Tensor) -> list[torch.Tensor]:
-    return [arrays.unwrapped(part) for part in compat.local_tensors(tensor)]
-
-
-def _storages(tensor: torch.Tensor) -> Iterator[int]:
-    plain = filter(arrays.is_array, _local_arrays(tensor))
-    return (array.untyped_storage().data_ptr() for array in plain)
+def _can_take(target: torch.Tensor, source: torch.Tensor) -> bool:
+    """Whether a copy makes `target` what was saved, in its class and its bits."""
+    if kinds.is_wrapper(target):
+        return wrappers.are_alike(target, source)
+    # The other sparse layouts cannot change their number of elements, nor a quantizer its scheme.
+    can_change = target.layout in (torch.strided, torch.sparse_coo) and not target.is_quantized
+    return can_change and type(source) in (torch.Tensor, type(target))

@@ -3,11 +3,12 @@
 import atexit
 import dataclasses
 import threading
+import warnings
 
 from dcpfast import _native
 from dcpfast._io.options import WriterOptions
 from dcpfast._tensors.staging import Stager
-from dcpfast.errors import CheckpointError
+from dcpfast.errors import CheckpointError, ResumeWarning
 from dcpfast.stats import logger
 from dcpfast.training._ranks import Ranks
 from dcpfast.training._save.snapshot import Snapshot
@@ -40,6 +41,8 @@ class BackgroundSaver:
         self._thread: threading.Thread | None = None
         self._step = 0
         self._error: Exception | None = None
+        self._warnings: list[str] = []
+        self._warned: set[str] = set()
         self.committed = 0
 
     def start(self, run: Run, step: int) -> None:
@@ -60,7 +63,7 @@ class BackgroundSaver:
         destination = Destination(self._catalog.location(entry), self._options)
         try:
             self._writers.run_on_first(lambda: self._catalog.begin_save(entry.step))
-            save_together(destination, snapshot, self._writers)
+            self._warnings = save_together(destination, snapshot, self._writers)
             self._writers.run_on_first(lambda: self._tidy(entry))
         except Exception as error:
             self._error = error
@@ -92,11 +95,19 @@ class BackgroundSaver:
         error, self._error, self._thread = self._error, None, None
         if error is None:
             self.committed = self._step
+            self._warn()
             return
         message = f"the background save of step {self._step} failed: {error}"
         if isinstance(error, CheckpointError):
             raise type(error)(message, error.path, error.key) from error.__cause__
         raise CheckpointError(message) from error
+
+    def _warn(self) -> None:
+        """Gives each warning once, and on the caller's thread, whose filters it has set."""
+        for message in self._warnings:
+            if message not in self._warned:
+                self._warned.add(message)
+                warnings.warn(message, ResumeWarning, stacklevel=1)
 
     def release(self) -> None:
         """Frees the staging buffers, and cancels the wait at exit.

@@ -1,4 +1,4 @@
-"""Keeps the last completed step within reach, and writes it from this rank's shards alone.
+"""Tracks the last completed step, and after a crash writes it from this rank's shards alone.
 
 Weights and optimizer state change only in an optimizer's step, so they need no copy. All else that
 a checkpoint has can move on at any time, and is copied whenever a step is marked as completed.
@@ -21,7 +21,7 @@ from dcpfast.training._save.snapshot import Snapshot
 from dcpfast.training._save.writing import Destination, save_alone
 from dcpfast.training._state import schema, trees
 from dcpfast.training._state.model import Model
-from dcpfast.training._state.optimizers import list_optimizers, name_optimizers
+from dcpfast.training._state.optimizers import Settings, name_optimizers, settings_now
 from dcpfast.training._state.run import Run
 from dcpfast.training._state.trees import Tree
 from dcpfast.training._state.user_state import copied
@@ -57,7 +57,7 @@ class StepMark(NamedTuple):
     buffers: _Buffers
     derived: dict[str, torch.Tensor]
     extras: dict[str, Tree]
-    settings: list[list[dict[str, Any]]]
+    settings: dict[int, list[Settings]]
     state: dict[str, Tree]
     own: dict[str, Any]
     event: Any
@@ -66,12 +66,8 @@ class StepMark(NamedTuple):
 
 def _take_mark(run: Run, updates: OptimizerSteps, step: int, spare: _Buffers | None) -> StepMark:
     if not updates.model.is_current():
-        updates.model = Model(run.model)
+        updates.model, _ = run.mapped()
     model = updates.model
-    settings = [
-        [{k: v for k, v in group.items() if k != "params"} for group in optimizer.param_groups]
-        for optimizer in list_optimizers(run.optimizer)
-    ]
     device = compat.accelerator()
     return StepMark(
         step,
@@ -81,7 +77,7 @@ def _take_mark(run: Run, updates: OptimizerSteps, step: int, spare: _Buffers | N
         _Buffers.of(model, spare),
         copied(model.derived, "the model's state dict"),
         {name: _copy_of(trees.split(extra), name) for name, extra in model.extras.items()},
-        copied(settings, "the optimizer's param_groups"),
+        copied(settings_now(run.optimizer), "the optimizer's param_groups"),
         {name: _copy_of(tree, f"state[{name!r}]") for name, tree in run.take_state().items()},
         run.take_own(),
         None if device is None else torch.accelerator.current_stream(device).record_event(),
@@ -129,7 +125,7 @@ class Rescue:
         return self._settings.catalog.committed_parts(self._entry(step))
 
     def take_mark(self, step: int) -> None:
-        """Over the last one's memory, unless that is being written."""
+        """Reuses the last mark's buffers, unless a rescue is writing them."""
         if not self._writing.acquire(blocking=False):
             self.mark = _take_mark(self._run, self._updates, step, None)
             return
@@ -140,9 +136,9 @@ class Rescue:
             self._writing.release()
 
     def write(self, needed_step: int | None = None) -> tuple[int, str | None] | None:
-        """The step that was marked last, and why it was not written, if it was not.
+        """Writes the marked step. Returns it, with the reason if it could not be written.
 
-        None if no step has been completed since the last checkpoint.
+        Returns None if no step has been completed since the last checkpoint.
         """
         with self._writing, self._updates.gate:
             if (mark := self.mark) is None or mark.step <= self._settings.committed():
@@ -181,7 +177,7 @@ class Rescue:
         return None
 
     def _check(self, mark: StepMark) -> None:
-        """Before the first byte is read and after the last, since training may still be running."""
+        """Runs before the first byte is read and after the last, since training may go on."""
         if self._updates.begun != mark.updates and self._updates.unfinished:
             raise CheckpointError("optimizer.step() had not finished, so the weights are torn")
         if self._updates.begun != mark.updates:
@@ -198,13 +194,7 @@ class Rescue:
         optimizers = name_optimizers(self._run.optimizer, mark.model)
         buffers = dict(zip(mark.model.buffers, mark.buffers.tensors, strict=True))
         tensors = mark.model.weight_views() | buffers | mark.derived
-        snapshot = Snapshot.of_weights(mark.model, tensors, optimizers)
+        snapshot = Snapshot.of_weights(self._run, mark.model, tensors, optimizers, mark.settings)
         snapshot.varying |= {(schema.MODEL, name): tree for name, tree in mark.extras.items()}
-        # A group that was added after the mark is left out.
-        snapshot.groups = [
-            settings | {"params": [parameter.names[0] for parameter in group]}
-            for optimizer, marked in zip(optimizers, mark.settings, strict=True)
-            for group, settings in zip(optimizer.groups, marked, strict=False)
-        ]
         snapshot.state, snapshot.own, snapshot.step = mark.state, mark.own, mark.step
         return snapshot

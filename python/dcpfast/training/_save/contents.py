@@ -2,8 +2,12 @@
 
 from typing import Any
 
+import torch
+
+from dcpfast._tensors import kinds
 from dcpfast.errors import CheckpointError
 from dcpfast.training._save.agreement import Agreement
+from dcpfast.training._save.replicas import Place, Places
 from dcpfast.training._save.snapshot import Snapshot
 from dcpfast.training._state import schema, trees
 from dcpfast.training._state.optimizers import MEMBERSHIP
@@ -22,17 +26,29 @@ class FlatState:
     ) -> None:
         self.values: dict[str, Any] = {}
         self.paths: dict[str, Path] = {}
-        for name, tensor in snapshot.weights.items():
-            self._add((schema.MODEL, name), tensor)
-        for name, first in snapshot.ties.items():
-            self._add((schema.MODEL, name), snapshot.weights[first])
+        self._rank, self._diverged, self._places = rank, agreement.diverged, Places()
+        for name, first in ({name: name for name in snapshot.weights} | snapshot.ties).items():
+            if first in self._diverged:
+                tree = Tree({(): snapshot.weights[first]}, ("tensor", None))
+                self._add_diverged(schema.weight_path(name), tree, first, is_state=False)
+            else:
+                self._add(schema.weight_path(name), snapshot.weights[first])
         for path, tree in snapshot.varying.items():
             if path in agreement.owners:
                 self._add_tree(_own_path(schema.of_rank(rank, trees.key_of(path))), tree)
             if agreement.owners.get(path, rank) == rank:
                 self._add_tree(path, tree)
-        for name, tree in snapshot.optimizer_state.items():
-            self._add_tree((schema.OPTIM, "state", name), tree)
+        # A rank with no state for a parameter must not be given another rank's.
+        stateless = dict.fromkeys(self._diverged.keys() & snapshot.weights, trees.split({}))
+        for name, tree in (stateless | snapshot.optimizer_state).items():
+            if name in self._diverged:
+                self._add_diverged((schema.OPTIM, "state", name), tree, name, is_state=True)
+            else:
+                self._add_tree((schema.OPTIM, "state", name), tree)
+        for name, tree in snapshot.flat_states.items():
+            self._add_tree(_own_path(schema.flat_state(rank, name)), tree, keep_layout=True)
+        if snapshot.flat_states:
+            self._add(_own_path(schema.HAS_FLAT_STATES), True)
         self._add_groups(snapshot.groups, agreement.has_stages)
         for name, tree in snapshot.state.items():
             # The order of a dict can matter to its owner, so this layout is always kept.
@@ -43,6 +59,29 @@ class FlatState:
         self._add(_own_path(schema.WORLD_SIZE), world_size)
         if snapshot.step is not None:
             self._add(_own_path(schema.STEP), snapshot.step)
+
+    def _add_diverged(self, root: Path, tree: Tree, name: str, is_state: bool) -> None:
+        """Adds this rank's copy. The usual key gets each part from one rank, so it is no blend."""
+        key, rank, owners = trees.key_of(root), self._rank, self._diverged[name]
+        if not any(map(kinds.is_distributed, tree.leaves.values())):
+            self._add_tree(_own_path(schema.of_rank(rank, key)), tree)
+            place = (
+                Place(name, True, None)
+                if is_state
+                else self._places.of(name, False, tree.leaves[()])
+            )
+            if tree.leaves and owners.get(place, rank) == rank:
+                self._add_tree(root, tree)
+            return
+        shared = dict(tree.leaves)
+        for path, leaf in tree.leaves.items():
+            if not isinstance(leaf, torch.Tensor) or not leaf.dim():
+                continue
+            for n, local in enumerate(kinds.local_tensors(leaf)):
+                self._add(_own_path(schema.own_shard(rank, trees.key_of(root + path), n)), local)
+            if owners.get(self._places.of(name, is_state, leaf), rank) != rank:
+                del shared[path]
+        self._add_tree(root, Tree(shared, tree.layout))
 
     def _add_groups(self, groups: list[dict[str, Any]], has_stages: bool) -> None:
         for n, group in enumerate(groups):

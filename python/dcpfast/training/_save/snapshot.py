@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 
-from dcpfast._compat import training as compat
+from dcpfast._tensors import kinds
 from dcpfast._tensors.staging import Stager
 from dcpfast.training._state import schema, trees
+from dcpfast.training._state.description import Description
 from dcpfast.training._state.model import Model
-from dcpfast.training._state.optimizers import NamedOptimizer, name_optimizers
+from dcpfast.training._state.optimizers import NamedOptimizer, Settings, Taken
 from dcpfast.training._state.run import Run
 from dcpfast.training._state.trees import Path, Tree
 from dcpfast.training._state.user_state import copied
@@ -22,8 +23,10 @@ class Snapshot:
     ties: dict[str, str]
     """The other names of tied weights."""
     varying: dict[Path, Tree]
-    """Buffers and extra state, which may differ between ranks."""
+    """Buffers, extra state and the description, which may differ between ranks."""
     optimizer_state: dict[str, Tree]
+    flat_states: dict[str, Tree]
+    """Optimizer state that cannot be cut by parameter, and so is this rank's alone."""
     groups: list[dict[str, Any]]
     state: dict[str, Tree]
     own: dict[str, Any]
@@ -31,13 +34,20 @@ class Snapshot:
 
     @classmethod
     def of_weights(
-        cls, model: Model, tensors: dict[str, torch.Tensor], optimizers: list[NamedOptimizer]
+        cls,
+        run: Run,
+        model: Model,
+        tensors: dict[str, torch.Tensor],
+        optimizers: list[NamedOptimizer],
+        settings: dict[int, list[Settings]] | None = None,
     ) -> "Snapshot":
-        """The model, with these as its tensors, and its optimizers."""
-        snapshot = cls({}, {}, {}, {}, [], {}, {})
+        """The model, with these as its tensors, and its optimizers, with these settings if any."""
+        taken = Taken(optimizers, model, settings)
+        groups = copied(taken.groups, "the optimizer's param_groups")
+        snapshot = cls({}, {}, {}, taken.states, taken.flat_states, groups, {}, {})
         first_names: dict[int, str] = {}
-        for name, tensor in tensors.items():
-            if name in model.buffers and not compat.is_distributed(tensor):
+        for name, tensor in (tensors | model.master_tensors()).items():
+            if name in model.buffers and not kinds.is_distributed(tensor):
                 snapshot.varying[schema.MODEL, name] = Tree({(): tensor}, ("tensor", None))
             elif (first := first_names.setdefault(id(tensor), name)) == name:
                 snapshot.weights[name] = tensor
@@ -45,21 +55,20 @@ class Snapshot:
                 snapshot.ties[name] = first
         for name, extra in model.extras.items():
             snapshot.varying[schema.MODEL, name] = trees.split(extra)
-        for position, optimizer in enumerate(optimizers):
-            states, groups, extras = optimizer.take()
-            snapshot.optimizer_state |= states
-            snapshot.groups += copied(groups, "the optimizer's param_groups")
-            if extras:
-                path = tuple(schema.optimizer_extras(position).split("."))
-                snapshot.varying[path] = trees.split(extras)
+        for key, extras in taken.extras.items():
+            snapshot.varying[tuple(key.split("."))] = trees.split(extras)
+        description = Description.of(run, model, optimizers)
+        description.ties, description.keeps_dtypes = snapshot.ties, taken.keeps_dtypes
+        path = tuple(schema.DESCRIPTION.split("."))
+        snapshot.varying[path] = Tree({(): vars(description)}, trees.VALUE)
         return snapshot
 
     @classmethod
     def of(cls, run: Run, step: int | None = None) -> "Snapshot":
         """Its tensors are the live ones."""
         run.check()
-        model = Model(run.model)
-        snapshot = cls.of_weights(model, model.tensors(), name_optimizers(run.optimizer, model))
+        model, optimizers = run.mapped()
+        snapshot = cls.of_weights(run, model, model.tensors(), optimizers)
         snapshot.state, snapshot.own = run.take_state(), run.take_own()
         snapshot.step = step
         return snapshot
@@ -69,6 +78,7 @@ class Snapshot:
         tables: dict[str, Mapping[Any, Tree]] = {
             "varying": self.varying,
             "optimizer_state": self.optimizer_state,
+            "flat_states": self.flat_states,
             "state": self.state,
         }
         leaves = {f: {key: tree.leaves for key, tree in t.items()} for f, t in tables.items()}

@@ -19,8 +19,10 @@ from dcpfast._io.writing import Write, serialized
 from dcpfast._tensors.shards import ShardFinder
 from dcpfast.stats import timed
 from dcpfast.training._ranks import Ranks
+from dcpfast.training._save import replicas
 from dcpfast.training._save.agreement import Agreement, claims_of, find_agreement
 from dcpfast.training._save.contents import FlatState
+from dcpfast.training._save.refusals import refusals_in
 from dcpfast.training._save.snapshot import Snapshot
 
 
@@ -29,14 +31,17 @@ class Destination(NamedTuple):
     options: WriterOptions
 
 
-def save_together(destination: Destination, snapshot: Snapshot, ranks: Ranks) -> None:
-    agreement = Agreement({}, has_stages=False)
+def save_together(destination: Destination, snapshot: Snapshot, ranks: Ranks) -> list[str]:
+    """Returns warnings of what a load may not give back."""
+    agreement = Agreement({}, has_stages=False, diverged={})
     if ranks.size > 1:
-        agreement = ranks.decide(lambda: claims_of(snapshot), find_agreement)
+        agreement = ranks.decide(lambda: claims_of(snapshot, ranks.size), find_agreement)
     save = _RankSave(ranks, str(uuid.uuid4()), is_alone=False)
     share = ranks.decide_for_each(lambda: save.plan(destination, snapshot, agreement), save.assign)
     with contextlib.closing(save):
         ranks.decide(lambda: save.write(share), save.commit)
+    diverged = [replicas.warning_for(agreement.diverged)] if agreement.diverged else []
+    return diverged + refusals_in(save.values)
 
 
 def save_alone(
@@ -51,7 +56,7 @@ def save_alone(
 
     The rank cannot know what the others have, so it writes all that it has.
     """
-    agreement = Agreement(dict.fromkeys(snapshot.varying, ranks.rank), has_stages)
+    agreement = Agreement(dict.fromkeys(snapshot.varying, ranks.rank), has_stages, {})
     save = _RankSave(ranks, save_id, is_alone=True)
     (share,) = save.assign([save.plan(destination, snapshot, agreement)])
     with contextlib.closing(save):
@@ -85,6 +90,7 @@ class _RankSave:
     ) -> PlanMessage:
         rank, size = self._ranks.rank, self._ranks.size
         state = FlatState(snapshot, agreement, rank, size)
+        self.values = state.values
         alone_as = rank if self._is_alone else None
         self._save = Save(*destination, save_id=self._save_id, world_size=size, alone_as=alone_as)
         self._shown_path = str(destination.location.path)

@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 
-from dcpfast._compat import training as compat
-from dcpfast._tensors import arrays
+from dcpfast._tensors import arrays, kinds
 
 _PIECE_ELEMENTS = 1 << 22
+_SAMPLE_SIZE = 64
 _SCALARS = (type(None), bool, int, float, str)
 
 
@@ -51,16 +51,45 @@ class _Pickler(pickle.Pickler):
 
 
 def _checksum(tensor: torch.Tensor) -> int:
-    if compat.is_distributed(tensor):
-        return 0
-    tensor = arrays.unwrapped(tensor)
-    if not arrays.is_array(tensor):
-        tensor = tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
     checksum = 0
-    if arrays.is_array(tensor) and tensor.numel() and not tensor.is_meta:
-        for offsets, sizes in arrays.pieces(tensor.shape, _PIECE_ELEMENTS):
-            piece = arrays.narrow(tensor, offsets, sizes)
-            piece = piece.resolve_conj().resolve_neg().cpu().contiguous()
-            memory = (ctypes.c_char * piece.nbytes).from_address(piece.data_ptr())
-            checksum = zlib.crc32(memoryview(memory), checksum)
+    for leaf in () if kinds.is_distributed(tensor) else kinds.leaves(tensor):
+        for array in () if leaf.is_meta else _arrays_of(leaf):
+            for offsets, sizes in arrays.pieces(array.shape, _PIECE_ELEMENTS):
+                checksum = crc_of(arrays.narrow(array, offsets, sizes), checksum)
     return checksum
+
+
+def _arrays_of(leaf: torch.Tensor) -> list[torch.Tensor]:
+    if leaf.layout is torch.strided:
+        return [kinds.values_of(leaf)]
+    # A sparse tensor may be far too large to make dense.
+    entries = leaf.detach().to_sparse().coalesce()
+    return [entries.indices(), entries.values()]
+
+
+def crc_of(array: torch.Tensor, start: int = 0) -> int:
+    if not array.numel():
+        return start
+    array = array.resolve_conj().resolve_neg().cpu().contiguous()
+    memory = (ctypes.c_char * array.nbytes).from_address(array.data_ptr())
+    return zlib.crc32(memoryview(memory), start)
+
+
+def sample_of(array: torch.Tensor) -> torch.Tensor:
+    """Returns a few elements from all over an array, at places that only its shape decides."""
+    # An odd step does not stay in one column.
+    step = array.numel() // _SAMPLE_SIZE | 1
+    if array.is_contiguous():
+        return array.as_strided([-(-array.numel() // step)], [step])
+    places = torch.arange(0, array.numel(), step, device=array.device)
+    bits = array.resolve_conj().resolve_neg().view(arrays.bits_of(array.dtype))
+    return bits[torch.unravel_index(places, array.shape)].view(array.dtype)
+
+
+def digest_of_samples(leaves: list[tuple[str, torch.Tensor]]) -> bytes:
+    """Equal for named tensors whose samples have equal bits."""
+    parts = [
+        (name, leaf.shape, crc_of(sample_of(leaf)) if kinds.is_array(leaf) else _checksum(leaf))
+        for name, leaf in leaves
+    ]
+    return hashlib.blake2b(repr(sorted(parts)).encode(), digest_size=8).digest()

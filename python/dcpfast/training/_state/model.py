@@ -4,21 +4,26 @@ Nothing here is a collective or a copy, so it also works when a step has been cu
 """
 
 import collections
+import contextlib
 import copy
 import dataclasses
+import inspect
 import itertools
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import NoneType
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.overrides import TorchFunctionMode
 
 from dcpfast import _names
-from dcpfast._compat import fsdp
+from dcpfast._compat import Boxed, DTensor, fsdp
 from dcpfast._compat import training as compat
+from dcpfast._compat.dtensor import local_tensor
+from dcpfast._tensors import kinds
 from dcpfast.errors import CheckpointError
 from dcpfast.training._state import schema
 from dcpfast.training._state.flat import boxed
@@ -70,7 +75,7 @@ class Parameter:
         if self.unit is not None and self.is_flat:
             # The padding between and after the members is in no checkpoint.
             return torch.zeros_like(self.unit.shard(), dtype=dtype)
-        return torch.empty_like(self.holder, dtype=dtype)
+        return kinds.empty_like(self.holder, dtype)
 
     def view_of(self, state: torch.Tensor) -> torch.Tensor:
         """This parameter's part of a tensor that fits, in the parameter's own shape."""
@@ -97,23 +102,68 @@ class Model:
     buffers: The tables and keys at which the persistent buffers are.
     derived: Other tensors in the state dict, such as those that a hook makes.
     extras: Extra state, and anything else that may be no tensor or change its size.
+    unset_buffers: The tables and keys of the persistent buffers that are None.
+    masters: The wider copies of weights that an optimizer trains in their place.
+    modules: Every module that is no wrapper.
     """
 
     def __init__(self, model: nn.Module | Sequence[nn.Module]) -> None:
-        roots = listed(model, nn.Module, "model")
+        self._roots = roots = listed(model, nn.Module, "model")
         self.parameters: list[Parameter] = []
         self.weights: dict[str, Parameter] = {}
         self.buffers: dict[str, tuple[dict[str, Any], str]] = {}
         self.derived: dict[str, torch.Tensor] = {}
         self.extras: dict[str, Any] = {}
+        self.unset_buffers: dict[str, tuple[dict[str, Any], str]] = {}
+        self.masters: dict[str, Parameter] = {}
+        self.modules: dict[str, list[nn.Module]] = collections.defaultdict(list)
+        self._unsaved_buffers: dict[str, tuple[dict[str, Any], str]] = {}
         self._held: dict[int, list[Parameter]] = collections.defaultdict(list)
         self._units: list[fsdp.Unit] = []
         self._modules = [module for root in roots for module in root.modules()]
         self._parts = [self._add(root) for root in roots]
         self._note_members()
 
+    def remapped(self) -> "Model":
+        """Returns a new map of the same modules, with no masters."""
+        return Model(self._roots)
+
     def held_by(self, holder: torch.Tensor) -> list[Parameter]:
         return self._held.get(id(holder), [])
+
+    @property
+    def has_flat_parameters(self) -> bool:
+        return bool(self._units)
+
+    def masters_among(self, trained: list[torch.Tensor]) -> list[torch.Tensor]:
+        """Returns the tensors that are not the model's, if they all are master weights.
+
+        Those are wider than a parameter that no optimizer has. The parameters that an optimizer is
+        left with when a wrapper replaces the model's are not.
+        """
+        strangers = [holder for holder in dict.fromkeys(trained) if not self.held_by(holder)]
+        known = set(map(id, trained))
+        idle = (p.holder for p in self.parameters if id(p.holder) not in known)
+        widths = (it.itemsize for it in idle if it.requires_grad)
+        narrowest = min(widths, default=None) if strangers else None
+        are_wider = narrowest is not None and all(it.itemsize > narrowest for it in strangers)
+        return strangers if are_wider else []
+
+    def adopt_masters(self, trained: list[torch.Tensor]) -> None:
+        for holder in self.masters_among(trained):
+            self._add_parameter(name := schema.master(len(self.masters)), holder)
+            self.masters[name] = self.held_by(holder)[0]
+            self._versioned.append(holder)
+
+    def master_tensors(self) -> dict[str, torch.Tensor]:
+        return {name: master.holder for name, master in self.masters.items()}
+
+    def unsaved_buffers(self) -> dict[str, torch.Tensor]:
+        found = ((name, table[key]) for name, (table, key) in self._unsaved_buffers.items())
+        return {name: buffer for name, buffer in found if buffer is not None}
+
+    def parallel_modules(self) -> list[DistributedDataParallel]:
+        return [it for it in self._modules if isinstance(it, DistributedDataParallel)]
 
     def buffer(self, name: str) -> torch.Tensor:
         table, key = self.buffers[name]
@@ -133,8 +183,8 @@ class Model:
         """This rank's, as plain dense tensors."""
         found = [parameter.holder.grad for parameter in self.parameters]
         found += fsdp.unreduced_gradients(self._modules)
-        local = (part for g in found if g is not None for part in compat.local_tensors(g))
-        return [part.coalesce().values() if part.is_sparse else part for part in local]
+        local = (part for g in found if g is not None for part in kinds.local_tensors(g))
+        return [it.coalesce().values() if it.is_sparse else kinds.values_of(it) for it in local]
 
     def is_current(self) -> bool:
         """Whether a new map would be the same. It is cheap enough to ask at every step.
@@ -146,7 +196,7 @@ class Model:
                 not (self.derived or self.extras)
                 and sum(map(len, self._tables)) == self._size
                 and all(map(operator.is_, itertools.chain(*self._live_members), self._members))
-                and all(table[key] is None for table, key in self._unset_buffers)
+                and all(table[key] is None for table, key in self._none_buffers)
                 and NoneType not in map(type, self.live_buffers())
             )
         except KeyError:
@@ -171,7 +221,7 @@ class Model:
         self._members = [*itertools.chain(*self._live_members)]
         self._buffer_tables = [table for table, _ in self.buffers.values()]
         self._buffer_keys = [key for _, key in self.buffers.values()]
-        self._unset_buffers = [
+        self._none_buffers = [
             (table, key) for table in buffers for key, buffer in table.items() if buffer is None
         ]
 
@@ -179,29 +229,48 @@ class Model:
         for unit in self._units:
             unit.drop_gathered_copy()
 
-    def finish_load(self, extras: dict[str, Any]) -> None:
-        """Hand over extra state, and run the load hooks. Each tensor is copied onto itself."""
-        with fsdp.without_gathering(self._modules):
+    def finish_load(self, loaded: dict[str, Any]) -> list[str]:
+        """Runs `load_state_dict` with its hooks, and returns the names that it did not take.
+
+        It is given the model's own tensors, and `loaded` for extra state.
+        """
+        untaken: list[str] = []
+        is_plain = all(map(_is_plain, self.tensors().values()))
+        self_copies = contextlib.nullcontext() if is_plain else _SkippedSelfCopies()
+        with fsdp.without_gathering(self._modules), self_copies:
             for module, state, names in self._parts:
-                loaded = copy.copy(state)
-                loaded.update({key: extras[name] for key, name in names.items() if name in extras})
-                module.load_state_dict(loaded, strict=False)
+                given = copy.copy(state)
+                given.update({key: loaded[name] for key, name in names.items() if name in loaded})
+                result = module.load_state_dict(
+                    given, **_taken(module.load_state_dict, strict=False)
+                )
+                unexpected = getattr(result, "unexpected_keys", ())
+                untaken += (names[key] for key in unexpected if key in names)
+        return untaken
 
     def _add(self, root: nn.Module) -> _Part:
         # First, since this is what makes FSDP2 put its sharded parameters back.
         with fsdp.without_gathering(root.modules()):
-            state = root.state_dict(keep_vars=True)
+            state = root.state_dict(**_taken(root.state_dict, keep_vars=True))
         modules = list(root.named_modules(remove_duplicate=False))
         plain = _PlainNames(modules)
         flattened = self._add_units(modules, plain)
-        buffers = {}
+        buffers, parameters = {}, {}
         for prefix, module in modules:
+            if not _is_wrapping(module):
+                self.modules[plain(prefix, "")[:-1]].append(module)
             for key, holder in compat.own_parameters(module).items():
                 name = plain(prefix, key)
                 if holder is not None and key != fsdp.FLAT_PARAMETER and name not in flattened:
                     self._add_parameter(name, holder)
-            table = compat.own_buffers(module)
-            buffers.update({plain(prefix, key): (table, key) for key, _ in table.items()})
+                    parameters[name] = holder
+            table, unsaved = compat.own_buffers(module), compat.unsaved_buffer_names(module)
+            for key, buffer in table.items():
+                buffers[name := plain(prefix, key)] = table, key
+                if key in unsaved:
+                    self._unsaved_buffers[name] = table, key
+                elif buffer is None:
+                    self.unset_buffers[name] = table, key
 
         names = {}
         for key, value in list(state.items()):
@@ -215,6 +284,12 @@ class Model:
                 self._claim(self.extras, name, value)
                 continue
             _check_materialized(name, value)
+            # A `state_dict` that ignores `keep_vars` gives detached tensors.
+            own = parameters.get(
+                name, buffers[name][0][buffers[name][1]] if name in buffers else None
+            )
+            if own is not None and own is not value and _is_alias(value, own):
+                value = state[key] = own
             if held := self.held_by(value):
                 self._claim(self.weights, name, held[0])
             elif name in buffers and buffers[name][0][buffers[name][1]] is value:
@@ -222,6 +297,9 @@ class Model:
                     self._claim(self.buffers, name, buffers[name])
             else:
                 self._claim(self.derived, name, value)
+        for name in names.values():
+            self.unset_buffers.pop(name, None)
+            self._unsaved_buffers.pop(name, None)
         return _Part(root, state, names)
 
     def _add_units(self, modules: list[tuple[str, nn.Module]], plain: "_PlainNames") -> set[str]:
@@ -293,6 +371,42 @@ class _PlainNames:
 
 def _parts(prefix: str) -> Iterator[str]:
     return (part for part in prefix.split(".") if part and part not in _SURE_WRAPPERS)
+
+
+def _is_wrapping(module: nn.Module) -> bool:
+    is_parallel = isinstance(module, DistributedDataParallel | nn.DataParallel)
+    return is_parallel or any(name in _SURE_WRAPPERS for name, _ in module.named_children())
+
+
+def _taken(method: Callable[..., Any], **options: Any) -> dict[str, Any]:
+    """Returns the options that a method takes, which for an override may be none."""
+    parameters = inspect.signature(method).parameters
+    takes_any = any(it.kind is it.VAR_KEYWORD for it in parameters.values())
+    return {name: value for name, value in options.items() if takes_any or name in parameters}
+
+
+def _is_alias(first: torch.Tensor, second: torch.Tensor) -> bool:
+    ours, theirs = (
+        [kinds.is_array(it) and (it.data_ptr(), it.dtype, it.shape, it.stride()) for it in leaves]
+        for leaves in map(kinds.leaves, (first, second))
+    )
+    return first.shape == second.shape and all(ours) and ours == theirs
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    local = local_tensor(tensor) if isinstance(tensor, DTensor) else tensor
+    return type(local) in (*kinds.PLAIN_TYPES, Boxed)
+
+
+class _SkippedSelfCopies(TorchFunctionMode):
+    """A subclass may quantize again when it is copied onto itself, or have no `copy_`."""
+
+    def __torch_function__(
+        self, function: Any, _: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        if function is torch.Tensor.copy_ and len(args) == 2 and args[0] is args[1]:
+            return args[0]
+        return function(*args, **kwargs or {})
 
 
 def _check_materialized(name: str, tensor: torch.Tensor) -> None:

@@ -2,16 +2,21 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import Any
 
 from torch import nn
 
-from dcpfast._compat import training as compat
+from dcpfast._tensors import kinds
 from dcpfast.errors import CheckpointError
-from dcpfast.training._state import generators, schema, trees
-from dcpfast.training._state.optimizers import Optimizers
+from dcpfast.training._state import generators, loaders, schema, trees
+from dcpfast.training._state.model import Model
+from dcpfast.training._state.optimizers import NamedOptimizer, Optimizers, name_optimizers
 from dcpfast.training._state.trees import Tree
 from dcpfast.training._state.user_state import copied, state_of
+
+NOT_PASSED: Mapping[str, Any] = MappingProxyType({})
+"""Stands for a `state` or a `per_rank` of None."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,13 +31,18 @@ class Run:
 
     @classmethod
     def of(cls, model: Any, optimizer: Any, state: Any, per_rank: Any, rng: bool) -> "Run":
-        state, per_rank = ({} if entries is None else entries for entries in (state, per_rank))
+        state, per_rank = (NOT_PASSED if it is None else it for it in (state, per_rank))
         return cls(model, optimizer, state, per_rank, rng)
 
     def check(self) -> None:
         for argument, entries in (("state", self.state), ("per_rank", self.per_rank)):
             if not isinstance(entries, Mapping) or not all(type(n) is str and n for n in entries):
                 raise CheckpointError(f"{argument} must be a dict whose keys are names")
+
+    def mapped(self) -> tuple[Model, list[NamedOptimizer]]:
+        """Returns the model and the optimizers by name."""
+        model = Model(self.model)
+        return model, name_optimizers(self.optimizer, model)
 
     def take_state(self) -> dict[str, Tree]:
         for name in self.state:
@@ -47,10 +57,12 @@ class Run:
         own = {}
         for name, entry in self.per_rank.items():
             state = state_of(entry)
-            if any(map(compat.is_distributed, trees.split(state).leaves.values())):
+            if any(map(kinds.is_distributed, trees.split(state).leaves.values())):
                 raise CheckpointError(
                     f"per_rank[{name!r}] holds a distributed tensor. Put it in `state`", key=name
                 )
             own[schema.per_rank(name)] = copied(state, f"per_rank[{name!r}]")
+        if states := loaders.generator_states(loaders.loaders_in(self.state, self.per_rank)):
+            own[schema.LOADER_GENERATORS] = states
         # Last, since an entry's state_dict may draw numbers.
         return own | {schema.RNG: generators.capture()} if self.rng else own

@@ -10,6 +10,15 @@ WORLD_SIZE = f"{OWN}.world_size"
 STEP = f"{OWN}.step"
 """Only a Checkpointer saves it."""
 RNG = "rng"
+LOADER_GENERATORS = "loader_generators"
+DESCRIPTION = f"{OWN}.description"
+MASTERS = f"{OWN}.masters"
+OPTIMIZERS = f"{OWN}.optimizers"
+HAS_FLAT_STATES = f"{OWN}.has_flat_states"
+WRAPPERS = f"{OWN}.wrappers"
+FLAT_STATES = "flat_states"
+SHARDS = "shards"
+WRAPPER_FIELD = "_wrapper"
 VERSION = f"{OWN}.version"
 CURRENT_VERSION = 1
 """Of this layout. A checkpoint that does not say has version 1."""
@@ -32,4 +41,26 @@ def per_rank(name: str) -> str:
 
 
 def optimizer_extras(position: int) -> str:
-    return f"{OWN}.optimizers.{position}"
+    return f"{OPTIMIZERS}.{position}"
+
+
+def wrapper_extras(position: int) -> str:
+    return f"{WRAPPERS}.{position}"
+
+
+def master(position: int) -> str:
+    """The name of a master weight, which is also its key."""
+    return f"{MASTERS}.{position}"
+
+
+def weight_path(name: str) -> tuple[str, ...]:
+    return tuple(name.split(".", 1)) if name.startswith(f"{MASTERS}.") else (MODEL, name)
+
+
+def own_shard(rank: int, key: str, position: int) -> str:
+    """The key of one of a rank's local tensors, where replicas of a shard differ."""
+    return of_rank(rank, f"{SHARDS}.{key}.{position}")
+
+
+def flat_state(rank: int, name: str) -> str:
+    return of_rank(rank, f"{FLAT_STATES}.{name}")

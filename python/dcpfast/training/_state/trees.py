@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from dcpfast._compat import training as compat
+from dcpfast._tensors import kinds
 
 Path = tuple[str | int, ...]
 Layout = tuple[Any, ...]
@@ -47,7 +47,7 @@ def key_of(path: Path) -> str:
 
 
 def as_it_is(tensor: torch.Tensor) -> tuple[torch.Tensor, str | None]:
-    if compat.is_distributed(tensor):
+    if kinds.is_distributed(tensor):
         return tensor, "distributed"
     return tensor, None if tensor.is_cpu else "accelerator"
 
@@ -93,7 +93,7 @@ def _is_opened(value: Any, describe: Describe) -> bool:
 
 def _has_shards(value: Any, describe: Describe) -> bool:
     if isinstance(value, torch.Tensor):
-        return compat.is_distributed(describe(value)[0])
+        return kinds.is_distributed(describe(value)[0])
     parts = value.values() if isinstance(value, Mapping) else value
     return isinstance(value, Mapping | list | tuple) and any(
         _has_shards(p, describe) for p in parts

@@ -8,8 +8,7 @@ from typing import Any
 
 import torch
 
-from dcpfast import _compat
-from dcpfast._compat import training as compat
+from dcpfast._tensors import kinds
 from dcpfast.errors import CheckpointError
 
 SCALARS = frozenset({type(None), bool, int, float, str})
@@ -66,10 +65,8 @@ def copied(value: Any, what: str) -> Any:
     if kind is list or kind is tuple:
         is_flat = SCALARS.issuperset(map(type, value))
         return kind(value if is_flat else [copied(inner, what) for inner in value])
-    if compat.is_distributed(value):
-        return _compat.with_local_tensors(value, lambda local: local.detach().clone())
     if isinstance(value, torch.Tensor):
-        return value.detach().clone()
+        return kinds.copy_of(value)
     try:
         return copy.deepcopy(value)
     except Exception as error:

@@ -64,7 +64,7 @@ impl Checkpoint {
             whole => (whole?, None),
         };
         if local_ranks.is_none() {
-            rank_local::check_none_is_newer(context, folder)?;
+            rank_local::check_none_is_hidden(context, folder, &manifest)?;
         }
         let save_id = manifest.origin.as_ref().map_or("stock", |origin| &origin.save_id);
         let fingerprint = format!("{save_id}/{crc:08x}");

@@ -11,23 +11,27 @@ use crate::geometry::Coverage;
 use crate::store::Location;
 use crate::{Error, Result};
 
-/// Refuses a folder whose `.metadata` is older than a rank-local save in it.
+/// Refuses a folder whose `.metadata` may hide a later rank-local save.
 ///
-/// Stock torch makes such a save over a checkpoint without removing `.metadata`, which then hides
-/// it. Our own rank-local saves refuse such a folder, so their parts are always the older.
-pub(super) fn check_none_is_newer(context: &Context, folder: &Location) -> Result<()> {
+/// Stock torch makes such a save over a checkpoint without removing `.metadata`. Our own rank-local
+/// saves refuse such a folder, and our commit removes the parts that it finds. Between two saves of
+/// stock's, only the files' times can tell.
+pub(super) fn check_none_is_hidden(
+    context: &Context,
+    folder: &Location,
+    whole: &Manifest,
+) -> Result<()> {
     let modified = |rank| folder.join(names::metadata(rank)).stat().map(|stat| stat.modified);
     let Ok(part_modified) = modified(Some(0)) else { return Ok(()) };
     let is_ours = |part: MetadataFile| part.manifest.origin.is_some();
-    if part_modified < modified(None)? || read_metadata(context, folder, Some(0)).is_ok_and(is_ours)
+    if (whole.origin.is_none() && part_modified < modified(None)?)
+        || read_metadata(context, folder, Some(0)).is_ok_and(is_ours)
     {
         return Ok(());
     }
-    let problem =
-        "it holds two checkpoints: .metadata, and a later save with use_collectives=False";
-    Err(Error::invalid(folder.path(), problem).advise(
-        "Remove .metadata to load the later one, or the files __*.metadata to load the earlier",
-    ))
+    let problem = "it holds two checkpoints: .metadata, and a save with use_collectives=False";
+    Err(Error::invalid(folder.path(), problem)
+        .advise("Remove .metadata or the files __*.metadata, whichever is of the earlier save"))
 }
 
 /// Reads the union of the parts of `ranks`, of which there must be at least one.

@@ -79,7 +79,17 @@ pub fn discard(context: &Context, folder: &Location, reports: &[impl Report]) {
 /// can know that it will not be committed.
 pub fn discard_by_token(context: &Context, folder: &Location, token: &str) {
     let mut files = folder.list().unwrap_or_default();
-    files.retain(|name| names::token_of_data_file(name) == Some(token));
+    let ranks = names::local_ranks(&files).into_iter().map(Some);
+    let is_of_save = |name: &str| names::token_of_data_file(name) == Some(token);
+    files.retain(|name| is_of_save(name));
+    // Other code may have committed them, as a subclass of the writer can.
+    for rank in ranks.chain([None]).filter(|_| !files.is_empty()) {
+        match read_metadata(context, folder, rank) {
+            Ok(found) if !found.manifest.files().iter().any(|it| is_of_save(&it.name)) => {}
+            Err(error) if error.is_not_found() => {}
+            _ => return,
+        }
+    }
     remove_files(context, folder, &files);
 }
 

@@ -2,42 +2,71 @@
 
 use std::ops::Range;
 
+use smallvec::SmallVec;
+
 use super::pickle::opcode::*;
 use super::pickle::{self, Graph, Pickler, Value, View};
 use super::zip::{Archive, Builder, Excerpt};
 use super::{DType, Parsed, malformed};
 use crate::geometry::{Dims, reach, row_major_strides, volume};
 
-/// What surrounds the row-major bytes of a chunk to make a record.
+/// What surrounds the bytes of a chunk's storages to make a record.
 pub struct Frame {
     head: Vec<u8>,
+    /// With the first storage open.
     zip: Builder,
+    storage_lens: SmallVec<[u64; 1]>,
 }
 
 impl Frame {
-    /// For a record that starts at `origin` in its file. The shape's volume must be in range.
+    /// For the row-major bytes of a plain chunk, in a record that starts at `origin` in its file.
+    /// The shape's volume must be in range.
     pub fn new(dtype: &DType, shape: &[u64], origin: u64) -> Self {
-        let len = volume(shape).unwrap_or(0) * dtype.size;
-        let mut zip = Builder::new(origin);
         let mut out = Pickler::new(2);
         pickle_tensor(&mut out, dtype, shape, "0");
+        Self::around(&out.finish(), &[volume(shape).unwrap_or(0) * dtype.size], origin)
+    }
+
+    /// For a pickle that numbers its storages from 0. It must have at least one.
+    pub fn around(pickle: &[u8], storage_lens: &[u64], origin: u64) -> Self {
+        let mut zip = Builder::new(origin);
         let head = [
-            zip.entry("archive/data.pkl", &out.finish()),
+            zip.entry("archive/data.pkl", pickle),
             zip.entry("archive/byteorder", b"little"),
             zip.entry("archive/version", b"3\n"),
-            zip.open("archive/data/0", len),
+            zip.open("archive/data/0", storage_lens.first().copied().unwrap_or(0)),
         ];
-        Self { head: head.concat(), zip }
+        Self { head: head.concat(), zip, storage_lens: storage_lens.into() }
     }
 
     pub fn head(&self) -> &[u8] {
         &self.head
     }
 
-    /// Its length does not depend on the CRC.
-    pub fn tail(&self, payload_crc: u32) -> Vec<u8> {
+    pub fn storage_lens(&self) -> &[u64] {
+        &self.storage_lens
+    }
+
+    /// The bytes that follow a storage, given its CRC and those of the storages before it.
+    pub fn tail(&self, crcs: &[u32]) -> Vec<u8> {
+        self.tails(crcs.iter().copied()).last().unwrap_or_default()
+    }
+
+    /// The lengths of all tails, which do not depend on the CRCs.
+    pub fn tail_lens(&self) -> SmallVec<[usize; 1]> {
+        self.tails(self.storage_lens.iter().map(|_| 0)).map(|tail| tail.len()).collect()
+    }
+
+    fn tails(&self, crcs: impl Iterator<Item = u32>) -> impl Iterator<Item = Vec<u8>> {
         let mut zip = self.zip.clone();
-        [zip.close(payload_crc), zip.finish()].concat()
+        crcs.zip(1..).map(move |(crc, next)| {
+            let descriptor = zip.close(crc);
+            let following = match self.storage_lens.get(next) {
+                Some(&len) => zip.open(&format!("archive/data/{next}"), len),
+                None => std::mem::replace(&mut zip, Builder::new(0)).finish(),
+            };
+            [descriptor, following].concat()
+        })
     }
 }
 
@@ -190,7 +219,7 @@ mod tests {
 
     fn record(dtype: &DType, shape: &[u64], payload: &[u8]) -> Vec<u8> {
         let frame = Frame::new(dtype, shape, 0);
-        [frame.head(), payload, &frame.tail(checksum::crc(payload))].concat()
+        [frame.head(), payload, &frame.tail(&[checksum::crc(payload)])].concat()
     }
 
     #[test]
@@ -217,7 +246,7 @@ mod tests {
     fn records_around_4_gib_parse_from_their_ends() {
         for len in [(1 << 32) - 1000, (1 << 32) - 2, (1 << 32) - 1, 1 << 32, 1 << 40] {
             let frame = Frame::new(DType::named("uint8").unwrap(), &[len], 0);
-            let (head, tail) = (frame.head(), &frame.tail(7));
+            let (head, tail) = (frame.head(), &frame.tail(&[7]));
             let start = head.len() as u64;
             let excerpt = Excerpt { head, tail, len: start + len + tail.len() as u64 };
             let found = parse(excerpt, true).unwrap().unwrap();

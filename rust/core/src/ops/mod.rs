@@ -22,7 +22,7 @@ pub use convert::{Conversion, DEFAULT_MAX_MEMORY, LeftOut, Options, Selection, c
 pub use diff::{Comparison, Difference, Reason, diff};
 pub use inspect::{Inspection, inspect};
 pub use sizes::parse_size;
-pub use source::{Format, TorchFile};
+pub use source::{Format, Stored, TorchFile, Wrappers};
 pub use verify::{Damage, Verification, verify};
 
 /// A callback that receives the bytes done and the total. It runs on the caller's thread.

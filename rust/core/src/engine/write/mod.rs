@@ -1,8 +1,8 @@
 //! The write pipeline.
 //!
 //! A file is a stream of records, produced front to back. The caller's thread only lays it out and
-//! cuts it into segments, which are the parts of an upload. Workers checksum and write those, several at a time, so small
-//! records share one request and a large one keeps every worker busy.
+//! cuts it into segments, which are the parts of an upload. Workers checksum and write those,
+//! several at a time, so small records share one request and a large one keeps every worker busy.
 
 mod checksums;
 mod pool;
@@ -29,6 +29,9 @@ pub type Piece = Arc<dyn AsRef<[u8]> + Send + Sync>;
 pub enum Content<'a> {
     /// The row-major bytes of a chunk, around which the writer makes a record.
     Dense { dtype: &'static DType, region: Region<'a> },
+    /// The storages of a tensor subclass, in the order in which its pickle numbers them. The writer
+    /// makes a record around them. No piece may hold bytes of two.
+    Storages { dtype: &'a str, region: Region<'a>, pickle: &'a [u8], lens: &'a [u64] },
     /// A chunk that `torch.save` made a record of.
     Archive { dtype: &'a str, region: Region<'a>, len: u64 },
     /// A non-tensor value, as the planner serialised it.
@@ -58,8 +61,14 @@ struct Stream {
     output: Option<Arc<Output>>,
     /// What has not gone to the workers yet.
     segment: Segment,
-    /// The record being written, and how much of its payload has come.
-    current: Option<(Arc<RecordChecksums>, u64)>,
+    current: Option<Position>,
+}
+
+/// How far the bytes of the record that is being written have come.
+struct Position {
+    checksums: Arc<RecordChecksums>,
+    payload: usize,
+    at: u64,
 }
 
 /// Writes data files. Dropping it before [`Writer::finish`] has succeeded removes them.
@@ -111,30 +120,37 @@ impl Writer {
         self.check_between_records(file)?;
         self.describe(item).map_err(|cause| Error::format(self.folder.path(), cause))?;
         let offset = self.streams[file].segment.end();
-        let (len, frame) = match item.content {
+        let checksums = Arc::new(match item.content {
             Content::Dense { dtype, region } => {
-                (region.volume() * dtype.size, Some(Frame::new(dtype, region.sizes, offset)))
+                RecordChecksums::dense(Frame::new(dtype, region.sizes, offset))
             }
-            Content::Archive { len, .. } | Content::Value { len } => (len, None),
-        };
-        let checksums = Arc::new(RecordChecksums::new(len, frame));
-        let payload_at = checksums.head().len() as u32;
-        let body =
-            if payload_at == 0 { Body::Opaque } else { Body::Dense { payload_at, frame_crc: 0 } };
-        let record = Record { file: file as u32, offset, length: checksums.record_len(), body };
+            Content::Storages { lens: [], .. } => {
+                return Err(Error::invalid(self.folder.path(), "a record has no storage"));
+            }
+            Content::Storages { pickle, lens, .. } => {
+                RecordChecksums::archive(Frame::around(pickle, lens, offset))
+            }
+            Content::Archive { len, .. } | Content::Value { len } => RecordChecksums::unframed(len),
+        });
+        let length = checksums.record_len();
+        let record = Record { file: file as u32, offset, length, body: Body::Absent };
         self.records.push((record, checksums.sums()));
         self.push(file, Span::head(&checksums))?;
-        self.advance(file, checksums, 0)
+        self.advance(file, Position { checksums, payload: 0, at: 0 })
     }
 
     pub fn append(&mut self, FileId(file): FileId, piece: Piece) -> Result<()> {
         let len = (*piece).as_ref().len() as u64;
+        if len == 0 {
+            return Ok(());
+        }
         match self.streams[file].current.take() {
-            Some((checksums, at)) if at + len <= checksums.payload_len() => {
-                self.push(file, Span::payload(&checksums, piece, at))?;
-                self.advance(file, checksums, at + len)
+            Some(Position { checksums, payload, at })
+                if Some(at + len) <= checksums.payload_len(payload) =>
+            {
+                self.push(file, Span::payload(&checksums, payload, piece, at))?;
+                self.advance(file, Position { checksums, payload, at: at + len })
             }
-            None if len == 0 => Ok(()),
             _ => Err(Error::invalid(self.folder.path(), "a record was given too many bytes")),
         }
     }
@@ -193,7 +209,9 @@ impl Writer {
     fn describe(&mut self, item: Item) -> Parsed<()> {
         let (dtype, region) = match item.content {
             Content::Dense { dtype, region } => (Some(dtype.name), region),
-            Content::Archive { dtype, region, .. } => (Some(dtype), region),
+            Content::Storages { dtype, region, .. } | Content::Archive { dtype, region, .. } => {
+                (Some(dtype), region)
+            }
             Content::Value { .. } => (None, Region::POINT),
         };
         let info =
@@ -202,11 +220,16 @@ impl Writer {
         self.report.add_row(region).map(drop)
     }
 
-    fn advance(&mut self, file: usize, checksums: Arc<RecordChecksums>, at: u64) -> Result<()> {
-        if at == checksums.payload_len() {
-            return self.push(file, Span::tail(&checksums));
+    /// Ends each payload that has all of its bytes, and the record with the last.
+    fn advance(&mut self, file: usize, mut position: Position) -> Result<()> {
+        while let Some(len) = position.checksums.payload_len(position.payload) {
+            if position.at < len {
+                self.streams[file].current = Some(position);
+                break;
+            }
+            self.push(file, Span::tail(&position.checksums, position.payload))?;
+            position = Position { payload: position.payload + 1, at: 0, ..position };
         }
-        self.streams[file].current = Some((checksums, at));
         Ok(())
     }
 
@@ -234,12 +257,9 @@ impl Writer {
         for Stream { name, segment, .. } in &self.streams {
             report.add_file(FileInfo { name: name.clone(), size: Some(segment.end()) })?;
         }
-        for (row, (mut record, sums)) in self.records.drain(..).enumerate() {
-            let sums = sums.wait();
-            if let Body::Dense { frame_crc, .. } = &mut record.body {
-                *frame_crc = sums.frame_crc;
-            }
-            report.place(row, record, &sums.blocks)?;
+        for (row, (record, sums)) in self.records.drain(..).enumerate() {
+            let Sums { blocks, body } = sums.wait();
+            report.place(row, Record { body: *body, ..record }, blocks)?;
         }
         Ok(report)
     }

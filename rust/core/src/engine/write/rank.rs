@@ -6,8 +6,8 @@ use crate::format::Manifest;
 use crate::store::{self, Location};
 use crate::{Error, Result};
 
-/// A file takes this many bytes before the next has its turn, so that a small save makes one file and neighbours in
-/// the plan are neighbours on disk.
+/// A file takes this many bytes before the next has its turn, so that a small save makes one file
+/// and neighbours in the plan are neighbours on disk.
 const TURN_BYTES: u64 = 4 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -14,12 +14,14 @@ enum Source {
     Head,
     Payload {
         piece: Piece,
+        /// Which of the record's payloads it is part of.
+        number: usize,
         /// Where the piece's first byte lies in the payload.
         at: u64,
         /// Whether the piece is the writer's own copy, and not the caller's.
         is_copy: bool,
     },
-    Tail,
+    Tail(usize),
 }
 
 /// Some of the bytes of one record.
@@ -39,14 +41,18 @@ impl Span {
         }
     }
 
-    pub fn payload(checksums: &Arc<RecordChecksums>, piece: Piece, at: u64) -> Self {
+    pub fn payload(checksums: &Arc<RecordChecksums>, number: usize, piece: Piece, at: u64) -> Self {
         let range = 0..(*piece).as_ref().len();
-        let source = Source::Payload { piece, at, is_copy: false };
+        let source = Source::Payload { piece, number, at, is_copy: false };
         Self { checksums: checksums.clone(), source, range }
     }
 
-    pub fn tail(checksums: &Arc<RecordChecksums>) -> Self {
-        Self { checksums: checksums.clone(), source: Source::Tail, range: 0..checksums.tail_len() }
+    pub fn tail(checksums: &Arc<RecordChecksums>, number: usize) -> Self {
+        Self {
+            checksums: checksums.clone(),
+            source: Source::Tail(number),
+            range: 0..checksums.tail_len(number),
+        }
     }
 
     pub fn len(&self) -> u64 {
@@ -61,10 +67,10 @@ impl Span {
 
     /// The same bytes, with no hold on the caller's piece.
     fn detached(self) -> Self {
-        let Source::Payload { at, is_copy: false, .. } = self.source else { return self };
+        let Source::Payload { number, at, is_copy: false, .. } = self.source else { return self };
         let (piece, at) = (Arc::new(self.bytes().to_vec()), at + self.range.start as u64);
         Self {
-            source: Source::Payload { piece, at, is_copy: true },
+            source: Source::Payload { piece, number, at, is_copy: true },
             range: 0..self.range.len(),
             ..self
         }
@@ -74,7 +80,7 @@ impl Span {
         let whole = match &self.source {
             Source::Head => self.checksums.head(),
             Source::Payload { piece, .. } => (**piece).as_ref(),
-            Source::Tail => self.checksums.tail(),
+            Source::Tail(number) => self.checksums.tail(*number),
         };
         &whole[self.range.clone()]
     }
@@ -127,8 +133,8 @@ impl Segment {
     /// Must come before [`Self::write`].
     pub fn checksum(&self) {
         for span in &self.spans {
-            if let Source::Payload { at, .. } = span.source {
-                span.checksums.add(at + span.range.start as u64, span.bytes());
+            if let Source::Payload { number, at, .. } = span.source {
+                span.checksums.add(number, at + span.range.start as u64, span.bytes());
             }
         }
     }

@@ -140,6 +140,11 @@ impl<'a> Graph<'a> {
         self.nodes.get(id as usize).copied()
     }
 
+    /// Every value that has an identity, in the order in which the pickle makes them.
+    pub fn nodes(&self) -> impl Iterator<Item = Value> {
+        (0..self.nodes.len() as u32).map(Value::Node)
+    }
+
     #[inline]
     pub(super) fn add(&mut self, node: Node) -> Parsed<Value> {
         let id = grow(&mut self.nodes, 1)?;

@@ -9,7 +9,7 @@ mod outline;
 pub use digest::digest;
 pub use flatten::{Flat, Leaf, flatten};
 pub use nest::{Stored, nest};
-pub use outline::{Omitted, Outline, outline};
+pub use outline::{Omitted, Outline, outline, wrapper_outline};
 
 use super::pickle::{self, Copier, Graph, Pickle, Pickler, Value};
 use super::zip::{Archive, Builder, Excerpt};

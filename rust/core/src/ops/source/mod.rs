@@ -4,6 +4,7 @@
 mod identify;
 mod safetensors;
 mod torch_file;
+mod wrappers;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -12,6 +13,7 @@ use serde::Serialize;
 
 pub(super) use identify::{HUB_INDEX, HUB_WEIGHTS, folder_of, identify};
 pub use torch_file::TorchFile;
+pub use wrappers::{Stored, Wrappers};
 
 use super::bands::stored_rows;
 use crate::engine::{Checkpoint, Context, Reader};

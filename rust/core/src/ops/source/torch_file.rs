@@ -6,10 +6,11 @@ use std::ops::Range;
 use super::Import;
 use crate::engine::{Checkpoint, Context};
 use crate::format::record::{Layout, PlainRecord};
-use crate::format::saved::{self, Flat, Leaf, Omitted};
+use crate::format::saved::{self, Flat, Leaf, Omitted, Outline};
 use crate::format::zip::{self, Excerpt, Member};
 use crate::format::{
-    Body, FileInfo, Parsed, Record, checksum, malformed, metadata, nesting, pickle, unsupported,
+    Body, DType, FileInfo, Parsed, Record, checksum, malformed, metadata, nesting, pickle,
+    unsupported,
 };
 use crate::geometry::Region;
 use crate::ops::some_of;
@@ -19,6 +20,8 @@ use crate::{Error, Result};
 /// How much of the file's end is read first. It holds the zip directory of a few thousand tensors.
 const FIRST_TAIL: u64 = 256 << 10;
 const MAX_TAIL: u64 = 256 << 20;
+/// The most bytes of tensors that an outline holds, whether they are wanted or not.
+const MAX_KEPT: u64 = 16 << 20;
 
 #[derive(Clone)]
 struct Stored {
@@ -30,6 +33,13 @@ struct Stored {
 impl Stored {
     fn len(&self) -> u64 {
         self.bytes.end - self.bytes.start
+    }
+
+    fn add_as_bytes(&self, import: &mut Import) -> Parsed<()> {
+        let bytes = DType::named("uint8").ok_or_else(|| unsupported!("there is no uint8"))?;
+        let layout = Layout::row_major(bytes, &[self.len()]);
+        let plain = PlainRecord { layout, payload: 0..self.len(), crc: self.crc };
+        import.add_tensor("a tensor".to_owned(), 0, self.bytes.start, plain)
     }
 
     fn read(&self, file: &dyn Object) -> Result<Vec<u8>> {
@@ -113,14 +123,17 @@ impl Archive {
     }
 }
 
-/// A `torch.save` file, opened for a process that has torch. torch unpickles the outline, and the
-/// core reads the plain tensors, each only if it is wanted.
+/// A `torch.save` file, opened for a process that has torch.
 pub struct TorchFile {
-    /// An entry for each tensor that the outline omits, in the same order.
-    pub tensors: Checkpoint,
     /// A `torch.save` archive of the [outline](saved::Outline), every byte of which was checked.
-    pub outline: Vec<u8>,
-    pub has_checksums: bool,
+    /// torch unpickles it, and the core reads the plain tensors, each only if it is wanted.
+    /// `None` if the file has no outline, so that torch must unpickle the file itself.
+    pub outline: Option<Vec<u8>>,
+    /// An entry for each tensor that the outline omits, in the same order. With no outline, an
+    /// entry for the bytes of each storage.
+    pub tensors: Checkpoint,
+    /// The length and the CRC of each storage. `None` if the file was saved without checksums.
+    pub checksums: Option<Vec<(u64, u32)>>,
 }
 
 impl TorchFile {
@@ -128,27 +141,39 @@ impl TorchFile {
         let blame = |cause| Error::format(location.path(), cause);
         let name = location.path().file_name().unwrap_or_default();
         let archive = Archive::open(context, location, name.to_string_lossy().into())?;
-        let pickle = pickle::parse(&archive.pickle).map_err(blame)?;
-        let outline = saved::outline(&pickle).map_err(blame)?;
+        let storages = archive.members.iter().filter(|(name, _)| name.starts_with(b"data/"));
+        let mut storages: Vec<_> = storages.map(|(_, stored)| stored).collect();
+        storages.sort_unstable_by_key(|stored| stored.bytes.start);
         let mut import = Import::default();
         import.manifest.add_file(archive.info.clone()).map_err(blame)?;
-        for Omitted { key, layout, storage } in outline.omitted {
-            archive.add_tensor(&mut import, key, layout, storage).map_err(blame)?;
-        }
-        let storages = context.map(&outline.storages, |name| {
-            archive.storage(name, "a value").map_err(blame)?.read(&*archive.file)
-        })?;
-        let mut members: Vec<_> =
-            archive.members.values().map(|it| (it.bytes.start, it.crc)).collect();
-        members.sort_unstable();
-        let crcs: Vec<_> =
-            members.iter().flat_map(|(_, crc)| crc.unwrap_or(0).to_le_bytes()).collect();
+
+        let pickle = pickle::parse(&archive.pickle).ok();
+        let outline = pickle.as_ref().and_then(saved::outline).filter(|outline| {
+            let kept = outline.storages.iter().map(|name| archive.storage(name, ""));
+            kept.map(|stored| stored.map_or(0, |it| it.len())).sum::<u64>() <= MAX_KEPT
+        });
+        let outline = match outline {
+            Some(Outline { pickle, storages, omitted }) => {
+                for Omitted { key, layout, storage } in omitted {
+                    archive.add_tensor(&mut import, key, layout, storage).map_err(blame)?;
+                }
+                let kept = context.map(&storages, |name| {
+                    archive.storage(name, "a value").map_err(blame)?.read(&*archive.file)
+                })?;
+                Some(saved::pack(&pickle, &kept))
+            }
+            None => {
+                storages.iter().try_for_each(|it| it.add_as_bytes(&mut import)).map_err(blame)?;
+                None
+            }
+        };
+        let sums: Vec<_> = storages.iter().map(|it| (it.len(), it.crc.unwrap_or(0))).collect();
+        let crcs: Vec<_> = sums.iter().flat_map(|(_, crc)| crc.to_le_bytes()).collect();
         let mut tensors = import.checkpoint(location.parent());
         tensors.fingerprint =
             format!("file/{:08x}", checksum::crc_of_parts([&crcs, &archive.pickle[..]]));
         tensors.sole_file = name.to_str().is_none().then(|| location.clone());
-        let has_checksums = archive.pickled.crc.is_some();
-        Ok(Self { tensors, outline: saved::pack(&outline.pickle, &storages), has_checksums })
+        Ok(Self { outline, tensors, checksums: archive.pickled.crc.map(|_| sums) })
     }
 }
 

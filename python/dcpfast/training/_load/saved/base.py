@@ -10,7 +10,9 @@ import torch
 from dcpfast._io.garbage import collector_paused
 from dcpfast._io.load import Load
 from dcpfast._io.reading import Read
-from dcpfast._tensors.shards import ShardFinder
+from dcpfast._tensors import kinds
+from dcpfast._tensors.shards import Shard, ShardFinder
+from dcpfast._tensors.wrappers import Part
 from dcpfast.errors import CheckpointError
 from dcpfast.training._state import schema
 from dcpfast.training._state.trees import Layout
@@ -59,6 +61,20 @@ class Saved(abc.ABC):
     def prefetch(self, keys: Iterable[str]) -> None:  # noqa: B027
         """Read in one go the non-tensor values at and under these keys."""
 
+    def examine(self, wanted: Iterable[tuple[str, torch.Tensor]]) -> None:  # noqa: B027
+        """Find out in one go what `parts_of` needs, for the shards of these tensors."""
+
+    @abc.abstractmethod
+    def may_be_subclass(self, key: str) -> bool:
+        """Answers with no I/O."""
+
+    @abc.abstractmethod
+    def parts_of(self, key: str, shards: list[Shard]) -> list[Part | None]:
+        """Returns the stored boxes that make up the shards, or None for one that is plain.
+
+        A wrapper's inner tensors may be on the meta device. Any other chunk is read whole.
+        """
+
     @abc.abstractmethod
     def layout(self, key: str, live: Any = None) -> Layout: ...
 
@@ -79,4 +95,5 @@ class Saved(abc.ABC):
             if saved.number is not None:
                 reads += self.load.reads_into(key, saved.number, shards)
         self.load.checkpoint.check_files([read.row.number for read in reads])
+        self.load.wrappers.check([read for read in reads if kinds.is_wrapper(read.target)])
         return lambda: self.load.read(reads)

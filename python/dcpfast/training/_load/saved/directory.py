@@ -12,8 +12,11 @@ from dcpfast._io.native import torch_constant
 from dcpfast._io.options import ReaderOptions
 from dcpfast._io.reading import Read
 from dcpfast._io.unpickling import unpickled
+from dcpfast._io.wrapper_reads import part_of
+from dcpfast._tensors.shards import Shard, ShardFinder
+from dcpfast._tensors.wrappers import Part
 from dcpfast.stats import ReadStats, timed
-from dcpfast.training._load.saved import Saved, SavedTensor
+from dcpfast.training._load.saved.base import Saved, SavedTensor
 from dcpfast.training._state import schema, trees
 from dcpfast.training._state.trees import Layout
 
@@ -27,12 +30,14 @@ class SavedDirectory(Saved):
     ) -> None:
         stats = ReadStats()
         with timed(stats, "metadata"):
-            load = Load(location.path, open_checkpoint(location, options, rank), options, stats)
+            checkpoint = open_checkpoint(location, options, rank)
+            load = Load(location.path, checkpoint, options, stats, weights_only)
             entries = enumerate(load.checkpoint.table.entries())
             super().__init__(load, {entry.key: _tensor(entry, n) for n, entry in entries})
             with load.attributes() as (of_metadata, _):
                 paths = of_metadata.get("planner_data")
         self._weights_only = weights_only
+        self._archived = checkpoint.archived_keys()
         self._records: dict[str, bytes] = {}
         self._paths: Mapping[str, trees.Path] = paths if isinstance(paths, Mapping) else {}
         self._order = {key: n for n, key in enumerate(self._paths)}
@@ -50,6 +55,35 @@ class SavedDirectory(Saved):
             records: dict[str, bytes] = {}
             self.load.read([], reads, lambda read, record: records.update({read.key: record}))
             self._records |= records
+
+    def examine(self, wanted: Iterable[tuple[str, torch.Tensor]]) -> None:
+        finder, reads = ShardFinder(), []
+        for key, tensor in wanted if self._archived else ():
+            if key in self._archived:
+                shape, shards = finder.shards(key, tensor)
+                reads += self._reads(key, shards) if shape == self._entry(key).shape else []
+        self.load.wrappers.examine(reads)
+
+    def may_be_subclass(self, key: str) -> bool:
+        return key in self._archived
+
+    def parts_of(self, key: str, shards: list[Shard]) -> list[Part | None]:
+        reads, reader = self._reads(key, shards), self.load.wrappers
+        reader.examine(reads)
+        return [
+            None if reader.is_plain(it) else part_of(it, reader.likeness_of(it)) for it in reads
+        ]
+
+    def _entry(self, key: str) -> SavedTensor:
+        entry = self.entries[key]
+        assert entry is not None
+        return entry
+
+    def _reads(self, key: str, shards: list[Shard]) -> list[Read]:
+        number = self._entry(key).number
+        assert number is not None
+        self.load.check_keys([key])
+        return self.load.reads_into(key, number, shards)
 
     def layout(self, key: str, live: Any = None) -> Layout:
         if schema.layout(key) in self.entries:

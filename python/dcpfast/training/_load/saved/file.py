@@ -2,6 +2,9 @@
 
 The core opens and verifies the zip. torch unpickles an outline of the state, in which a tensor on
 the meta device stands for each plain tensor. The core then reads only the parts that are wanted.
+
+A file with objects of other libraries has no outline, since their classes may read their tensors.
+torch maps such a file, and the storages that are used are verified.
 """
 
 import contextlib
@@ -12,18 +15,21 @@ from typing import Any
 import torch
 
 from dcpfast import _native
-from dcpfast._compat import training as compat
 from dcpfast._io.load import Load
 from dcpfast._io.options import ReaderOptions, native_context
 from dcpfast._io.unpickling import unpickled
-from dcpfast._tensors import arrays
+from dcpfast._tensors import kinds
 from dcpfast._tensors.casts import LossyCasts
-from dcpfast._tensors.shards import ShardFinder
+from dcpfast._tensors.shards import Shard, ShardFinder
+from dcpfast._tensors.wrappers import Part
 from dcpfast.errors import CorruptCheckpoint, IncompleteCheckpoint, NotSupported
 from dcpfast.stats import ReadStats
-from dcpfast.training._load.saved import Saved, SavedTensor
+from dcpfast.training._load.saved.base import Saved, SavedTensor
+from dcpfast.training._load.saved.mapped import MappedStorages
 from dcpfast.training._state import schema, trees, user_state
 from dcpfast.training._state.trees import Layout
+
+_DAMAGED = "it has been damaged ({}). Use another copy"
 
 
 class SavedFile(Saved):
@@ -38,19 +44,26 @@ class SavedFile(Saved):
             "format of torch 1.5 or earlier, load it with torch.load and save it again"
         ):
             file = _native.TorchFile(options.applied_to(location), context)
-        self._stand_ins, state = unpickled(file.outline, weights_only, self.path, on_cpu=True)
+        self._mapped = MappedStorages(file) if file.outline is None else None
+        if file.outline is None:
+            self._stand_ins, state = [], unpickled(self.path, weights_only, self.path, on_cpu=True)
+        else:
+            self._stand_ins, state = unpickled(file.outline, weights_only, self.path, on_cpu=True)
+        if not isinstance(state, Mapping):
+            problem = f"{self.path}: it holds a {type(state).__name__}, not a dict"
+            raise NotSupported(problem, str(self.path))
         self._numbers = {id(stand_in): n for n, stand_in in enumerate(self._stand_ins)}
         tree, self._layouts = trees.split(state), dict[str, Layout]()
         self._index("", tree.layout)
         self._leaves = {trees.key_of(path): leaf for path, leaf in tree.leaves.items()}
-        stats = ReadStats(unverifiable=int(options.verify and not file.has_checksums))
+        stats = ReadStats(unverifiable=int(options.verify and file.checksums is None))
         entries = {key: self._tensor(key, leaf) for key, leaf in self._leaves.items()}
         super().__init__(Load(self.path, file.tensors, options, stats), entries)
 
     def _tensor(self, key: str, leaf: Any) -> SavedTensor | None:
         if not isinstance(leaf, torch.Tensor):
             return None
-        if compat.is_distributed(leaf):
+        if kinds.is_distributed(leaf):
             problem = f"{self.path}: key {key!r} is one rank's shard, not a whole tensor"
             raise NotSupported(problem, str(self.path), key)
         return SavedTensor(leaf.shape, leaf.dtype, leaf.layout, self._numbers.get(id(leaf)))
@@ -64,6 +77,16 @@ class SavedFile(Saved):
     def has(self, key: str) -> bool:
         return key in self._layouts or super().has(key)
 
+    def may_be_subclass(self, key: str) -> bool:
+        return id(self._leaves[key]) not in self._numbers
+
+    def parts_of(self, key: str, shards: list[Shard]) -> list[Part | None]:
+        if kinds.is_array(leaf := kinds.unwrapped(self._leaves[key])):
+            return []
+        self._verify([leaf])
+        whole = kinds.copy_of(leaf)
+        return [Part(whole, box.offsets, (0,) * whole.dim(), box.sizes) for box, _ in shards]
+
     def layout(self, key: str, live: Any = None) -> Layout:
         if key in self._layouts:
             return self._layouts[key]
@@ -73,9 +96,15 @@ class SavedFile(Saved):
 
     def value(self, key: str) -> Any:
         """A dict whose keys cannot be spelled flat is one value, and may hold stand-ins."""
+        self._verify([self._leaves[key]])
         real = {id(it): self._read_whole(key, it) for it in self._stand_ins_in(self._leaves[key])}
         leaf = self._leaves[key]
         return copy.deepcopy(leaf, real) if real else user_state.copied(leaf, key)
+
+    def _verify(self, values: list[Any]) -> None:
+        if self._mapped is not None:
+            with self._damage_reported_as(_DAMAGED):
+                self._mapped.verify(values)
 
     def _stand_ins_in(self, value: Any) -> Iterator[torch.Tensor]:
         if id(value) in self._numbers:
@@ -94,13 +123,14 @@ class SavedFile(Saved):
         read_plain_tensors = super().prepare(targets)
 
         def fill() -> None:
-            with self._damage_reported_as("it has been damaged ({}). Use another copy"):
+            with self._damage_reported_as(_DAMAGED):
                 read_plain_tensors()
             casts, finder = LossyCasts(), ShardFinder()
             for key, target in targets.items():
                 if id(whole := self._leaves[key]) not in self._numbers:
                     for box, shard in finder.shards(key, target)[1]:
-                        casts.copy(key, arrays.unwrapped(shard), arrays.narrow(whole, *box))
+                        self._verify([whole] if shard.numel() else [])
+                        casts.copy(key, kinds.unwrapped(shard), whole, box.offsets)
             casts.warn(self.path)
 
         return fill

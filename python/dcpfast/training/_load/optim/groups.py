@@ -6,12 +6,12 @@ from typing import Any
 from dcpfast import _names
 from dcpfast.errors import CheckpointError
 from dcpfast.training._load.context import LoadContext
+from dcpfast.training._load.model import ModelLoad
 from dcpfast.training._state import schema
 from dcpfast.training._state.digests import digest_of
 from dcpfast.training._state.model import Model, Parameter
-from dcpfast.training._state.optimizers import MEMBERSHIP, NamedOptimizer
+from dcpfast.training._state.optimizers import NamedOptimizer, Settings, settings_in
 
-Settings = dict[str, Any]
 # What torch's schedulers keep for each group.
 _SCHEDULER_LISTS = (
     "base_lrs",
@@ -36,7 +36,7 @@ class SavedGroups:
         context: LoadContext,
         prefix: str,
         model: Model,
-        model_prefix: str,
+        weights: ModelLoad,
         optimizers: list[NamedOptimizer],
     ) -> None:
         self._context, self._key = context, f"{prefix}.param_groups"
@@ -53,9 +53,10 @@ class SavedGroups:
             pairs = (zip(g["param_names"], g["params"], strict=True) for g in self.groups)
             self.names = {name: str(m) for name, m in itertools.chain.from_iterable(pairs)}
         else:
-            self.names, self.is_by_index = self._name_by_position(optimizers, model_prefix), True
+            self.names, self.is_by_index = self._name_by_position(optimizers, weights.prefix), True
         aliases = {name: parameter for parameter in model.parameters for name in parameter.names}
-        renames = _names.renames(aliases, self.names)
+        spelled = {name: it for name, it in weights.spelled.items() if it in self.names}
+        renames = spelled | _names.renames(aliases, self.names)
         self.members: dict[Parameter, str] = {}
         for name, parameter in aliases.items():
             if (member := self.names.get(renames.get(name, name))) is not None:
@@ -117,7 +118,7 @@ class SavedGroups:
 
     def settings_of(self, optimizer: NamedOptimizer) -> list[Settings | None]:
         """For each of its groups, the saved settings; None if it has no saved member."""
-        empty = (_settings(group) for group in self.groups if not group["params"])
+        empty = (settings_in(group) for group in self.groups if not group["params"])
         return [
             self._agreed(n, group) if group else next(empty, None)
             for n, group in enumerate(optimizer.groups)
@@ -134,7 +135,7 @@ class SavedGroups:
                     self._context.tree_now(f"{self._key}.{member}"),
                 )
             elif (number := self._numbers.get(member)) is not None and number not in sources:
-                sources[number] = parameter.names[0], _settings(self.groups[number])
+                sources[number] = parameter.names[0], settings_in(self.groups[number])
         conflicts = []
         for setting in dict.fromkeys(key for _, settings in sources.values() for key in settings):
             versions = {
@@ -149,10 +150,6 @@ class SavedGroups:
                 f"saved with different settings. Keep them in separate groups.{''.join(conflicts)}"
             )
         return next((settings for _, settings in sources.values()), None)
-
-
-def _settings(group: dict[str, Any]) -> Settings:
-    return {key: value for key, value in group.items() if key not in MEMBERSHIP}
 
 
 def _plain(setting: Any) -> Any:

@@ -1,0 +1,1 @@
+"""Matches optimizers with the saved ones, and loads them."""

@@ -1,0 +1,139 @@
+"""Finds weights that ranks hold under one name with different values, and keeps each rank's."""
+
+import collections
+import math
+from collections.abc import Hashable, Iterator
+from typing import NamedTuple
+
+import torch
+
+from dcpfast import _names
+from dcpfast._compat import DTensor
+from dcpfast._tensors import arrays, kinds
+from dcpfast._tensors.shards import ShardFinder
+from dcpfast.errors import CheckpointError
+from dcpfast.training._save.snapshot import Snapshot
+from dcpfast.training._state import schema, trees
+from dcpfast.training._state.digests import digest_of_samples
+
+_HEAD_SIZE = 16
+# Replicas that were trained apart are still far closer than this.
+_UNRELATED = 0.5
+
+
+class Place(NamedTuple):
+    """What replicas have in common: a parameter's weight or its state, and which boxes of it."""
+
+    name: str
+    is_state: bool
+    boxes: Hashable
+
+
+class Samples(NamedTuple):
+    """One rank's."""
+
+    digests: dict[Place, bytes]
+    heads: dict[Place, list[float]]
+    """The first elements of each matrix, which tell two stages' weights from replicas."""
+
+
+Owners = dict[str, dict[Place, int]]
+"""For each parameter whose replicas differ, the rank that saves each place under the usual key."""
+
+
+class Places:
+    def __init__(self) -> None:
+        self._finder = ShardFinder()
+
+    def of(self, name: str, is_state: bool, tensor: torch.Tensor) -> Place:
+        if not kinds.is_distributed(tensor):
+            return Place(name, is_state, None if is_state else tuple(tensor.shape))
+        boxes = (box for box, _ in self._finder.shards(name, tensor)[1])
+        return Place(name, is_state, tuple((*box.offsets, *box.sizes) for box in boxes))
+
+
+def samples_of(snapshot: Snapshot, world_size: int) -> Samples:
+    places, heads = Places(), {}
+    tensors: dict[Place, list[tuple[str, torch.Tensor]]] = collections.defaultdict(list)
+    for name, is_state, field, tensor in _replicated(snapshot, world_size):
+        place, leaves = places.of(name, is_state, tensor), kinds.leaves(tensor)
+        for leaf in filter(kinds.is_array, leaves):
+            arrays.checked_storage(leaf, name)
+        tensors[place] += ((field, leaf) for leaf in leaves if leaf.numel())
+        for leaf in leaves[:1] if not is_state else ():
+            if kinds.is_array(leaf) and leaf.dim() > 1 and leaf.is_floating_point():
+                count = min(_HEAD_SIZE, leaf.numel()) if leaf.is_contiguous() else 0
+                heads[place] = leaf.as_strided([count], [1]).tolist()
+    return Samples({place: digest_of_samples(own) for place, own in tensors.items()}, heads)
+
+
+def _replicated(
+    snapshot: Snapshot, world_size: int
+) -> Iterator[tuple[str, bool, str, torch.Tensor]]:
+    for name, weight in snapshot.weights.items():
+        if not _is_on_one_rank_only(weight, world_size):
+            yield name, False, "", weight
+    for name, tree in snapshot.optimizer_state.items():
+        for path, leaf in tree.leaves.items():
+            if is_sampled(snapshot, name, leaf) and not _is_on_one_rank_only(leaf, world_size):
+                yield name, True, trees.key_of(path), leaf
+
+
+def is_sampled(snapshot: Snapshot, name: str, leaf: object) -> bool:
+    """Whether a leaf of a parameter's optimizer state is compared here. Any other must be equal."""
+    if kinds.is_distributed(leaf):
+        return True
+    is_array = isinstance(leaf, torch.Tensor) and leaf.dim() > 0
+    return is_array and not kinds.is_distributed(snapshot.weights.get(name))
+
+
+def _is_on_one_rank_only(tensor: torch.Tensor, world_size: int) -> bool:
+    return (
+        isinstance(tensor, DTensor)
+        and tensor.device_mesh.size() == world_size
+        and not any(placement.is_replicate() for placement in tensor.placements)
+    )
+
+
+def find_owners(of_ranks: list[Samples]) -> Owners:
+    _check_related(of_ranks)
+    first: dict[Place, tuple[int, bytes]] = {}
+    owners: Owners = {}
+    for rank, samples in enumerate(of_ranks):
+        for place, digest in samples.digests.items():
+            if first.setdefault(place, (rank, digest))[1] != digest:
+                owners[place.name] = {}
+    for place, (rank, _) in first.items():
+        if place.name in owners:
+            owners[place.name][place] = rank
+    return owners
+
+
+def _check_related(of_ranks: list[Samples]) -> None:
+    """Refuses ranks that have nothing in common but names. They are stages, not replicas."""
+    first: dict[Place, tuple[int, list[float]]] = {}
+    for rank, samples in enumerate(of_ranks):
+        others = {place: first.setdefault(place, (rank, it)) for place, it in samples.heads.items()}
+        shared = [(p, other, head) for p, (other, head) in others.items() if other != rank and head]
+        if shared and all(_are_unrelated(head, samples.heads[place]) for place, _, head in shared):
+            key = trees.key_of(schema.weight_path(shared[0][0].name))
+            raise CheckpointError(
+                f"ranks {shared[0][1]} and {rank} have different weights under one name, {key!r}, "
+                "and no weight in common. Give each pipeline stage's parameters names of their "
+                "own; start replicas from the same weights",
+                key=key,
+            )
+
+
+def _are_unrelated(first: list[float], second: list[float]) -> bool:
+    if len(first) != len(second):
+        return False
+    return math.dist(first, second) > _UNRELATED * max(math.hypot(*first), math.hypot(*second))
+
+
+def warning_for(owners: Owners) -> str:
+    return (
+        f"ranks hold different values for {_names.listed(owners, 3)}, or for the optimizer's state "
+        "of it. Each rank's is saved, but only this world size resumes with them all, and other "
+        "tools see one rank's. If they are experts, give each rank's a name of its own"
+    )

@@ -1,0 +1,104 @@
+"""What a checkpoint records of the run besides its state, so that a load can tell what changed."""
+
+import collections
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from dcpfast._tensors import kinds
+from dcpfast.training._state import schema, trees
+from dcpfast.training._state.digests import sample_of
+from dcpfast.training._state.model import Model, Parameter
+from dcpfast.training._state.optimizers import NamedOptimizer
+from dcpfast.training._state.run import Run
+from dcpfast.training._state.user_state import statefuls
+
+
+@dataclasses.dataclass
+class Description:
+    """It is saved as a dict of plain values. A field that is absent there says nothing."""
+
+    ties: dict[str, str] = dataclasses.field(default_factory=dict)
+    """For each other name of a tied weight, the first."""
+    unset_buffers: list[str] = dataclasses.field(default_factory=list)
+    unsaved_buffers: dict[str, tuple[list[int], list[float]]] = dataclasses.field(
+        default_factory=dict
+    )
+    """The shape and a sample of each buffer that is not persistent."""
+    masters: dict[str, str] = dataclasses.field(default_factory=dict)
+    """The weight that each master is a copy of, where its values show that."""
+    optimizers: list[tuple[str, list[str]]] = dataclasses.field(default_factory=list)
+    """The kind of each optimizer, and the names of its parameters."""
+    keeps_dtypes: list[bool] = dataclasses.field(default_factory=list)
+    schedulers: dict[str, str] = dataclasses.field(default_factory=dict)
+    """The kind of each, by its key."""
+    statefuls: list[str] = dataclasses.field(default_factory=list)
+    """The keys of the entries of `state` and `per_rank` that are or hold Stateful objects."""
+
+    @classmethod
+    def of(cls, run: Run, model: Model, optimizers: list[NamedOptimizer]) -> "Description":
+        entries = dict(run.state) | {schema.per_rank(n): it for n, it in run.per_rank.items()}
+        found = statefuls(entries)
+        return cls(
+            unset_buffers=list(model.unset_buffers),
+            unsaved_buffers={
+                name: (list(buffer.shape), values_sampled(buffer))
+                for name, buffer in model.unsaved_buffers().items()
+                if not buffer.is_meta
+            },
+            masters=originals_of_masters(model),
+            optimizers=[
+                (kind_of(it.keeper), [p.names[0] for group in it.groups for p in group])
+                for it in optimizers
+                if it.groups
+            ],
+            schedulers={trees.key_of(path): kind_of(it) for path, it in found if is_scheduler(it)},
+            statefuls=list(dict.fromkeys(path[0] for path, _ in found)),
+        )
+
+    @classmethod
+    def parse(cls, saved: Mapping[str, Any]) -> "Description":
+        return cls(**{f.name: saved[f.name] for f in dataclasses.fields(cls) if f.name in saved})
+
+
+def is_scheduler(entry: object) -> bool:
+    return isinstance(entry, LRScheduler | ReduceLROnPlateau)
+
+
+def kind_of(instance: object) -> str:
+    """Names an optimizer's or a scheduler's class. A subclass of one of torch's counts as that."""
+    own = type(instance)
+    concrete = (kind for kind in own.__mro__ if kind not in (Optimizer, LRScheduler))
+    stock = (kind.__name__ for kind in concrete if kind.__module__.startswith("torch.optim."))
+    name = next((name for name in stock if not name.startswith("_")), own.__name__)
+    parts = vars(instance).get("_schedulers", ()) if is_scheduler(instance) else ()
+    return f"{name}({', '.join(map(kind_of, parts))})" if parts else name
+
+
+def values_sampled(tensor: torch.Tensor) -> list[float]:
+    leaves = [leaf for leaf in kinds.leaves(tensor)[:1] if kinds.is_array(leaf)]
+    samples = (sample_of(leaf).cpu() for leaf in leaves)
+    return [x for it in samples for x in (it.abs() if it.is_complex() else it).double().tolist()]
+
+
+def originals_of_masters(model: Model) -> dict[str, str]:
+    """Only a master's position identifies it. Its values can show that the order has changed."""
+    if not model.masters:
+        return {}
+    by_values: dict[tuple[Any, ...], list[Parameter]] = collections.defaultdict(list)
+    for parameter in dict.fromkeys(model.weights.values()):
+        if not parameter.is_flat:
+            holder = parameter.holder
+            by_values[(holder.shape, holder.dtype, *values_sampled(holder))].append(parameter)
+    dtypes = {values[1] for values in by_values if values[1].is_floating_point}
+    originals = {}
+    for name, master in model.masters.items():
+        sample = torch.tensor(values_sampled(master.holder), dtype=torch.float64, device="cpu")
+        rounded = ((master.shape, dtype, *sample.to(dtype).tolist()) for dtype in dtypes)
+        if len(found := [it for values in rounded for it in by_values.get(values, ())]) == 1:
+            originals[name] = found[0].names[0]
+    return originals
