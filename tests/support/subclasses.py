@@ -92,7 +92,9 @@ def opened(value):
     if not isinstance(value := local_of(value), torch.Tensor):
         return value
     if not hasattr(value, "__tensor_flatten__"):
-        return value.as_subclass(torch.Tensor).detach().clone()
+        array = value.detach().as_subclass(torch.Tensor).clone()
+        # float8 does not survive `pickle`, by which a rank returns its results.
+        return array.view(torch.uint8) if array.itemsize == 1 else array
     inner = {name: opened(getattr(value, name)) for name in value.__tensor_flatten__()[0]}
     return {"class": type(value).__name__, **inner}
 

@@ -140,7 +140,7 @@ class ModelLoad:
                 report.missing += (self._key(n) for n in names if n not in self._hooks.excused)
             for name in present:
                 key = self._key(spelled[name])
-                source = key if kinds.is_distributed(tensor) else context.own_key(key)
+                source = context.source_of(key, tensor)
                 if not self._fits(key, source, tensor):
                     continue
                 self.keys[name] = source
@@ -167,7 +167,7 @@ class ModelLoad:
         for name, live in self._model.extras.items():
             if context.saved.has(keys[name]):
                 self.keys[name], self._extras[name] = keys[name], context.tree(keys[name], live)
-            elif trees.split(live).leaves:
+            elif trees.split(live).leaves and name not in self._model.optional_extras:
                 context.report.missing.append(keys[name])
 
     def _plan_unset_buffers(self) -> None:
@@ -185,7 +185,7 @@ class ModelLoad:
         context, saved = self._context, self._context.description.masters
         originals = originals_of_masters(self._model) if saved else {}
         for name, master in self._model.master_tensors().items():
-            source = name if kinds.is_distributed(master) else context.own_key(name)
+            source = context.source_of(name, master)
             context.used.add(name)
             if not context.saved.has(source):
                 context.report.missing.append(name)

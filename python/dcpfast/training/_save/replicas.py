@@ -17,8 +17,8 @@ from dcpfast.training._state import schema, trees
 from dcpfast.training._state.digests import digest_of_samples
 
 _HEAD_SIZE = 16
-# Replicas that were trained apart are still far closer than this.
-_UNRELATED = 0.5
+# Independent weights are about 1.4 norms apart. Replicas that were trained apart stay closer.
+_UNRELATED = 0.8
 
 
 class Place(NamedTuple):

@@ -12,8 +12,9 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from dcpfast._tensors import kinds
 from dcpfast.training._state import schema, trees
 from dcpfast.training._state.digests import sample_of
-from dcpfast.training._state.model import Model, Parameter
+from dcpfast.training._state.model import Model
 from dcpfast.training._state.optimizers import NamedOptimizer
+from dcpfast.training._state.parameters import Parameter
 from dcpfast.training._state.run import Run
 from dcpfast.training._state.user_state import statefuls
 

@@ -6,83 +6,29 @@ Nothing here is a collective or a copy, so it also works when a step has been cu
 import collections
 import contextlib
 import copy
-import dataclasses
 import inspect
 import itertools
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from types import NoneType
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode
 
-from dcpfast import _names
 from dcpfast._compat import Boxed, DTensor, fsdp
 from dcpfast._compat import training as compat
 from dcpfast._compat.dtensor import local_tensor
 from dcpfast._tensors import kinds
 from dcpfast.errors import CheckpointError
-from dcpfast.training._state import schema
-from dcpfast.training._state.flat import boxed
+from dcpfast.training._state import low_bit, schema
+from dcpfast.training._state.parameters import Parameter
+from dcpfast.training._state.plain_names import PlainNames, is_wrapping
 
-# A module of the user's own may be called "module".
-_SURE_WRAPPERS = _names.WRAPPERS - {"module"}
 EXTRA_STATE = "_extra_state"
-
-
-@dataclasses.dataclass(eq=False)
-class Parameter:
-    names: list[str]
-    """Several if it is tied."""
-    holder: torch.Tensor
-    """What an optimizer is given: the parameter, or the flat one that it is a member of."""
-    unit: fsdp.Unit | None = None
-    member: fsdp.Member | None = None
-
-    @property
-    def shape(self) -> torch.Size:
-        return self.holder.shape if self.member is None else self.member.shape
-
-    @property
-    def is_flat(self) -> bool:
-        return self.member is not None and self.member.original is None
-
-    @property
-    def is_elsewhere(self) -> bool:
-        """Whether FSDP1 has put all of it on other ranks."""
-        return self.member is not None and not self.member.elements and self.shape.numel() > 0
-
-    def tensor(self) -> torch.Tensor:
-        if self.unit is None or self.member is None:
-            return self.holder
-        return boxed(self.member, self.unit.shard(), self.member.position)
-
-    def fits(self, state: torch.Tensor) -> bool:
-        """Whether a tensor of optimizer state has an element for each of the holder's."""
-        if self.unit is None or self.member is None:
-            return state.shape == self.holder.shape
-        if self.is_flat:
-            return state.shape == self.unit.shard().shape
-        count = len(self.member.elements)
-        is_whole = state.shape == self.shape and state.numel() == count
-        return state.dim() > 0 and (state.shape == (count,) or is_whole)
-
-    def new_state(self, dtype: torch.dtype) -> torch.Tensor:
-        """A tensor that fits."""
-        if self.unit is not None and self.is_flat:
-            # The padding between and after the members is in no checkpoint.
-            return torch.zeros_like(self.unit.shard(), dtype=dtype)
-        return kinds.empty_like(self.holder, dtype)
-
-    def view_of(self, state: torch.Tensor) -> torch.Tensor:
-        """This parameter's part of a tensor that fits, in the parameter's own shape."""
-        if self.member is None or state.dim() > 1:
-            return state
-        position = self.member.position if self.is_flat else 0
-        return boxed(self.member, state.detach(), position)
 
 
 class _Part(NamedTuple):
@@ -102,6 +48,7 @@ class Model:
     buffers: The tables and keys at which the persistent buffers are.
     derived: Other tensors in the state dict, such as those that a hook makes.
     extras: Extra state, and anything else that may be no tensor or change its size.
+    optional_extras: The names of those that the state dict omits, so a checkpoint may too.
     unset_buffers: The tables and keys of the persistent buffers that are None.
     masters: The wider copies of weights that an optimizer trains in their place.
     modules: Every module that is no wrapper.
@@ -114,6 +61,8 @@ class Model:
         self.buffers: dict[str, tuple[dict[str, Any], str]] = {}
         self.derived: dict[str, torch.Tensor] = {}
         self.extras: dict[str, Any] = {}
+        self.optional_extras: set[str] = set()
+        self._quantizers: list[tuple[Any, dict[str, str]]] = []
         self.unset_buffers: dict[str, tuple[dict[str, Any], str]] = {}
         self.masters: dict[str, Parameter] = {}
         self.modules: dict[str, list[nn.Module]] = collections.defaultdict(list)
@@ -151,7 +100,9 @@ class Model:
 
     def adopt_masters(self, trained: list[torch.Tensor]) -> None:
         for holder in self.masters_among(trained):
-            self._add_parameter(name := schema.master(len(self.masters)), holder)
+            # Under FSDP1 it is a copy of this rank's flat shard.
+            rank = dist.get_rank() if self.has_flat_parameters else None
+            self._add_parameter(name := schema.master(len(self.masters), rank), holder)
             self.masters[name] = self.held_by(holder)[0]
             self._versioned.append(holder)
 
@@ -234,6 +185,9 @@ class Model:
 
         It is given the model's own tensors, and `loaded` for extra state.
         """
+        for quantizer, names in self._quantizers:
+            if loaded.keys() >= names.keys():
+                low_bit.restore_quantizer(quantizer, {k: loaded[n] for n, k in names.items()})
         untaken: list[str] = []
         is_plain = all(map(_is_plain, self.tensors().values()))
         self_copies = contextlib.nullcontext() if is_plain else _SkippedSelfCopies()
@@ -253,11 +207,12 @@ class Model:
         with fsdp.without_gathering(root.modules()):
             state = root.state_dict(**_taken(root.state_dict, keep_vars=True))
         modules = list(root.named_modules(remove_duplicate=False))
-        plain = _PlainNames(modules)
+        plain = PlainNames(modules)
         flattened = self._add_units(modules, plain)
+        quantizers = self._add_quantizers(modules, plain)
         buffers, parameters = {}, {}
         for prefix, module in modules:
-            if not _is_wrapping(module):
+            if not is_wrapping(module):
                 self.modules[plain(prefix, "")[:-1]].append(module)
             for key, holder in compat.own_parameters(module).items():
                 name = plain(prefix, key)
@@ -276,7 +231,8 @@ class Model:
         for key, value in list(state.items()):
             prefix, _, leaf = key.rpartition(".")
             name = plain(prefix, leaf)
-            if leaf == fsdp.FLAT_PARAMETER or name in flattened:
+            if leaf == fsdp.FLAT_PARAMETER or name in flattened or name in quantizers:
+                self.optional_extras.discard(name)
                 del state[key]
                 continue
             names[key] = name
@@ -302,7 +258,7 @@ class Model:
             self._unsaved_buffers.pop(name, None)
         return _Part(root, state, names)
 
-    def _add_units(self, modules: list[tuple[str, nn.Module]], plain: "_PlainNames") -> set[str]:
+    def _add_units(self, modules: list[tuple[str, nn.Module]], plain: PlainNames) -> set[str]:
         flattened = set()
         for prefix, module in modules:
             if (unit := fsdp.unit_of(module)) is None:
@@ -329,6 +285,18 @@ class Model:
                     self._claim(self.weights, name, parameter)
         return flattened
 
+    def _add_quantizers(self, modules: list[tuple[str, nn.Module]], plain: PlainNames) -> set[str]:
+        added: set[str] = set()
+        for prefix, module in modules:
+            if (quantizer := low_bit.quantizer_of(module)) is not None:
+                tensors = low_bit.quantizer_tensors(quantizer)
+                names = {plain(prefix, key): key for key in tensors}
+                self.extras |= {name: tensors[key] for name, key in names.items()}
+                self._quantizers.append((quantizer, names))
+                added.update(names)
+        self.optional_extras |= added
+        return added
+
     def _add_parameter(self, name: str, holder: torch.Tensor) -> None:
         held = self._held[id(holder)]
         if not held:
@@ -346,36 +314,6 @@ class Model:
                 key=name,
             )
         table[name] = value
-
-
-class _PlainNames:
-    """From a module's path and a leaf's name to the name with no wrapper."""
-
-    def __init__(self, modules: list[tuple[str, nn.Module]]) -> None:
-        self._prefixes: dict[str, str] = {}
-        self._parallel = {
-            tuple(_parts(prefix))
-            for prefix, module in modules
-            if isinstance(module, DistributedDataParallel | nn.DataParallel)
-        }
-
-    def __call__(self, prefix: str, leaf: str) -> str:
-        if prefix not in self._prefixes:
-            parts = tuple(_parts(prefix))
-            kept = (
-                p for n, p in enumerate(parts) if p != "module" or parts[:n] not in self._parallel
-            )
-            self._prefixes[prefix] = ".".join(kept)
-        return schema.joined(self._prefixes[prefix], leaf)
-
-
-def _parts(prefix: str) -> Iterator[str]:
-    return (part for part in prefix.split(".") if part and part not in _SURE_WRAPPERS)
-
-
-def _is_wrapping(module: nn.Module) -> bool:
-    is_parallel = isinstance(module, DistributedDataParallel | nn.DataParallel)
-    return is_parallel or any(name in _SURE_WRAPPERS for name, _ in module.named_children())
 
 
 def _taken(method: Callable[..., Any], **options: Any) -> dict[str, Any]:

@@ -10,10 +10,10 @@ import torch
 from torch.optim import Optimizer
 
 from dcpfast._compat import DTensor
-from dcpfast._tensors import kinds
 from dcpfast.errors import CheckpointError
-from dcpfast.training._state import schema, trees, wrapping
-from dcpfast.training._state.model import Model, Parameter
+from dcpfast.training._state import low_bit, schema, trees, wrapping
+from dcpfast.training._state.model import Model
+from dcpfast.training._state.parameters import Parameter
 from dcpfast.training._state.trees import Tree
 
 Optimizers = Optimizer | Sequence[Optimizer] | None
@@ -190,7 +190,10 @@ class Taken:
                 self._take_wrapper(it, settings or None)
             else:
                 self._take(it, settings or None)
-        is_flat = model.has_flat_parameters and any(map(_has_wrapper, self._by_holder.values()))
+        states = list(self._by_holder.values())
+        is_flat = model.has_flat_parameters and any(
+            low_bit.quantizes_its_state(it.keeper, states) for it in named
+        )
         for holder, state in self._by_holder.items():
             present = [p for p in model.held_by(holder) if not p.is_elsewhere]
             if is_flat and present and present[0].member is not None:
@@ -276,12 +279,6 @@ def extras_of(packed: Mapping[str, Any]) -> dict[str, Any]:
 
 def _members(packed: Mapping[str, Any]) -> list[Any]:
     return [member for group in packed["param_groups"] for member in group["params"]]
-
-
-def _has_wrapper(state: Any) -> bool:
-    return (
-        any(map(_has_wrapper, state.values())) if type(state) is dict else kinds.is_wrapper(state)
-    )
 
 
 def _keeps_dtypes(live: Any, packed: Any) -> bool:

@@ -48,9 +48,9 @@ def wrapper_extras(position: int) -> str:
     return f"{WRAPPERS}.{position}"
 
 
-def master(position: int) -> str:
+def master(position: int, rank: int | None) -> str:
     """The name of a master weight, which is also its key."""
-    return f"{MASTERS}.{position}"
+    return f"{MASTERS}.{position}" if rank is None else f"{MASTERS}.rank{rank}.{position}"
 
 
 def weight_path(name: str) -> tuple[str, ...]:

@@ -14,8 +14,9 @@ from dcpfast.training._load.model import ModelLoad
 from dcpfast.training._load.optim.groups import SavedGroups
 from dcpfast.training._state import schema
 from dcpfast.training._state.digests import digest_of
-from dcpfast.training._state.model import Model, Parameter
+from dcpfast.training._state.model import Model
 from dcpfast.training._state.optimizers import extent_of
+from dcpfast.training._state.parameters import Parameter
 
 # Only their names tell these from the state of a parameter that is itself a scalar.
 _SCALAR_FIELDS = frozenset({"step", "mu_product", "eta", "mu"})
@@ -41,7 +42,7 @@ class StatePlanner:
         return parameter in self._keys and bool(self._context.saved.leaves(self._keys[parameter]))
 
     def _plan_flat_state(self, parameters: list[Parameter]) -> Any:
-        """Under FSDP1, state of a tensor subclass was saved as each rank's flat shard."""
+        """Under FSDP1, quantized state was saved as each rank's flat shard."""
         context = self._context
         if not (present := [parameter for parameter in parameters if not parameter.is_elsewhere]):
             return None
@@ -55,7 +56,7 @@ class StatePlanner:
             context.report.fresh += (parameter.names[0] for parameter in parameters)
             return None
         context.report.mismatched[f"{self._key}.state.{name}"] = (
-            "saved as a tensor subclass on FSDP1's flat shards, which cannot be resharded. Load "
+            "saved quantized, on FSDP1's flat shards, and cannot be resharded. Load "
             "it with the world size and the wrapping that saved it"
         )
         return None
