@@ -1,0 +1,81 @@
+"""Optimizers that hold others, train master weights, have hooks, or are partitioned."""
+
+import dcpfast
+import pytest
+import torch
+from dcpfast import CheckpointError
+from support.checkpoints import assert_same
+from support.optimizers import Combined, Hooked, Lookahead, OverMasters, zero
+from support.ranks import run_ranks
+from support.training import WIDTH, adamw, build, started, weights, wrap
+from support.warned import warns_only
+
+
+def narrow_run(kind, make, seed):
+    model = wrap(build("plain", seed, outputs=2).bfloat16(), kind)
+    return model, make(model.parameters())
+
+
+def train(model, optimizer, steps):
+    for step in steps:
+        seed = 10 * step + torch.distributed.get_rank()
+        batch = torch.randn(4, WIDTH, generator=torch.Generator().manual_seed(seed))
+        model(batch.bfloat16()).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+@pytest.mark.parametrize("kind", ["ddp", "fsdp1", "fsdp1-flat", "fsdp2"])
+def test_each_resumes_exactly(tmp_path, kind):
+    def job(rank):
+        for make in [Combined, Lookahead, OverMasters, Hooked, *[zero] * (kind == "ddp")]:
+            run, resumed = narrow_run(kind, make, 0), narrow_run(kind, make, 1)
+            train(*run, range(3))
+            with warns_only():
+                dcpfast.save(tmp_path / make.__name__, *run)
+                dcpfast.load(tmp_path / make.__name__, *resumed)
+            for model, optimizer in (run, resumed):
+                train(model, optimizer, range(3, 7))
+            assert_same(weights(resumed[0]), weights(run[0]), make.__name__)
+
+    run_ranks(2, job)
+
+
+def test_zero_state_moves_to_another_world_size_and_to_a_plain_optimizer(path):
+    def save(rank):
+        model, optimizer = started("ddp", zero, steps=2)
+        dcpfast.save(path, model, optimizer)
+        optimizer.consolidate_state_dict()
+        return rank or optimizer.state_dict()["state"]
+
+    def load(rank):
+        model, optimizer = started("ddp", zero, seed=1)
+        dcpfast.load(path, model, optimizer)
+        optimizer.consolidate_state_dict()
+        return rank or optimizer.state_dict()["state"]
+
+    expected = run_ranks(2, save)[0]
+    assert_same(run_ranks(3, load)[0], expected)
+    dcpfast.load(path, *(plain := started("plain", seed=1)))
+    assert_same(plain[1].state_dict()["state"], expected)
+
+
+def test_a_wrappers_state_that_nothing_takes_gives_a_warning(path):
+    dcpfast.save(path, *(saved := started("plain", Lookahead, steps=1)))
+    with warns_only("the outer one's state was left unread", "dcpfast.wrappers.0.* left unread"):
+        dcpfast.load(path, *(plain := started("plain", adamw)))
+    assert_same(plain[1].state_dict()["state"], saved[1].inner.state_dict()["state"])
+
+
+def test_masters_in_another_order_are_refused(path):
+    dcpfast.save(path, *narrow_run("plain", OverMasters, 0))
+    model = build("plain", 1, outputs=2).bfloat16()
+    first, second = model.blocks
+    swapped = [model.first, second, first, model.last, model.head]
+    with pytest.raises(CheckpointError, match=r"master copy of 'blocks\.0\.up\.weight', but is"):
+        dcpfast.load(path, model, OverMasters(p for it in swapped for p in it.parameters()))
+
+
+def test_parameters_of_another_model_are_not_taken_for_masters(path):
+    with pytest.raises(CheckpointError, match="parameters are not the model's"):
+        dcpfast.save(path, build("plain"), adamw(build("plain").parameters()))
