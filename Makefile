@@ -10,10 +10,11 @@ UV := .tools/bin/uv
 RUN := $(VENV)/bin
 SOURCES := Cargo.toml Cargo.lock $(shell find rust -name '*.rs' -o -name Cargo.toml)
 NATIVE := python/dcpfast/_native.abi3.so
+INTEGRATIONS := $(foreach name,frameworks composer libraries,.venv-$(name)/.installed)
 COMMANDS := $(or $(CARGO_TARGET_DIR),target)/release/dcpfast
 
 .PHONY: build test test-rust test-python test-model test-integrations test-compat test-package
-.PHONY: lint format bench demo demo-gpt2
+.PHONY: test-matrix lint format bench bench-subclasses demo demo-gpt2
 
 build: $(NATIVE) $(COMMANDS)
 
@@ -29,8 +30,12 @@ test-model: build
 	$(UV) pip install --quiet --python $(VENV) --group demo
 	DCPFAST_MODEL=distilbert/distilgpt2 $(RUN)/pytest tests/tools/test_real_model.py
 
-test-integrations: build
+test-integrations: build $(INTEGRATIONS)
 	tests/integrations/run.sh $(ARGS)
+
+test-matrix: build .venv-libraries/.installed
+	DCPFAST_ALL_CELLS=1 PYTHONPATH=python .venv-libraries/bin/pytest -n auto \
+		tests/integrations/libraries/test_matrix.py $(ARGS)
 
 # The abi3 wheel that the default Python built is what the oldest one installs.
 test-compat: export PYTHONPATH = tests
@@ -65,6 +70,9 @@ format: $(VENV)/.installed
 bench: build
 	$(RUN)/python benches/throughput.py $(ARGS)
 
+bench-subclasses: build .venv-libraries/.installed
+	PYTHONPATH=python .venv-libraries/bin/python benches/subclasses.py $(ARGS)
+
 demo: build
 	$(RUN)/python examples/demo.py $(ARGS)
 
@@ -85,6 +93,11 @@ $(VENV)/.installed: pyproject.toml | $(UV)
 .venv-oldest/.installed: pyproject.toml | $(UV)
 	$(UV) venv --quiet --clear --python $(OLDEST_PYTHON) .venv-oldest
 	$(UV) pip install --quiet --compile-bytecode --python .venv-oldest $(OLDEST_TORCH) --group test
+	touch $@
+
+$(INTEGRATIONS): .venv-%/.installed: tests/integrations/%.txt | $(VENV)/.installed
+	$(UV) venv --quiet --allow-existing --python $(RUN)/python .venv-$*
+	$(UV) pip install --quiet --compile-bytecode --python .venv-$* -r $< --group test
 	touch $@
 
 $(COMMANDS): $(SOURCES)

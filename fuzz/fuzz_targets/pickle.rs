@@ -3,7 +3,7 @@
 #![no_main]
 
 use dcpfast_core::format::metadata::{self, attributes};
-use dcpfast_core::format::nesting;
+use dcpfast_core::format::{nesting, saved};
 use dcpfast_core::format::pickle::{self, Copier, Pickler};
 
 /// In our index they are a pickle that nothing has looked at yet.
@@ -25,6 +25,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     }
     as_attributes(bytes);
     let Ok(parsed) = pickle::parse(bytes) else { return };
+    _ = saved::wrapper_outline(&parsed);
     let mut out = Pickler::new(4);
     if Copier::new(&parsed.graph).copy(parsed.root, &mut out).is_ok() {
         assert!(pickle::parse(&out.finish()).is_ok(), "a rewritten pickle does not parse");

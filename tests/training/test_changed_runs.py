@@ -64,7 +64,8 @@ def test_settings_that_the_checkpoint_replaces_are_noted_with_both_values(path):
     assert dcpfast.load(path, *same, state=state).notes == []
     *changed, state = run(0.02, 0.3, 40)
     assert dcpfast.load(path, *changed, state=state).notes == [
-        "in group 0 of the AdamW, the checkpoint replaced lr=0.02 with 0.1, weight_decay=0.3 with 0",
+        "in group 0 of the AdamW, the checkpoint replaced "
+        "lr=0.02 with 0.1, weight_decay=0.3 with 0",
         "in 'lr', the checkpoint replaced T_max=40 with 10",
     ]
 

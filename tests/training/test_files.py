@@ -6,6 +6,7 @@ import os
 import zipfile
 
 import dcpfast
+import numpy
 import pytest
 import torch
 from dcpfast import CheckpointError, CorruptCheckpoint, NotSupported
@@ -106,3 +107,39 @@ def test_damage_to_a_tensor_inside_a_value_is_found(tmp_path):
     flip_bit(file, file.read_bytes().index(inner.numpy().tobytes()))
     with pytest.raises(CorruptCheckpoint, match="fail their checksum"):
         loaded_from(file)
+
+
+class Statistics:
+    """It looks at its tensor as it is unpickled."""
+
+    def __init__(self, counts):
+        self.counts, self.total = counts, int(counts.sum())
+
+    def __reduce__(self):
+        return Statistics, (self.counts,)
+
+
+def test_a_file_with_objects_of_other_libraries_is_loaded_and_verified(tmp_path):
+    model, counts = nn.Linear(3, 2), torch.arange(40, 50)
+    torch.save({"model": model.state_dict(), "seen": Statistics(counts)}, file := tmp_path / "a.pt")
+
+    def load(**options):
+        dcpfast.load(file, found := nn.Linear(3, 2), state=(state := {"seen": None}), **options)
+        return {"model": found.state_dict(), "total": state["seen"].total}
+
+    with pytest.raises(NotSupported, match=r"holds a test_files\.Statistics"):
+        load()
+    assert_same(load(weights_only=False), {"model": model.state_dict(), "total": 445})
+    for tensor in (counts, model.weight.detach()):
+        flip_bit(file, offset := file.read_bytes().index(tensor.numpy().tobytes()))
+        with pytest.raises(CorruptCheckpoint, match="it has been damaged"):
+            load(weights_only=False)
+        flip_bit(file, offset)
+
+
+def test_a_file_with_numpy_values_loads_by_default(tmp_path):
+    model, rate = nn.Linear(3, 2), numpy.cos(0.5)
+    torch.save({"model": model.state_dict(), "rate": rate}, tmp_path / "a.pt")
+    dcpfast.load(tmp_path / "a.pt", found := nn.Linear(3, 2), state=(state := {"rate": 0}))
+    assert_same(found.state_dict(), model.state_dict())
+    assert state["rate"] == rate and type(state["rate"]) is numpy.float64

@@ -103,6 +103,27 @@ def test_no_flipped_bit_gives_other_values(path, writer):
     assert detected >= (len(range(0, length, 7)) if writer is FastWriter else 20)
 
 
+def test_a_pickle_that_no_checksum_covers_may_be_anything(path):
+    torch.serialization.set_crc32_options(False)
+    try:
+        checkpoints.save({"w": quantized(12, 8)}, path, dcp.FileSystemWriter)
+    finally:
+        torch.serialization.set_crc32_options(True)
+    file = record_of(path, "w")[0]
+    start = file.read_bytes().index(b"\x80\x02ctorch")
+    length, refused = checkpoints.open_record(path, "w").filelist[0].file_size, 0
+    for position in range(start, start + length):
+        flip_bit(file, position, position % 8)
+        try:
+            checkpoints.load({"w": quantized(12, 8, seed=1)}, path)
+        except dcp.CheckpointException as error:
+            # A panic in the core is no `Exception`.
+            assert isinstance(error.failures[0][0], Exception), position
+            refused += 1
+        flip_bit(file, position, position % 8)
+    assert refused > length / 2
+
+
 def test_records_that_changed_places_are_damage(path):
     checkpoints.save({"a": quantized(12, 8), "b": quantized(12, 8, seed=1)}, path, thread_count=1)
     (file, first, length), (other, second, _) = record_of(path, "a"), record_of(path, "b")

@@ -235,3 +235,41 @@ def test_a_save_on_a_subgroup_records_the_subgroups_size(tmp_path):
 
     run_ranks(3, job)
     assert [dcpfast.inspect(tmp_path / name)["world_size"] for name in ("dcp", "run")] == [2, 2]
+
+
+def test_a_subclass_may_choose_the_folder_as_it_is_set_up(tmp_path):
+    class Numbered(FastWriter):
+        def set_up_storage_writer(self, *args, **kwargs):
+            self.path = tmp_path / str(len(listing(tmp_path)))
+            super().set_up_storage_writer(*args, **kwargs)
+
+    writer = Numbered(tmp_path / "unused")
+    for step in range(2):
+        dcp.save({"step": step}, storage_writer=writer)
+    assert [loaded_like({"step": 9}, tmp_path / it) for it in listing(tmp_path)] == [
+        {"step": 0},
+        {"step": 1},
+    ]
+
+
+def test_files_that_a_subclass_committed_itself_are_kept(path):
+    class Own(FastWriter):
+        def finish(self, metadata, results):
+            metadata.storage_data = {it.index: it.storage_data for own in results for it in own}
+            (self.path / ".metadata").write_bytes(pickle.dumps(metadata))
+
+    dcp.save(STATE, storage_writer=(writer := Own(path)))
+    dcp.save(STATE, checkpoint_id=path.with_name("next"), storage_writer=writer)
+    del writer
+    assert_same(loaded_like(STATE, path, dcp.FileSystemReader), STATE)
+
+
+def test_a_subclass_may_replace_the_readers_table(path):
+    class Swapping(FastReader):
+        def set_up_storage_reader(self, *args, **kwargs):
+            super().set_up_storage_reader(*args, **kwargs)
+            table = self.storage_data
+            self.storage_data = dict(zip(table, reversed(list(table.values())), strict=True))
+
+    save(state := {"a": torch.zeros(3), "b": torch.ones(3)}, path)
+    assert_same(loaded_like(state, path, Swapping), {"a": state["b"], "b": state["a"]})

@@ -4,7 +4,7 @@ use proptest::prelude::*;
 
 use super::*;
 use crate::format::checksum::BLOCK;
-use crate::format::zip::{Verdict, check_whole};
+use crate::format::zip::{self, Verdict, check_whole};
 use crate::memory::Scratch;
 use crate::store::{IoMode, Options};
 
@@ -148,6 +148,52 @@ proptest! {
                 let line = |r| &whole[(r * columns + left) as usize..][..width as usize];
                 prop_assert!(*bytes == (top..top + height).map(line).collect::<Vec<_>>().concat());
             }
+        }
+    }
+
+    /// The CRCs in the zip and the block checksums hold, wherever blocks and pieces end.
+    #[test]
+    fn any_storages_make_one_valid_record(
+        records in prop::collection::vec(
+            prop::collection::vec(prop_oneof![Just(0), 1..99u64, BLOCK - 300..BLOCK + 9, 0..5u64 << 20], 1..5),
+            1..4,
+        ),
+        piece_len in prop_oneof![3000..9000usize, 100_000..3_000_000usize],
+        direct in any::<bool>(),
+        threads in prop_oneof![1..4usize, Just(64)],
+    ) {
+        let system = Simulated::new(Disk::default());
+        let mode = if direct { IoMode::Direct } else { IoMode::Buffered };
+        let (job, options) = (in_mode(&system, mode, threads), Save::new(1, 1).options);
+        let mut writer = RankWriter::create(&job.context, &job.folder, 0, None, FilePlan::PerThread, &options)?;
+        let (mut plan, region) = (Manifest::default(), Region { offsets: &[0], sizes: &[7] });
+        for (n, lens) in records.iter().enumerate() {
+            let content = Content::Storages { dtype: "float32", region, pickle: b"N.", lens };
+            writer.begin(Item { key: &n.to_string(), content })?;
+            for (number, &len) in lens.iter().enumerate() {
+                for bytes in pattern(number as u8, len).chunks(piece_len) {
+                    writer.append(Arc::new(bytes.to_vec()))?;
+                }
+            }
+            plan.add_entry(n.to_string(), Some(TensorInfo { properties: Properties::plain("float32"), shape: region.sizes.into() }))?;
+            plan.add_row(region)?;
+        }
+        job.commit(plan, &[writer.finish()?.0], &options)?;
+
+        let checkpoint = Arc::new(Checkpoint::open(&job.context, &job.folder, 0)?);
+        let mut reader = Reader::new(&job.context, checkpoint, true);
+        for (row, lens) in records.iter().enumerate() {
+            let record = reader.read_records(&[row])?.remove(0);
+            prop_assert_eq!(check_whole(&record), Ok(Verdict::Verified));
+            let listed = zip::list(zip::Excerpt::whole(&record))?.unwrap();
+            let members = listed.iter().map(|it| {
+                let (at, len) = it.header();
+                it.member(&record[at as usize..][..len as usize], record.len() as u64).unwrap()
+            });
+            let storages = members.filter(|member| member.name.starts_with(b"data/"));
+            let found: Vec<_> = storages.map(|it| &record[it.data.start as usize..it.data.end as usize]).collect();
+            let expected: Vec<_> = lens.iter().enumerate().map(|(n, &len)| pattern(n as u8, len)).collect();
+            prop_assert!(found == expected);
         }
     }
 }
