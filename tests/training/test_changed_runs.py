@@ -10,6 +10,7 @@ from support.checkpoints import assert_same
 from support.ranks import run_ranks
 from support.training import adamw, build, started
 from support.warned import warns_only
+from torch.distributed._composable import replicate
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.optim import lr_scheduler
 from torch.optim.swa_utils import AveragedModel
@@ -31,7 +32,8 @@ def test_another_class_of_optimizer(path, other):
 
 def test_another_class_of_scheduler(path):
     model, optimizer = started("plain", steps=1)
-    state = {"lr": lr_scheduler.StepLR(optimizer, 5), "step": 1}
+    state = {"lr": lr_scheduler.StepLR(optimizer, 1, gamma=0.0), "step": 1}
+    state["lr"].step()
     dcpfast.save(path, model, optimizer, state=state)
     model, optimizer = started("plain", seed=1)
     state = {"lr": lr_scheduler.CosineAnnealingLR(optimizer, 50), "step": 0}
@@ -42,6 +44,33 @@ def test_another_class_of_scheduler(path):
     with warns_only("1 mismatched"):
         assert dcpfast.load(path, model, optimizer, state=state, strict=False).entries == ["step"]
     assert state["lr"].state_dict() == before[1]
+    assert optimizer.param_groups[0]["lr"] == 0.05 and optimizer.state
+
+
+class Sign(torch.optim.Optimizer):
+    def __init__(self, parameters):
+        super().__init__(parameters, {"lr": 0.1})
+
+
+def test_a_subclass_of_the_saved_optimizer_is_no_change(path):
+    dcpfast.save(path, *started("plain", Sign))
+    dcpfast.load(path, *started("plain", type("Logged", (Sign,), {})))
+    with pytest.raises(CheckpointError, match="another kind of optimizer than SGD: Sign"):
+        dcpfast.load(path, *started("plain", torch.optim.SGD))
+
+
+def test_an_optimizer_among_the_entries_is_checked_too(path):
+    model, optimizer = started("plain", steps=1)
+    dcpfast.save(path, model, state={"critic": optimizer})
+    with pytest.raises(CheckpointError, match="critic was saved by a AdamW, but is a SGD here"):
+        dcpfast.load(path, model, state={"critic": torch.optim.SGD(model.parameters())})
+
+
+def test_a_rate_that_is_a_tensor_stays_one(path):
+    dcpfast.save(path, *started("plain", steps=1))
+    model, optimizer = started("plain", lambda own: torch.optim.AdamW(own, torch.tensor(1.0)))
+    dcpfast.load(path, model, optimizer)
+    assert_same(optimizer.param_groups[0]["lr"], torch.tensor(0.05))
 
 
 def test_a_tie_that_is_gone(path):
@@ -90,9 +119,12 @@ def test_a_module_in_state_that_has_changed_is_found_before_the_load(path):
 def test_ddp_from_three_ranks_on_has_a_note_unless_its_buckets_stay(path):
     def job(rank):
         dcpfast.save(path, *started("ddp", steps=1))
-        models = DDP(build("plain")), build("ddp")
+        fixed = {"find_unused_parameters": True}
+        models = [build("ddp"), replicate(build("plain"), **fixed), replicate(build("plain"))]
+        models += [DDP(build("plain")), DDP(build("plain"), static_graph=True, **fixed)]
         return [dcpfast.load(path, it, adamw(it.parameters())).notes for it in models]
 
-    (note,), none = run_ranks(3, job)[0]
+    notes = run_ranks(3, job)[0]
+    (note,) = notes[-1]
     assert "DDP" in note and "buckets" in note and "find_unused_parameters=True" in note
-    assert none == []
+    assert notes == [[], [], [note], [note], [note]]

@@ -67,6 +67,34 @@ def test_a_wrappers_state_that_nothing_takes_gives_a_warning(path):
     assert_same(plain[1].state_dict()["state"], saved[1].inner.state_dict()["state"])
 
 
+class Warmup:
+    """It has no state dict."""
+
+    def __init__(self, parameters, warmup_steps=4):
+        self.optimizer, self.warmup_steps, self.n_steps = adamw(parameters), warmup_steps, 0
+
+    def step(self):
+        self.n_steps += 1
+        self.optimizer.step()
+
+    def zero_grad(self):
+        self.optimizer.zero_grad()
+
+
+def test_a_wrappers_counters_are_restored_and_its_settings_are_not(path):
+    dcpfast.save(path, *started("plain", Warmup, steps=3))
+    model, wrapper = started("plain", lambda own: Warmup(own, warmup_steps=9))
+    report = dcpfast.load(path, model, wrapper)
+    assert (wrapper.n_steps, wrapper.warmup_steps) == (3, 9)
+    assert report.notes == ["the Warmup's warmup_steps was 4, and stays 9"]
+
+
+def test_masters_that_were_not_saved_give_a_warning(path):
+    dcpfast.save(path, narrow_run("plain", OverMasters, 0)[0])
+    with warns_only("master copies were not, and its next step would undo the load"):
+        dcpfast.load(path, *narrow_run("plain", OverMasters, 1), strict=False)
+
+
 def test_masters_in_another_order_are_refused(path):
     dcpfast.save(path, *narrow_run("plain", OverMasters, 0))
     model = build("plain", 1, outputs=2).bfloat16()

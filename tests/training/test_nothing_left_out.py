@@ -111,6 +111,86 @@ def test_a_key_that_a_load_hook_drops_gives_a_warning(path):
     assert_same(model["fused"].weight, old["fused"].weight)
 
 
+def renumber(state):
+    if "0.weight" in state and "3.weight" not in state:
+        for n in (2, 1):
+            state[f"{n + 1}.weight"] = state.pop(f"{n}.weight")
+        state["1.weight"] = torch.eye(2)
+
+
+def edit_in_place(state):
+    if "3.weight" not in state:
+        state["3.weight"] = state.pop("2.weight")
+        state["3.weight"].data[0] = 7
+        state["2.weight"] = state["1.weight"]
+
+
+def scale_by_a_value(state):
+    if "3.weight" not in state:
+        state["0.weight"] = state["0.weight"] * state["1.weight"][0, 0].item()
+        state["3.weight"] = state["2.weight"].t()
+
+
+def convert_whatever_comes(state):
+    state["0.weight"] = state["0.weight"] + 1
+    state.setdefault("3.weight", state["0.weight"])
+
+
+def layers(count, hook=None):
+    model = nn.Sequential(*(nn.Linear(2, 2, bias=False) for _ in range(count)))
+    if hook is not None:
+        model.register_load_state_dict_pre_hook(lambda _, state, *rest: hook(state))
+    return model
+
+
+@pytest.mark.parametrize(
+    "hook", [renumber, edit_in_place, scale_by_a_value, convert_whatever_comes]
+)
+def test_load_hooks_give_what_they_give_under_torch(path, hook):
+    dcpfast.save(path, saved := layers(3))
+    with warns_only():
+        dcpfast.load(path, model := layers(4, hook))
+    (expected := layers(4, hook)).load_state_dict(saved.state_dict())
+    assert_same(model.state_dict(), expected.state_dict())
+
+
+def test_a_key_that_a_hook_has_moved_is_missing_under_its_old_name(path):
+    def move(state):
+        if "2.weight" not in state:
+            state["2.weight"] = state.pop("1.weight")
+
+    dcpfast.save(path, layers(2))
+    with pytest.raises(CheckpointError, match=r"missing: model\.1\.weight"):
+        dcpfast.load(path, layers(3, move))
+
+
+class Centered(nn.Linear):
+    _version = 2
+
+    def _load_from_state_dict(self, state, prefix, metadata, *rest):
+        if metadata.get("version", 1) < 2:
+            state[f"{prefix}bias"] = state[f"{prefix}bias"] - 1
+        super()._load_from_state_dict(state, prefix, metadata, *rest)
+
+
+@pytest.mark.parametrize("save", [dcpfast.save, lambda to, it: torch.save(it.state_dict(), to)])
+@pytest.mark.parametrize(("kind", "shift"), [(nn.Linear, 1), (Centered, 0)])
+def test_a_module_converts_what_an_older_version_of_it_saved(path, save, kind, shift):
+    save(path, saved := nn.Sequential(kind(2, 2)))
+    with warns_only():
+        dcpfast.load(path, model := nn.Sequential(Centered(2, 2)))
+    assert_same(model[0].bias, saved[0].bias - shift)
+
+
+def test_a_module_in_state_gets_its_unset_buffers_and_is_checked_for_unfilled_ones(path):
+    dcpfast.save(path, nn.Identity(), state={"a": lazy_mean(torch.ones(3)), "b": rotary()})
+    state = {"a": lazy_mean(None), "b": rotary()}
+    state["b"].frequencies.data.zero_()
+    with warns_only("the buffers 'b.frequencies' are not persistent"):
+        dcpfast.load(path, nn.Identity(), state=state)
+    assert_same(state["a"].mean, torch.ones(3))
+
+
 class Terse(nn.Linear):
     def state_dict(self):
         return super().state_dict()

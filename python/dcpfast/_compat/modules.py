@@ -1,11 +1,16 @@
-"""The private parts of how an `nn.Module` loads a state dict."""
+"""The private parts of an `nn.Module`, and of how it loads a state dict."""
 
+import sys
 import types
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 
 def has_custom_loading(module: nn.Module) -> bool:
@@ -69,8 +74,47 @@ class Outcome(NamedTuple):
     unexpected: list[str]
 
 
-def load_own_state(module: nn.Module, state: dict[str, Any], prefix: str) -> Outcome:
+def load_own_state(module: nn.Module, state: dict[str, Any], prefix: str, version: int) -> Outcome:
     """Assigns a module its own tensors, and not its children theirs. Its hooks may edit `state`."""
-    outcome, metadata = Outcome([], []), {"assign_to_params_buffers": True}
+    outcome, metadata = Outcome([], []), {"assign_to_params_buffers": True, "version": version}
     module._load_from_state_dict(state, prefix, metadata, True, *outcome, [])
     return outcome
+
+
+def version_of_module(module: nn.Module) -> int:
+    return module._version
+
+
+def versions_in(state_dict: object) -> dict[str, int]:
+    """Returns the versions of the modules that made a state dict, by their paths."""
+    found = getattr(state_dict, "_metadata", None)
+    entries = found.items() if isinstance(found, dict) else ()
+    return {str(at): it["version"] for at, it in entries if type(it) is dict and "version" in it}
+
+
+def regroups_buckets(module: nn.Module) -> bool:
+    """Whether it is under a DDP that does so after its first backward, on three ranks or more."""
+    if isinstance(module, DistributedDataParallel):
+        is_fixed = module.find_unused_parameters and not module.static_graph
+        return module.process_group.size() > 2 and not is_fixed
+    library = sys.modules.get("torch.distributed._composable.replicate")
+    if library is None or not isinstance(module, library.DDP):
+        return False
+    state = library.replicate.state(module)
+    if hasattr(state, "_ddp"):
+        return regroups_buckets(state._ddp)
+    options = getattr(state, "_init_kwargs", None) or {}
+    return dist.get_world_size() > 2 and not options.get("find_unused_parameters")
+
+
+class Operands(TorchDispatchMode):
+    """Reports each tensor that an operator is given. To `detach` one is no use of it."""
+
+    def __init__(self, note: Callable[[torch.Tensor], None]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._note = note
+
+    def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not torch.ops.aten.detach.default:
+            tree_map_only(torch.Tensor, self._note, (args, kwargs))
+        return func(*args, **kwargs or {})

@@ -40,7 +40,7 @@ class LossyCasts:
         if not kinds.is_wrapper(target):
             self.note(key, source.dtype, target.dtype)
             with wrappers.converting(key, source, target):
-                target.copy_(source)
+                target.copy_(kinds.values_of(source) if kinds.is_wrapper(source) else source)
         elif not wrappers.assign(key, target, source):
             saved = type(source).__name__ if kinds.is_wrapper(source) else short_name(source.dtype)
             self._keys.setdefault((saved, f"this {type(target).__name__}"), {})[key] = None

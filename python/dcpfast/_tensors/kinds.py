@@ -172,5 +172,12 @@ def values_of(leaf: torch.Tensor) -> torch.Tensor:
     if is_array(leaf):
         return leaf
     if type(leaf) not in PLAIN_TYPES:
-        return torch.empty(leaf.shape, dtype=leaf.dtype, device=leaf.device).copy_(leaf)
+        values = torch.empty(leaf.shape, dtype=leaf.dtype, device=leaf.device)
+        try:
+            return values.copy_(leaf)
+        except Exception:
+            # torchao's weights for inference can be copied only into their own class.
+            if type(leaf).dequantize is torch.Tensor.dequantize:
+                raise
+            return values.copy_(leaf.dequantize())
     return leaf.detach().dequantize() if leaf.is_quantized else leaf.detach().to_dense()

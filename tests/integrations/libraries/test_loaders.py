@@ -3,11 +3,12 @@
 import dcpfast
 import pytest
 import torch
+from torch.utils.data import DistributedSampler, RandomSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 BATCHES, EPOCHS = 3, 3
 OPTIONS = {
-    "in order": lambda: {},
+    "in order": dict,
     "shuffled": lambda: {"shuffle": True},
     "workers": lambda: {"shuffle": True, "num_workers": 2},
     "persistent": lambda: {"shuffle": True, "num_workers": 2, "persistent_workers": True},
@@ -38,3 +39,53 @@ def run(root, options, seed, stop=None):
 def test_wherever_in_an_epoch_it_stops(tmp_path, options, stops):
     parts = [run(tmp_path / "run", options, seed, stop) for seed, stop in enumerate([*stops, None])]
     assert [step for part in parts for step in part] == run(tmp_path / "whole", options, 0)
+
+
+class Data:
+    def __init__(self):
+        sampler = DistributedSampler(range(8), 1, 0)
+        self.loaders = {
+            "train": StatefulDataLoader(range(8), 2, sampler=sampler),
+            "validation": StatefulDataLoader(range(8), 8, shuffle=True),
+        }
+
+    def state_dict(self):
+        return {name: loader.state_dict() for name, loader in self.loaders.items()}
+
+    def load_state_dict(self, state):
+        for name, loader in self.loaders.items():
+            loader.load_state_dict(state[name])
+
+    def second_epoch(self):
+        self.loaders["train"].sampler.set_epoch(1)
+        for loader in self.loaders.values():
+            for batch in loader:
+                yield batch.tolist(), torch.rand(1).item()
+
+
+def test_a_save_starts_no_loader(path):
+    """Neither the one that has not been used yet, nor the one that has just been resumed."""
+
+    def call(function, data):
+        function(path, torch.nn.Identity(), per_rank={"data": data})
+
+    torch.manual_seed(0)
+    expected = list(Data().second_epoch())
+    torch.manual_seed(0)
+    first = next(rest := (data := Data()).second_epoch())
+    call(dcpfast.save, data)
+    assert [first, *rest] == expected
+    for _ in range(2):
+        call(dcpfast.load, data := Data())
+        call(dcpfast.save, data)
+        assert [first, *data.second_epoch()] == expected
+
+
+def test_a_sampler_that_cannot_be_resumed_gives_a_warning(path):
+    def entries():
+        return {"loader": StatefulDataLoader(range(8), 2, sampler=RandomSampler(range(8)))}
+
+    next(iter((saved := entries())["loader"]))
+    dcpfast.save(path, torch.nn.Identity(), per_rank=saved)
+    with pytest.warns(dcpfast.ResumeWarning, match="RandomSampler of 'loader' saves no state"):
+        dcpfast.load(path, torch.nn.Identity(), per_rank=entries())

@@ -1,5 +1,6 @@
 """What the matrix does not vary: other readers, other world sizes, and frozen quantized weights."""
 
+import bitsandbytes as bnb
 import dcpfast
 import pytest
 import torch
@@ -7,10 +8,24 @@ import torch.distributed.checkpoint as dcp
 from dcpfast import FastSavePlanner, FastWriter, NotSupported
 from support import checkpoints
 from support.checkpoints import assert_same
-from support.libraries import TORCHAO, WIDTH, Job, Net, Recipe, float8, fsdp2, int8, nf4
+from support.libraries import (
+    OPTIMIZERS,
+    TORCHAO,
+    WIDTH,
+    Job,
+    Net,
+    Recipe,
+    float8,
+    fsdp2,
+    int8,
+    nf4,
+    qlora,
+)
 from support.ranks import run_ranks
 from support.subclasses import assert_same_bits, local_of, opened
+from support.training import mesh
 from support.warned import warns_only
+from torch.distributed.tensor import DTensor, Shard
 from torchao.quantization import Float8WeightOnlyConfig, Int8WeightOnlyConfig, quantize_
 
 
@@ -112,3 +127,53 @@ def test_nf4_shards_are_refused_by_name_at_another_world_size(path):
         dcpfast.load(path, model)
     assert_same(opened(model.state_dict()), before)
     assert model(torch.ones(1, WIDTH)).isfinite().all()
+
+
+@pytest.mark.parametrize("kind", ["frozen int8", "frozen float8"])
+def test_a_plain_model_takes_the_values_of_frozen_weights(path, kind):
+    dcpfast.save(path, saved := build(WEIGHTS[kind], 0))
+    dcpfast.load(path, plain := Net())
+    assert_same(plain.head.weight, saved.head.weight.dequantize())
+
+
+def test_frozen_float8_shards_are_cut_again(path):
+    def rows(seed, rank, size):
+        whole = build(WEIGHTS["frozen float8"], seed).head.weight.detach()
+        local = whole[rank * 16 // size : (rank + 1) * 16 // size]
+        options = {"run_check": False, "shape": whole.shape, "stride": whole.stride()}
+        return {"weight": DTensor.from_local(local, mesh(size), [Shard(0)], **options)}
+
+    def load(rank):
+        dcpfast.load(path, torch.nn.Identity(), state=(state := rows(1, rank, 4)))
+        assert_same_bits(state, rows(0, rank, 4))
+
+    run_ranks(2, lambda rank: dcpfast.save(path, torch.nn.Identity(), state=rows(0, rank, 2)))
+    run_ranks(4, load)
+
+
+def test_4_bit_layers_load_from_a_file_and_as_an_entry(tmp_path):
+    saved, batch = build(qlora, 0).eval(), torch.ones(1, WIDTH, requires_grad=True)
+    torch.save(saved.state_dict(), tmp_path / "a.pt")
+    dcpfast.load(tmp_path / "a.pt", from_file := build(qlora, 1).eval())
+    dcpfast.save(tmp_path / "run", torch.nn.Identity(), state={"reference": saved})
+    state = {"reference": build(qlora, 1).eval()}
+    dcpfast.load(tmp_path / "run", torch.nn.Identity(), state=state)
+    assert_same(from_file(batch), saved(batch))
+    assert_same(state["reference"](batch), saved(batch))
+
+
+def test_bitsandbytes_optimizers_are_told_apart_by_their_state(tmp_path):
+    def run(make):
+        return (model := Net()), make(model.parameters())
+
+    model, optimizer = run(bnb.optim.AdamW8bit)
+    model(torch.ones(1, WIDTH)).sum().backward()
+    optimizer.step()
+    dcpfast.save(tmp_path / "run", model, optimizer)
+    torch.save({"model": model.state_dict(), "optim": optimizer.state_dict()}, tmp_path / "a.pt")
+    for name in ("run", "a.pt"):
+        dcpfast.load(tmp_path / name, *(alike := run(bnb.optim.PagedAdamW8bit)))
+        assert_same_bits(alike[1].state_dict()["state"], optimizer.state_dict()["state"])
+    for other in (bnb.optim.AdamW, torch.optim.AdamW, OPTIMIZERS["adamw8bit"]):
+        with pytest.raises(dcpfast.CheckpointError, match="another kind of optimizer"):
+            dcpfast.load(tmp_path / "run", *run(other))

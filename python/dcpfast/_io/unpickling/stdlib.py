@@ -13,6 +13,8 @@ import uuid
 import zoneinfo
 from typing import Any
 
+from torch.torch_version import TorchVersion
+
 from dcpfast._io.unpickling.calls import Call, Make, Rule, as_asked, name_of, taking
 
 FACTORIES: tuple[type, ...] = (
@@ -97,6 +99,7 @@ RULES: dict[Any, Rule] = {
     datetime.timedelta: taking((int, int, int)),
     datetime.timezone: taking((datetime.timedelta,), (datetime.timedelta, str)),
     decimal.Decimal: taking((str,)),
+    TorchVersion: taking((str,)),
     types.SimpleNamespace: taking(()),
     uuid.UUID: _uuid,
     zone: _zone,

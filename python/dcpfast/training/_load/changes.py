@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from dcpfast import _names
-from dcpfast.training._state.description import is_scheduler, kind_of
+from dcpfast.training._state.description import are_related, is_scheduler, kind_of
 from dcpfast.training._state.digests import digest_of
 from dcpfast.training._state.optimizers import Settings
 
@@ -25,27 +25,33 @@ def optimizer_misfit(
     needed = [name for name, value in defaults.items() if not isinstance(value, bool | None)]
     groups = [*filter(None, settings)]
     lacking = [name for name in needed if any(name not in saved for saved in groups)]
-    evidence = sorted(set(saved_kinds) - {kind})
+    evidence = sorted(_shown(it) for it in set(saved_kinds) if not are_related(it, kind))
     evidence += [f"with no {_names.listed(lacking)}"] if lacking else []
-    problem = f"saved by another kind of optimizer than {kind}: {', '.join(evidence)}"
+    problem = f"saved by another kind of optimizer than {_shown(kind)}: {', '.join(evidence)}"
     return problem if evidence else None
 
 
+def _shown(kind: str) -> str:
+    return kind.partition(" < ")[0].replace("torch.optim.", "")
+
+
 def stateful_misfit(stateful: Any, saved_kind: str | None, live: Any, saved: Any) -> str | None:
-    """Says how a saved scheduler or gradient scaler does not fit. `live` is its state dict now."""
+    """Says how a saved scheduler, scaler or optimizer does not fit. `live` is its state now."""
     if isinstance(stateful, torch.amp.GradScaler) and live and not saved:
         return "saved by a GradScaler that was disabled, and this one is enabled"
-    if not is_scheduler(stateful) or not isinstance(saved, Mapping):
-        return None
     kind = kind_of(stateful)
     if saved_kind is not None:
-        return None if saved_kind == kind else f"saved by a {saved_kind}, but is a {kind} here"
+        problem = f"saved by a {_shown(saved_kind)}, but is a {_shown(kind)} here"
+        return None if are_related(saved_kind, kind) else problem
+    if not is_scheduler(stateful) or not isinstance(saved, Mapping):
+        return None
     own = [name for name in (*_settings_of(stateful), "_schedulers", "lr_lambdas") if name in live]
     needed = (name for name in own if not isinstance(live[name], bool | None))
     lacking = [name for name in needed if name not in saved]
     # A subclass may have gained a setting since the save.
     if lacking and (type(stateful).__module__.startswith("torch.") or "_schedulers" in lacking):
-        return f"saved by another kind of scheduler than {kind}, with no {_names.listed(lacking)}"
+        absent = _names.listed(lacking)
+        return f"saved by another kind of scheduler than {_shown(kind)}, with no {absent}"
     return None
 
 
@@ -66,9 +72,12 @@ def replaced_in_group(defaults: Mapping[str, Any], live: Settings, saved: Settin
 
 
 def replaced_in_scheduler(scheduler: Any, live: Any, saved: Any) -> list[str]:
+    if isinstance(scheduler, torch.amp.GradScaler):
+        return _replaced(("growth_factor", "backoff_factor", "growth_interval"), live, saved)
     if not is_scheduler(scheduler) or not isinstance(saved, Mapping):
         return []
-    names = [it for name in _settings_of(scheduler) for it in (name, f"_{name}")]
+    names = [it for name in _settings_of(scheduler) for it in (name, f"_{name}", f"{name}s")]
+    names.append("_schedule_phases")
     found = _replaced((name for name in names if name != "_schedulers"), live, saved)
     parts = (it.get("_schedulers", ()) for it in (vars(scheduler), live, saved))
     return found + [it for part in zip(*parts, strict=False) for it in replaced_in_scheduler(*part)]

@@ -10,12 +10,17 @@ from dcpfast._compat import DTensor
 from dcpfast.errors import CheckpointError, NotSupported
 from dcpfast.training._load import changes
 from dcpfast.training._load.allocation import new_tensor
+from dcpfast.training._load.buffers import warn_of_unfilled
 from dcpfast.training._load.context import LoadContext
-from dcpfast.training._load.modules import NamesOfModules, module_misfit
+from dcpfast.training._load.modules import (
+    NamesOfModules,
+    load_what_torch_would_refuse,
+    module_misfit,
+)
 from dcpfast.training._load.optim.planning import OptimizerLoad
 from dcpfast.training._load.restorer import Restorer
 from dcpfast.training._state import generators, loaders, schema, trees, user_state
-from dcpfast.training._state.description import is_scheduler
+from dcpfast.training._state.description import is_scheduler, unsaved_buffers_of
 from dcpfast.training._state.model import Model
 from dcpfast.training._state.run import NOT_PASSED, Run
 
@@ -39,10 +44,12 @@ class EntriesLoad:
         context: LoadContext,
         run: Run,
         model: Model,
+        optimizers: OptimizerLoad,
         templates: dict[str, Any],
         on_world_change: dict[str, Policy],
     ) -> None:
         self._context, self._run, self._model = context, run, model
+        self._optimizers = optimizers
         self._loaded: list[tuple[Any, str, Any]] = []
         self._rng: dict[str, Any] | None = None
         self._loader_generators: dict[str, torch.Tensor] = {}
@@ -147,9 +154,14 @@ class EntriesLoad:
         context, report = self._context, self._context.report
         if isinstance(stateful, torch.nn.Module):
             misfit = None if live is None else module_misfit(stateful, live, saved)
+            warn_of_unfilled(context, unsaved_buffers_of(stateful, key), stateful.parameters())
+        elif isinstance(stateful, torch.optim.Optimizer):
+            misfit = changes.stateful_misfit(
+                stateful, context.description.kinds.get(key), {}, saved
+            )
         elif is_scheduler(stateful) or isinstance(stateful, torch.amp.GradScaler):
             live = stateful.state_dict() if live is None else live
-            kind = context.description.schedulers.get(key)
+            kind = context.description.kinds.get(key)
             misfit = changes.stateful_misfit(stateful, kind, live, saved)
             if isinstance(stateful, torch.amp.GradScaler) and saved and not live:
                 context.warn(f"{key!r} was left unread, since this GradScaler is disabled")
@@ -160,6 +172,8 @@ class EntriesLoad:
         if misfit:
             report.mismatched[key] = misfit
             self._skipped.add(id(stateful))
+            if is_scheduler(stateful):
+                self._optimizers.keep_rates(stateful.optimizer)
 
     def _plan_added_entries(self, on_world_change: dict[str, Policy]) -> None:
         """Restores the plain entries that the run added as it went, and warns of any others.
@@ -205,10 +219,10 @@ class EntriesLoad:
         self._add(entries, name, label, saved)
         return True
 
-    def finish(self, optimizers: OptimizerLoad) -> None:
+    def finish(self) -> None:
         def load(stateful: Any, saved: Any) -> None:
             if id(stateful) not in self._skipped:
-                optimizers.regroup(stateful, saved)
+                self._optimizers.regroup(stateful, saved)
                 self._load_stateful(stateful, saved)
 
         if self._loaded:
@@ -217,13 +231,15 @@ class EntriesLoad:
             value = restorer.restored(entries.get(name), saved)
             if name not in entries or value is not entries[name]:
                 entries[name] = value
-        for name, loader in loaders.loaders_in(self._run.state, self._run.per_rank).items():
-            loaders.resume_without_drawing(loader, self._loader_generators.get(name))
+        for warning in loaders.resume(self._run.loaders(), self._loader_generators):
+            self._context.warn(warning)
         # Last, since an entry may draw numbers as it loads.
         self._restore_generators()
 
     def _load_stateful(self, stateful: Any, saved: Any) -> None:
         try:
+            if isinstance(stateful, torch.nn.Module):
+                saved = load_what_torch_would_refuse(stateful, saved)
             stateful.load_state_dict(saved)
         except Exception as error:
             path, key = self._context.saved.path, self._keys.get(id(stateful))

@@ -1,7 +1,7 @@
-"""Asks a model's load hooks what they make of saved keys that do not fit, and changes nothing.
+"""Asks a model's load hooks what they make of a checkpoint that does not fit, and changes nothing.
 
 The hooks run on shallow copies of the modules, whose tensors are on the meta device. A key that a
-hook only renames is then read in place. Any other key that a hook takes is read whole, and the
+hook only renames is then read in place. A key that a hook computes with is read whole, and the
 hooks run again on its values.
 """
 
@@ -14,7 +14,9 @@ import torch
 from torch import nn
 
 from dcpfast._compat import modules as compat
+from dcpfast._tensors import kinds
 from dcpfast.training._state import schema
+from dcpfast.training._state.digests import digest_of
 from dcpfast.training._state.model import Model
 
 
@@ -28,6 +30,8 @@ class Answer:
     """The names that a hook leaves as they are."""
     taken: set[str] = dataclasses.field(default_factory=set)
     """The offered keys that were not unexpected."""
+    used: set[str] = dataclasses.field(default_factory=set)
+    """The offered keys whose tensors a hook computed with."""
     attributes: list[tuple[nn.Module, str, Any]] = dataclasses.field(default_factory=list)
     """What the hooks assigned to their modules."""
     failed: list[str] = dataclasses.field(default_factory=list)
@@ -38,83 +42,118 @@ def has_hooks(model: Model) -> bool:
     return any(compat.has_custom_loading(it) for found in model.modules.values() for it in found)
 
 
-def ask_hooks(
-    model: Model,
-    tensors: dict[str, torch.Tensor],
-    offered: dict[str, Any],
-    unfit: set[str],
-    read: Callable[[str], torch.Tensor],
-) -> Answer:
-    """`offered` has the saved tensors on the meta device. `read` reads one of the `unfit` keys."""
-    answer = _run_hooks(model, tensors, offered)
-    renamed, failed = set(answer.renames.values()), tuple(answer.failed)
-    wanted = [
-        key
-        for key in unfit - renamed
-        if isinstance(offered[key], torch.Tensor)
-        and (key in answer.taken or key.startswith(failed))
-    ]
-    return _run_hooks(model, tensors, offered | {k: read(k) for k in wanted}) if wanted else answer
+def with_other_versions(model: Model, saved: dict[str, int]) -> list[str]:
+    """Returns the modules that were saved at another version, and may convert what that saved."""
+    now = model.module_versions()
+    changed = (name for name, version in saved.items() if now.get(name, version) != version)
+    return [name for name in changed if any(map(compat.has_custom_loading, model.modules[name]))]
 
 
-def _run_hooks(model: Model, tensors: dict[str, torch.Tensor], offered: dict[str, Any]) -> Answer:
-    stand_ins: dict[str, dict[str, torch.Tensor]] = {prefix: {} for prefix in model.modules}
-    for name, tensor in tensors.items():
-        prefix, _, leaf = name.rpartition(".")
-        stand_in = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
-        stand_ins.get(prefix, {})[leaf] = stand_in
-    own = {id(it): stand_ins[prefix] for prefix, found in model.modules.items() for it in found}
-    twins = compat.Twins(own)
-    sources = {
-        id(it.untyped_storage()): key
-        for key, it in offered.items()
-        if isinstance(it, torch.Tensor) and it.is_meta
-    }
-    answer, states = Answer(taken=set(offered)), {"": dict(offered)}
-    for prefix, modules in model.modules.items():
-        start = schema.joined(prefix, "")
-        if prefix:
-            above = states.get(prefix.rpartition(".")[0], offered)
-            states[prefix] = {key: it for key, it in above.items() if key.startswith(start)}
-        for module in modules:
-            twin, outcome = twins.of(module), None
-            before = dict(vars(twin))
-            # A hook may need values, which the first run does not have.
-            with contextlib.suppress(Exception):
-                outcome = compat.load_own_state(twin, states[prefix], start)
-            if outcome is None:
-                answer.failed.append(start)
-                answer.taken -= {key for key in offered if key.startswith(start)}
+class Hooks:
+    def __init__(
+        self, model: Model, tensors: dict[str, torch.Tensor], versions: dict[str, int]
+    ) -> None:
+        """`versions` are the saved ones. A module that is not among them counts as unchanged."""
+        self._model, self._tensors = model, tensors
+        self._versions = model.module_versions() | versions
+
+    def ask(
+        self, offered: dict[str, Any], unfit: set[str], read: Callable[[str], torch.Tensor]
+    ) -> Answer:
+        """`offered` has the saved tensors on the meta device, and `read` reads one of them."""
+        needed: set[str] = set()
+        while True:
+            # Each run gets new tensors, since a hook may write to them.
+            values = {key: read(key) if key in needed else _twin(it) for key, it in offered.items()}
+            answer = self._run(values)
+            unplaced = unfit - set(answer.renames.values())
+            kept = (k for k in unplaced if k in answer.taken or k.startswith((*answer.failed,)))
+            wanted = {key for key in (*answer.used, *kept) if _is_meta(values[key])}
+            if not wanted:
+                return answer
+            needed |= wanted
+
+    def _run(self, offered: dict[str, Any]) -> Answer:
+        modules = self._model.modules
+        stand_ins: dict[str, dict[str, torch.Tensor]] = {prefix: {} for prefix in modules}
+        for name, tensor in self._tensors.items():
+            prefix, _, leaf = name.rpartition(".")
+            stand_ins.get(prefix, {})[leaf] = _on_meta(tensor)
+        twins = compat.Twins({id(it): stand_ins[at] for at in modules for it in modules[at]})
+        answer, states, sources = Answer(taken=set(offered)), {"": dict(offered)}, _Sources(offered)
+        given: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
+        for prefix, found in modules.items():
+            start = schema.joined(prefix, "")
+            if prefix:
+                above = states.get(prefix.rpartition(".")[0], offered)
+                states[prefix] = {key: it for key, it in above.items() if key.startswith(start)}
+            for module in found:
+                twin, outcome = twins.of(module), None
+                before, version = dict(vars(twin)), self._versions[prefix]
+                # A hook may need values, which the first run does not have.
+                with contextlib.suppress(Exception), compat.Operands(sources.note_use):
+                    outcome = compat.load_own_state(twin, states[prefix], start, version)
+                if outcome is None:
+                    answer.failed.append(start)
+                    answer.taken -= {key for key in offered if key.startswith(start)}
+                    continue
+                answer.taken -= set(outcome.unexpected)
+                changed = (it for it in vars(twin).items() if before.get(it[0], ...) is not it[1])
+                answer.attributes += ((module, *it) for it in changed if not _is_meta(it[1]))
+                for leaf, stand_in in stand_ins[prefix].items():
+                    value = getattr(twin, leaf, None)
+                    if start + leaf not in outcome.missing and isinstance(value, torch.Tensor):
+                        given[start + leaf] = stand_in, value
+        answer.used, takers = sources.used, dict[str, torch.Tensor]()
+        for name, (stand_in, value) in given.items():
+            if value.shape != stand_in.shape:
                 continue
-            answer.taken -= set(outcome.unexpected)
-            changed = (it for it in vars(twin).items() if before.get(it[0], ...) is not it[1])
-            answer.attributes += ((module, *it) for it in changed if not _is_meta(it[1]))
-            for leaf, stand_in in stand_ins[prefix].items():
-                given, name = getattr(twin, leaf, None), start + leaf
-                if name not in outcome.missing and isinstance(given, torch.Tensor):
-                    _note(answer, name, stand_in, given, sources, offered)
-    return answer
+            key, own = sources.key_if_unchanged(value), self._tensors[name]
+            if key is not None and takers.setdefault(key, own) is own:
+                answer.renames[name] = key
+            elif key is not None and value.is_meta:
+                # A key can be read in place into one tensor only.
+                answer.used.add(key)
+            elif not value.is_meta:
+                answer.computed[name] = value.detach()
+            elif _storage(value) == _storage(stand_in):
+                answer.excused.add(name)
+        return answer
 
 
-def _note(
-    answer: Answer,
-    name: str,
-    stand_in: torch.Tensor,
-    given: torch.Tensor,
-    sources: dict[int, str],
-    offered: dict[str, Any],
-) -> None:
-    storage = given.untyped_storage()
-    if given.shape != stand_in.shape:
-        return
-    if not given.is_meta:
-        answer.computed[name] = given.detach()
-    elif storage is stand_in.untyped_storage():
-        answer.excused.add(name)
-    elif (key := sources.get(id(storage))) is not None:
-        source = offered[key]
-        if (source.shape, source.stride()) == (given.shape, given.stride()):
-            answer.renames[name] = key
+class _Sources:
+    """Knows the offered tensors by their storages, which their views share."""
+
+    def __init__(self, offered: dict[str, Any]) -> None:
+        tensors = {key: it for key, it in offered.items() if isinstance(it, torch.Tensor)}
+        self._keys = {_storage(it): key for key, it in tensors.items()}
+        self._forms = {key: _form(it) for key, it in tensors.items()}
+        self.used: set[str] = set()
+
+    def note_use(self, tensor: torch.Tensor) -> None:
+        if (key := self._keys.get(_storage(tensor))) is not None:
+            self.used.add(key)
+
+    def key_if_unchanged(self, tensor: torch.Tensor) -> str | None:
+        key = self._keys.get(_storage(tensor))
+        return key if key is not None and _form(tensor) == self._forms[key] else None
+
+
+def _storage(tensor: torch.Tensor) -> int:
+    has_one = type(tensor) in kinds.PLAIN_TYPES and tensor.layout is torch.strided
+    return id(tensor.untyped_storage() if has_one else tensor)
+
+
+def _form(tensor: torch.Tensor) -> object:
+    return (tensor.shape, tensor.stride()) if tensor.is_meta else digest_of(tensor.detach())
+
+
+def _on_meta(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+
+
+def _twin(value: Any) -> Any:
+    return _on_meta(value) if _is_meta(value) else value
 
 
 def _is_meta(value: Any) -> bool:

@@ -12,9 +12,9 @@ from dcpfast._tensors.casts import LossyCasts
 from dcpfast._tensors.shards import ShardFinder
 from dcpfast.errors import CheckpointError, NotSupported
 from dcpfast.training._load.allocation import new_tensor
-from dcpfast.training._load.buffers import unfilled_buffers
+from dcpfast.training._load.buffers import warn_of_unfilled
 from dcpfast.training._load.context import LoadContext
-from dcpfast.training._load.hooks import Answer, ask_hooks, has_hooks
+from dcpfast.training._load.hooks import Answer, Hooks, has_hooks, with_other_versions
 from dcpfast.training._state import schema, trees
 from dcpfast.training._state.description import originals_of_masters
 from dcpfast.training._state.digests import digest_of
@@ -35,7 +35,7 @@ class ModelLoad:
         self._extras: dict[str, Any] = {}
         self._buffers: dict[str, torch.Tensor | None] = {}
         self._twins: list[tuple[str, str]] = []
-        self._hooks = Answer()
+        self._hooks, self._displaced = Answer(), set[str]()
         self.keys: dict[str, str] = {}
         self.prefix = self._find_prefix(prefix)
         saved = self._saved_names(others)
@@ -89,7 +89,13 @@ class ModelLoad:
         shapes = {self.spelled[name]: tensor.shape for name, tensor in self._tensors.items()}
         unfit = {name for name in saved if name not in own}
         unfit |= {n for n, shape in shapes.items() if (it := entries.get(n)) and it.shape != shape}
-        if (not unfit and shapes.keys() <= saved.keys()) or not has_hooks(self._model):
+        fits = not unfit and shapes.keys() <= saved.keys()
+        if not has_hooks(self._model):
+            return set()
+        versions = context.description.versions_of(self._model) if context.is_described else {}
+        versions |= checkpoint.module_versions(self.prefix)
+        converting = with_other_versions(self._model, versions)
+        if fits and not converting:
             return set()
         names = {own.get(name) or _names.bare(name): name for name in saved}
         offered: dict[str, Any] = {}
@@ -100,27 +106,32 @@ class ModelLoad:
                 with contextlib.suppress(NotSupported):
                     offered[key] = context.tree_now(self._key(name))
         unfit = {key for key in offered if names[key] in unfit}
-        self._hooks = answer = ask_hooks(
-            self._model,
-            self._tensors,
-            offered,
-            unfit,
-            lambda key: context.tree_now(self._key(names[key])),
+        self._hooks = answer = Hooks(self._model, self._tensors, versions).ask(
+            offered, unfit, lambda key: context.tree_now(self._key(names[key]))
         )
-        # A hook that edits a key that fits does so in `finish`.
-        fitting = {name for name in self._tensors if name in offered and name not in unfit}
-        renames = {
-            n: names[key] for n, key in answer.renames.items() if n not in fitting and n != key
-        }
-        answer.computed = {n: it for n, it in answer.computed.items() if n not in fitting}
+        # What only the state dict has goes through the hooks in `finish`.
+        derived = self._model.derived
+        answer.computed = {n: it for n, it in answer.computed.items() if n not in derived}
         answer.excused -= offered.keys()
+        renames = {name: names[key] for name, key in answer.renames.items() if name != key}
         self.spelled |= renames
+        # A key that went to another name is not also for the name that it spells.
+        moved = {key for name, key in answer.renames.items() if name != key}
+        answered = answer.renames.keys() | answer.computed.keys()
+        self._displaced = (moved & self._tensors.keys()) - answered
+        if failed := [it for it in converting if schema.joined(it, "") in answer.failed]:
+            context.warn(
+                f"the modules {_names.listed(failed, 3)} were saved at another version, and their "
+                "load hooks could not be run on that, so their keys were loaded as they are"
+            )
         context.report.renamed |= renames
-        taken = {names[key] for key in answer.taken & unfit} - set(self.spelled.values())
+        placed = {it for name, it in self.spelled.items() if name not in answer.computed}
+        taken = {names[key] for key in answer.taken} - placed
+        dropped = taken - {names[key] for key in answer.used}
         if not taken:
             answer.attributes = []
-        elif not answer.computed and not answer.attributes:
-            context.warn(f"the model's load hooks dropped {_names.listed(sorted(taken), 3)}")
+        elif dropped and not answer.attributes:
+            context.warn(f"the model's load hooks dropped {_names.listed(sorted(dropped), 3)}")
         return taken
 
     def _plan_tensors(self) -> None:
@@ -133,6 +144,7 @@ class ModelLoad:
         for names in ties.values():
             tensor, first = self._tensors[names[0]], None
             present = [name for name in names if context.saved.has(self._key(spelled[name]))]
+            present = [name for name in present if name not in self._displaced]
             if names[0] in self._model.buffers and names[0] in context.description.unset_buffers:
                 self._buffers |= dict.fromkeys(names)
                 continue
@@ -210,21 +222,19 @@ class ModelLoad:
                 "will train apart. to_empty unties weights: tie them again after it, before the "
                 "optimizer is built"
             )
-        if unfilled := unfilled_buffers(self._model, context.description):
-            context.warn(
-                f"the buffers {_names.listed(unfilled)} are not persistent, so no checkpoint has "
-                "them, and they do not hold what the saved run's did. If the model was built on "
-                "the meta device, compute them again after to_empty. If training changes them, "
-                "make them persistent"
+        holders = (parameter.holder for parameter in self._model.parameters)
+        warn_of_unfilled(context, self._model.unsaved_buffers(), holders)
+        if self._model.regroups_buckets():
+            context.report.notes.append(
+                "DDP regroups its gradient buckets after its first backward, and from three ranks "
+                "on the grouping changes how sums are rounded, so the run may not go on bit for "
+                "bit. With find_unused_parameters=True and no static_graph in both runs, it does"
             )
-        for parallel in self._model.parallel_modules():
-            if parallel.process_group.size() > 2 and not parallel.find_unused_parameters:
-                context.report.notes.append(
-                    "DDP regroups its gradient buckets after its first backward, and from three "
-                    "ranks on the grouping changes how sums are rounded, so the run may not go on "
-                    "bit for bit. With find_unused_parameters=True in both runs, it does"
-                )
-                break
+        if context.report.weights and (stale := self._model.masters.keys() - self.keys.keys()):
+            context.warn(
+                f"the weights were loaded, but {len(stale)} of the optimizer's master copies were "
+                "not, and its next step would undo the load. Copy the weights into them first"
+            )
 
     def check_ties(self, strict: bool) -> None:
         """After the reads. A tensor that has two names cannot take two values."""
@@ -241,11 +251,8 @@ class ModelLoad:
         self._context.warn(f"{problem}; {outcome}")
 
     def finish(self, strict: bool) -> None:
-        model, casts, finder = self._model, LossyCasts(), ShardFinder()
-        for name, value in self._hooks.computed.items():
-            for box, shard in finder.shards(name, self._tensors[name])[1]:
-                casts.copy(name, kinds.unwrapped(shard), value, box.offsets)
-        casts.warn(self._context.saved.path)
+        model = self._model
+        self._write_computed().warn(self._context.saved.path)
         for module, attribute, value in self._hooks.attributes:
             vars(module)[attribute] = value
         for name, buffer in self._buffers.items():
@@ -255,6 +262,15 @@ class ModelLoad:
             model = model.remapped()
             model.derived = self._model.derived
         self._check_taken(model, strict)
+        # A hook that converts whatever it is given has just converted them a second time.
+        self._write_computed()
+
+    def _write_computed(self) -> LossyCasts:
+        casts, finder = LossyCasts(), ShardFinder()
+        for name, value in self._hooks.computed.items():
+            for box, shard in finder.shards(name, self._tensors[name])[1]:
+                casts.copy(name, kinds.unwrapped(shard), value, box.offsets)
+        return casts
 
     def _check_taken(self, model: Model, strict: bool) -> None:
         """Runs `load_state_dict`. What only the state dict has must then show in a new one."""

@@ -8,8 +8,9 @@ import torch
 from torch import nn
 
 from dcpfast import _names
+from dcpfast._compat import training as compat
 from dcpfast._compat.modules import has_custom_loading, has_load_post_hooks
-from dcpfast.training._state import trees, user_state
+from dcpfast.training._state import low_bit, schema, trees, user_state
 from dcpfast.training._state.model import EXTRA_STATE
 
 
@@ -71,6 +72,9 @@ def module_misfit(module: nn.Module, live: Any, saved: Any) -> str | None:
     custom = tuple(
         f"{name}." if name else "" for name, it in module.named_modules() if has_custom_loading(it)
     )
+    ours = {*_unset_buffers(module), *(k for _, keys in _quantizers(module) for k in keys)}
+    saved = {key: it for key, it in saved.items() if key not in ours}
+    live = {key: it for key, it in live.items() if key not in ours}
     problems = {
         "no": [key for key in live if key not in saved],
         "an unexpected": [key for key in saved if key not in live],
@@ -81,6 +85,40 @@ def module_misfit(module: nn.Module, live: Any, saved: Any) -> str | None:
     }
     found = [f"{what} {_names.listed(keys, 3)}" for what, keys in certain.items() if keys]
     return f"saved with {'; '.join(found)}" if found else None
+
+
+def load_what_torch_would_refuse(module: nn.Module, saved: Any) -> Any:
+    """Sets the buffers that are None and the 4-bit layers' quantizers. Returns what is left."""
+    if not isinstance(saved, dict):
+        return saved
+    rest = copy.copy(saved)
+    device = next((it.device for it in module.parameters()), None)
+    for key, (table, name) in _unset_buffers(module).items():
+        if isinstance(buffer := saved.get(key), torch.Tensor):
+            table[name] = buffer.to(device)
+    for quantizer, keys in _quantizers(module):
+        if saved.keys() >= keys.keys():
+            low_bit.restore_quantizer(quantizer, {own: rest.pop(key) for key, own in keys.items()})
+    return rest
+
+
+def _unset_buffers(root: nn.Module) -> dict[str, tuple[dict[str, Any], str]]:
+    return {
+        schema.joined(prefix, name): (compat.own_buffers(module), name)
+        for prefix, module in root.named_modules()
+        for name, buffer in compat.own_buffers(module).items()
+        if buffer is None and name not in compat.unsaved_buffer_names(module)
+    }
+
+
+def _quantizers(root: nn.Module) -> list[tuple[Any, dict[str, str]]]:
+    """Each has its keys in the root's state dict, and what they are called in its layer's."""
+    found = ((prefix, low_bit.quantizer_of(it)) for prefix, it in root.named_modules())
+    return [
+        (it, {schema.joined(prefix, key): key for key in low_bit.quantizer_tensors(it)})
+        for prefix, it in found
+        if it is not None
+    ]
 
 
 def _shapes_differ(key: str, live: Any, saved: Any) -> bool:

@@ -21,7 +21,7 @@ from dcpfast.training._load.saved.base import Saved
 from dcpfast.training._load.saved.directory import SavedDirectory
 from dcpfast.training._load.saved.file import SavedFile
 from dcpfast.training._ranks import Ranks
-from dcpfast.training._state import schema, user_state
+from dcpfast.training._state import schema
 from dcpfast.training._state.model import Model
 from dcpfast.training._state.optimizers import name_optimizers
 from dcpfast.training._state.run import Run
@@ -79,13 +79,13 @@ class _RankLoad:
         """Returns the fingerprint of what this rank has opened, and what does not fit."""
         context, run, model, options = self.context, self._run, self._model, self._options
         # First, since these may be collectives, which a rank that has failed would not join.
-        templates = {name: user_state.state_of(entry) for name, entry in run.state.items()}
+        templates = run.states_of(run.state)
         others = [options.optim_key, schema.OWN, *run.state]
         self._weights = ModelLoad(context, model, options.model_key, others)
         self._states = OptimizerLoad(
             context, model, self._weights, self._optimizers, options.optim_key
         )
-        self._entries = EntriesLoad(context, run, model, templates, self._policies)
+        self._entries = EntriesLoad(context, run, model, self._states, templates, self._policies)
         self._fill = context.prepare()
         report = context.report
         found = Misfits(report.missing, self._weights.spare, report.mismatched, self._states.unread)
@@ -121,4 +121,4 @@ class _RankLoad:
     def finish(self) -> None:
         self._weights.finish(self._options.strict)
         self._states.finish()
-        self._entries.finish(self._states)
+        self._entries.finish()

@@ -17,7 +17,7 @@ from dcpfast._io.plans import PlanCache, PlanMessage, RankPlan, Receipt, assigne
 from dcpfast._io.save import DCP_VERSION, Save, new_token, pickled_attributes
 from dcpfast._io.writing import Write, serialized
 from dcpfast._tensors.shards import ShardFinder
-from dcpfast.stats import timed
+from dcpfast.stats import logger, timed
 from dcpfast.training._ranks import Ranks
 from dcpfast.training._save import replicas
 from dcpfast.training._save.agreement import Agreement, claims_of, find_agreement
@@ -63,6 +63,8 @@ def save_alone(
         report = save.write(share)
         check()
         save.commit([report])
+    for message in refusals_in(save.values):
+        logger.warning("%s", message)
 
 
 class _Share(NamedTuple):

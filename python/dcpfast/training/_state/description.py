@@ -6,11 +6,14 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from dcpfast._tensors import kinds
-from dcpfast.training._state import schema, trees
+from dcpfast import _names
+from dcpfast._compat import training as compat
+from dcpfast._tensors.kinds import is_array, leaves
+from dcpfast.training._state import low_bit, schema, trees
 from dcpfast.training._state.digests import sample_of
 from dcpfast.training._state.model import Model
 from dcpfast.training._state.optimizers import NamedOptimizer
@@ -30,13 +33,15 @@ class Description:
         default_factory=dict
     )
     """The shape and a sample of each buffer that is not persistent."""
+    versions: dict[str, int] = dataclasses.field(default_factory=dict)
+    """Of the modules whose version is not 1."""
     masters: dict[str, str] = dataclasses.field(default_factory=dict)
     """The weight that each master is a copy of, where its values show that."""
     optimizers: list[tuple[str, list[str]]] = dataclasses.field(default_factory=list)
     """The kind of each optimizer, and the names of its parameters."""
     keeps_dtypes: list[bool] = dataclasses.field(default_factory=list)
-    schedulers: dict[str, str] = dataclasses.field(default_factory=dict)
-    """The kind of each, by its key."""
+    kinds: dict[str, str] = dataclasses.field(default_factory=dict)
+    """Of each scheduler and optimizer among the entries, by its key."""
     statefuls: list[str] = dataclasses.field(default_factory=list)
     """The keys of the entries of `state` and `per_rank` that are or hold Stateful objects."""
 
@@ -44,11 +49,15 @@ class Description:
     def of(cls, run: Run, model: Model, optimizers: list[NamedOptimizer]) -> "Description":
         entries = dict(run.state) | {schema.per_rank(n): it for n, it in run.per_rank.items()}
         found = statefuls(entries)
+        unsaved = model.unsaved_buffers()
+        for path, stateful in found:
+            unsaved |= unsaved_buffers_of(stateful, trees.key_of(path))
         return cls(
+            versions={name: it for name, it in model.module_versions().items() if it != 1},
             unset_buffers=list(model.unset_buffers),
             unsaved_buffers={
                 name: (list(buffer.shape), values_sampled(buffer))
-                for name, buffer in model.unsaved_buffers().items()
+                for name, buffer in unsaved.items()
                 if not buffer.is_meta
             },
             masters=originals_of_masters(model),
@@ -57,7 +66,11 @@ class Description:
                 for it in optimizers
                 if it.groups
             ],
-            schedulers={trees.key_of(path): kind_of(it) for path, it in found if is_scheduler(it)},
+            kinds={
+                trees.key_of(path): kind_of(it)
+                for path, it in found
+                if is_scheduler(it) or isinstance(it, Optimizer)
+            },
             statefuls=list(dict.fromkeys(path[0] for path, _ in found)),
         )
 
@@ -65,24 +78,47 @@ class Description:
     def parse(cls, saved: Mapping[str, Any]) -> "Description":
         return cls(**{f.name: saved[f.name] for f in dataclasses.fields(cls) if f.name in saved})
 
+    def versions_of(self, model: Model) -> dict[str, int]:
+        return dict.fromkeys(model.modules, 1) | self.versions
+
+
+def unsaved_buffers_of(entry: object, key: str) -> dict[str, torch.Tensor]:
+    """Returns the buffers that are not persistent, if the entry under `key` is a module."""
+    return {
+        _names.bare(f"{key}.{schema.joined(prefix, name)}"): buffer
+        for prefix, module in (entry.named_modules() if isinstance(entry, nn.Module) else ())
+        for name, buffer in compat.own_buffers(module).items()
+        if name in compat.unsaved_buffer_names(module) and buffer is not None
+    }
+
 
 def is_scheduler(entry: object) -> bool:
     return isinstance(entry, LRScheduler | ReduceLROnPlateau)
 
 
 def kind_of(instance: object) -> str:
-    """Names an optimizer's or a scheduler's class. A subclass of one of torch's counts as that."""
-    own = type(instance)
-    concrete = (kind for kind in own.__mro__ if kind not in (Optimizer, LRScheduler))
-    stock = (kind.__name__ for kind in concrete if kind.__module__.startswith("torch.optim."))
-    name = next((name for name in stock if not name.startswith("_")), own.__name__)
+    """Names an optimizer's or a scheduler's class. A subclass of one of torch's counts as that.
+
+    Any other class is followed by its bases, each after " < ".
+    """
+    if (algorithm := low_bit.algorithm_of(instance)) is not None:
+        return algorithm
+    classes = [it for it in type(instance).__mro__[:-1] if it not in (Optimizer, LRScheduler)]
+    classes = [it for it in classes if not it.__name__.startswith("_")] or [type(instance)]
+    stock = (it.__name__ for it in classes if it.__module__.startswith("torch.optim."))
+    name = next((f"torch.optim.{it}" for it in stock), " < ".join(it.__name__ for it in classes))
     parts = vars(instance).get("_schedulers", ()) if is_scheduler(instance) else ()
     return f"{name}({', '.join(map(kind_of, parts))})" if parts else name
 
 
+def are_related(first: str, second: str) -> bool:
+    """Whether two kinds are one class, or one is a subclass of the other."""
+    ours, theirs = first.split(" < "), second.split(" < ")
+    return ours[0] in theirs or theirs[0] in ours
+
+
 def values_sampled(tensor: torch.Tensor) -> list[float]:
-    leaves = [leaf for leaf in kinds.leaves(tensor)[:1] if kinds.is_array(leaf)]
-    samples = (sample_of(leaf).cpu() for leaf in leaves)
+    samples = (sample_of(leaf).cpu() for leaf in leaves(tensor)[:1] if is_array(leaf))
     return [x for it in samples for x in (it.abs() if it.is_complex() else it).double().tolist()]
 
 

@@ -32,9 +32,25 @@ def restore_quantizer(quantizer: Any, tensors: dict[str, torch.Tensor]) -> None:
     vars(quantizer).update(vars(quantizer.from_dict(tensors, quantizer.absmax.device)))
 
 
+def algorithm_of(optimizer: Any) -> str | None:
+    """Names a bitsandbytes optimizer by what decides its state, which many classes share."""
+    if "bitsandbytes" not in _libraries_of(optimizer) or not hasattr(optimizer, "optimizer_name"):
+        return None
+    return f"bitsandbytes' {optimizer.args.optim_bits}-bit {optimizer.optimizer_name}"
+
+
+def is_quantizer_field(field: str) -> bool:
+    """Whether a field of bitsandbytes' optimizer state has a shape unrelated to the parameter's."""
+    return field.rpartition(".")[2].startswith(("qmap", "absmax"))
+
+
+def _libraries_of(instance: object) -> set[str]:
+    return {kind.__module__.partition(".")[0] for kind in type(instance).__mro__}
+
+
 def quantizes_its_state(optimizer: Any, states: list[Any]) -> bool:
     """Asks the optimizer first: on a rank with only small shards, no state is quantized."""
-    library = {kind.__module__.partition(".")[0] for kind in type(optimizer).__mro__}
+    library = _libraries_of(optimizer)
     if "torchao" in library and getattr(optimizer, "block_size", math.inf) < math.inf:
         return True
     if "bitsandbytes" in library and getattr(optimizer.args, "optim_bits", None) == 8:

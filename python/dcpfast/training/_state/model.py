@@ -16,12 +16,12 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode
 
 from dcpfast._compat import Boxed, DTensor, fsdp
 from dcpfast._compat import training as compat
 from dcpfast._compat.dtensor import local_tensor
+from dcpfast._compat.modules import regroups_buckets, version_of_module
 from dcpfast._tensors import kinds
 from dcpfast.errors import CheckpointError
 from dcpfast.training._state import low_bit, schema
@@ -113,8 +113,11 @@ class Model:
         found = ((name, table[key]) for name, (table, key) in self._unsaved_buffers.items())
         return {name: buffer for name, buffer in found if buffer is not None}
 
-    def parallel_modules(self) -> list[DistributedDataParallel]:
-        return [it for it in self._modules if isinstance(it, DistributedDataParallel)]
+    def module_versions(self) -> dict[str, int]:
+        return {name: version_of_module(found[0]) for name, found in self.modules.items()}
+
+    def regroups_buckets(self) -> bool:
+        return any(map(regroups_buckets, self._modules))
 
     def buffer(self, name: str) -> torch.Tensor:
         table, key = self.buffers[name]

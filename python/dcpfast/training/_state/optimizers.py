@@ -240,6 +240,7 @@ class Taken:
             "groups": {
                 n: settings_in(groups[n]) for n in named.unshared_groups() if n < len(groups)
             },
+            "numbers": wrapping.numbers_of(named.optimizer),
             "state_dict": wrapping.own_state_dict(named.optimizer),
         }
         extras = {

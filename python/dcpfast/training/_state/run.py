@@ -44,25 +44,32 @@ class Run:
         model = Model(self.model)
         return model, name_optimizers(self.optimizer, model)
 
+    def loaders(self) -> dict[str, Any]:
+        return loaders.loaders_in(self.state, self.per_rank)
+
+    @staticmethod
+    def states_of(entries: Mapping[str, Any]) -> dict[str, Any]:
+        with loaders.left_unstarted(loaders.loaders_in(entries)):
+            return {name: state_of(entry) for name, entry in entries.items()}
+
     def take_state(self) -> dict[str, Tree]:
         for name in self.state:
             if (first := name.partition(".")[0]) in schema.TAKEN:
                 raise CheckpointError(
                     f"state has an entry {name!r}, but {first!r} is taken. Rename it", key=name
                 )
-        return {name: trees.split(state_of(entry)) for name, entry in self.state.items()}
+        return {name: trees.split(state) for name, state in self.states_of(self.state).items()}
 
     def take_own(self) -> dict[str, Any]:
         """What is this rank's alone. It is copied, so that it may be written later."""
         own = {}
-        for name, entry in self.per_rank.items():
-            state = state_of(entry)
+        for name, state in self.states_of(self.per_rank).items():
             if any(map(kinds.is_distributed, trees.split(state).leaves.values())):
                 raise CheckpointError(
                     f"per_rank[{name!r}] holds a distributed tensor. Put it in `state`", key=name
                 )
             own[schema.per_rank(name)] = copied(state, f"per_rank[{name!r}]")
-        if states := loaders.generator_states(loaders.loaders_in(self.state, self.per_rank)):
+        if states := loaders.generator_states(self.loaders()):
             own[schema.LOADER_GENERATORS] = states
         # Last, since an entry's state_dict may draw numbers.
         return own | {schema.RNG: generators.capture()} if self.rng else own

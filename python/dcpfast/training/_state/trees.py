@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
+from dcpfast._io.unpickling.stdlib import FACTORIES
 from dcpfast._tensors import kinds
 
 Path = tuple[str | int, ...]
@@ -24,11 +25,13 @@ Describe = Callable[[torch.Tensor], tuple[torch.Tensor, str | None]]
 """From a tensor to the one to be saved, and its note."""
 
 VALUE: Layout = ("value",)
-_DICTS: dict[str, Callable[[], dict[Any, Any]]] = {
+_DICTS: dict[str, Callable[[], Any]] = {
     "OrderedDict": collections.OrderedDict,
     "Counter": collections.Counter,
+    "ChainMap": collections.ChainMap,
+    "UserDict": collections.UserDict,
 }
-_FACTORIES = {kind.__name__: kind for kind in (bool, dict, float, int, list, set, str)}
+_FACTORIES = {kind.__name__: kind for kind in FACTORIES}
 
 
 class Tree(NamedTuple):
@@ -76,6 +79,9 @@ def _has_distinct_names(mapping: Mapping[Any, Any]) -> bool:
     if not all(isinstance(key, str | int | float | None) for key in mapping):
         return False
     names = set(map(str, mapping))
+    if all(isinstance(inner, torch.Tensor) for inner in mapping.values()):
+        # Nothing is spelled below a tensor, so "weight" and "weight.absmax" can both be keys.
+        return len(names) == len(mapping)
     dotted = (name.split(".") for name in names if "." in name)
     parents = (".".join(parts[:end]) for parts in dotted for end in range(1, len(parts)))
     return len(names) == len(mapping) and names.isdisjoint(parents)
@@ -169,7 +175,7 @@ def child(container: Any, key: Any) -> Any:
     return container[key] if is_there else None
 
 
-def _empty(kind: str, live: Any) -> dict[Any, Any]:
+def _empty(kind: str, live: Any) -> Any:
     # A copy keeps a class that cannot be named in a checkpoint, and a state dict's versions.
     if isinstance(live, dict) and type(live) is not dict and _kind(live) == kind:
         mapping = copy.copy(live)

@@ -84,6 +84,11 @@ def _are_groups(value: Any) -> bool:
     return isinstance(value, list) and all(isinstance(g, dict) and "params" in g for g in value)
 
 
+def numbers_of(wrapper: Any) -> dict[str, int | float]:
+    """Returns its numeric attributes. Many wrappers count their steps in one, and never save it."""
+    return {name: it for name, it in vars(wrapper).items() if type(it) in (int, float)}
+
+
 def own_state_dict(wrapper: Any) -> Any:
     """Returns a wrapper's state dict without the groups and the per-parameter state."""
     within = all_within(wrapper)

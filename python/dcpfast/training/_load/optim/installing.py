@@ -65,6 +65,7 @@ def _install_directly(loaded: Loaded) -> None:
 
 
 def _install_in_wrapper(loaded: Loaded) -> None:
+    vars(loaded.named.optimizer).update(loaded.extras.get("numbers", {}))
     groups = loaded.named.unshared_groups()
     for position, settings in loaded.extras.get("groups", {}).items():
         if position in groups:
@@ -140,5 +141,8 @@ def _apply(group: dict[str, Any], settings: Settings | None) -> None:
     for name, value in (settings or {}).items():
         group[name] = user_state.copied(value, name)
         # A learning rate may be a tensor on the device, for a step that is compiled or captured.
-        if isinstance(own := before.get(name), torch.Tensor) and isinstance(value, torch.Tensor):
-            group[name] = group[name].to(own.device)
+        if isinstance(own := before.get(name), torch.Tensor):
+            if isinstance(value, torch.Tensor):
+                group[name] = group[name].to(own.device)
+            elif isinstance(value, int | float):
+                group[name] = torch.full_like(own, value)

@@ -1,5 +1,6 @@
 """Gives optimizers the state that was saved, and no other. The checkpoint decides what exists."""
 
+import re
 from typing import Any
 
 from dcpfast import _names
@@ -12,6 +13,9 @@ from dcpfast.training._load.optim.states import StatePlanner
 from dcpfast.training._state import schema, trees, wrapping
 from dcpfast.training._state.model import Model
 from dcpfast.training._state.optimizers import NamedOptimizer, extras_of
+
+_COUNTER = re.compile(r"(step|count|counter|iter|iteration)$")
+_SCHEDULED = frozenset({"lr", "initial_lr", "max_lr", "min_lr"})
 
 
 class OptimizerLoad:
@@ -97,11 +101,22 @@ class OptimizerLoad:
             loaded.extras = context.tree(key, live)
         elif context.report.saved_world_size is None and is_custom and not named.inner:
             loaded.extras = self._plan_foreign_extras(named.keeper)
+        if named.inner:
+            self._plan_numbers(named.optimizer, loaded.extras.get("numbers", {}))
         if not is_custom and (dropped := [name for name in loaded.extras if name != "state"]):
             context.warn(
                 f"the saved optimizer's state dict also had {_names.listed(dropped)}, which this "
                 f"{type(named.keeper).__name__} does not take"
             )
+
+    def _plan_numbers(self, wrapper: Any, saved: dict[str, Any]) -> None:
+        """Keeps a wrapper's counters among the `saved` attributes. The others are settings."""
+        live = wrapping.numbers_of(wrapper)
+        for name in list(saved):
+            is_counter = name in live and (live[name] == 0 or _COUNTER.search(name))
+            if not is_counter and (then := saved.pop(name)) != (now := live.get(name, then)):
+                note = f"the {type(wrapper).__name__}'s {name} was {then!r}, and stays {now!r}"
+                self._context.report.notes.append(note)
 
     def _plan_foreign_extras(self, optimizer: Any) -> dict[str, Any]:
         extras = extras_of(optimizer.state_dict())
@@ -151,6 +166,15 @@ class OptimizerLoad:
                 f"{_names.listed(others, 3)} was left unread: the saved run had master weights, or "
                 "an optimizer with state of its own, that this one lacks"
             )
+
+    def keep_rates(self, optimizer: Any) -> None:
+        """A new schedule starts from the script's rates, and not from where the old one ended."""
+        for loaded in self._loaded:
+            if any(loaded.named.optimizer is it for it in wrapping.all_within(optimizer)):
+                loaded.settings = [
+                    saved and {name: it for name, it in saved.items() if name not in _SCHEDULED}
+                    for saved in loaded.settings
+                ]
 
     def regroup(self, scheduler: Any, saved: Any) -> None:
         """A scheduler knows groups only by their positions."""

@@ -12,7 +12,7 @@ from dcpfast.errors import CheckpointError
 from dcpfast.training._load.context import LoadContext
 from dcpfast.training._load.model import ModelLoad
 from dcpfast.training._load.optim.groups import SavedGroups
-from dcpfast.training._state import schema
+from dcpfast.training._state import low_bit, schema
 from dcpfast.training._state.digests import digest_of
 from dcpfast.training._state.model import Model
 from dcpfast.training._state.optimizers import extent_of
@@ -117,7 +117,8 @@ class StatePlanner:
                 shared[field] = self._elementwise(parameter, self._dtype(parameter, dtype), live)
             self._context.targets[key] = parameter.view_of(shared[field])
             return shared[field]
-        if self._groups.is_by_index and not _could_be_of(parameter, shape):
+        is_plausible = _could_be_of(parameter, shape) or low_bit.is_quantizer_field(field)
+        if self._groups.is_by_index and not is_plausible:
             self._context.report.mismatched[key] = (
                 f"saved as {list(shape)}, but by its position it is the state of "
                 f"{parameter.names[0]!r}, which is {list(parameter.shape)}"

@@ -64,6 +64,10 @@ class Saved(abc.ABC):
     def examine(self, wanted: Iterable[tuple[str, torch.Tensor]]) -> None:  # noqa: B027
         """Find out in one go what `parts_of` needs, for the shards of these tensors."""
 
+    def module_versions(self, key: str) -> dict[str, int]:
+        """Returns those that the state dict under `key` kept, by the modules' plain names."""
+        return {}
+
     @abc.abstractmethod
     def may_be_subclass(self, key: str) -> bool:
         """Answers with no I/O."""

@@ -9,12 +9,14 @@ torch maps such a file, and the storages that are used are verified.
 
 import contextlib
 import copy
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 
-from dcpfast import _native
+from dcpfast import _names, _native
+from dcpfast._compat.modules import versions_in
 from dcpfast._io.load import Load
 from dcpfast._io.options import ReaderOptions, native_context
 from dcpfast._io.unpickling import unpickled
@@ -52,6 +54,7 @@ class SavedFile(Saved):
         if not isinstance(state, Mapping):
             problem = f"{self.path}: it holds a {type(state).__name__}, not a dict"
             raise NotSupported(problem, str(self.path))
+        self._state = state
         self._numbers = {id(stand_in): n for n, stand_in in enumerate(self._stand_ins)}
         tree, self._layouts = trees.split(state), dict[str, Layout]()
         self._index("", tree.layout)
@@ -76,6 +79,10 @@ class SavedFile(Saved):
 
     def has(self, key: str) -> bool:
         return key in self._layouts or super().has(key)
+
+    def module_versions(self, key: str) -> dict[str, int]:
+        state = functools.reduce(trees.child, key.split(".") if key else (), self._state)
+        return {_names.bare(f"{at}.x")[:-2]: it for at, it in versions_in(state).items()}
 
     def may_be_subclass(self, key: str) -> bool:
         return id(self._leaves[key]) not in self._numbers
