@@ -381,6 +381,20 @@ def test_anything_else_is_refused_by_name(path, value, name):
         dcpfast.load(path, nn.Identity(), state={"entry": None})
 
 
+def test_containers_that_are_opened_keep_their_types(path):
+    saved = {
+        "meters": collections.defaultdict(collections.deque, loss=collections.deque([1.0], 3)),
+        "settings": collections.UserDict(torch=torch.__version__),
+    }
+    dcpfast.save(path, nn.Identity(), state=saved)
+    dcpfast.load(path, nn.Identity(), state=(found := dict.fromkeys(saved)))
+    assert repr(found) == repr(saved)
+    assert [type(found["settings"]), type(found["settings"]["torch"])] == [
+        collections.UserDict,
+        type(torch.__version__),
+    ]
+
+
 @pytest.mark.parametrize("named", GLOBALS)
 def test_a_class_that_is_not_a_harmless_value_is_refused(named):
     for value in (named, [named, named], Point(named, 1), collections.defaultdict(named)):

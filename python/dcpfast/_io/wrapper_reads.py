@@ -59,6 +59,8 @@ class WrapperReader:
         """Returns None unless the stand-ins are exactly the wrapper's inner tensors."""
         try:
             stand_ins, wrapper = self._records.unpickled(outline, key)
+            # As unpickled it claims the CPU, and its operators may compare that with its tensors'.
+            wrapper = kinds.with_leaves(wrapper, lambda leaf: leaf)
             inner = kinds.inner_tensors(wrapper)
         except CheckpointError:
             raise

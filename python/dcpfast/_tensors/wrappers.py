@@ -130,8 +130,7 @@ class Resharder:
 
     def check(self, part: Part) -> None:
         """Raises if `copy` would. The chunk's inner tensors may be on the meta device."""
-        # An unpickled outline claims the device that it was saved from, which slicing may check.
-        self._pairs(part._replace(chunk=kinds.with_leaves(part.chunk, lambda leaf: leaf)))
+        self._pairs(part)
 
     def copy(self, part: Part) -> None:
         pairs = self._pairs(part)
