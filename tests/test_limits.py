@@ -181,8 +181,9 @@ CASES = {
 }
 
 
-def within_a_second_and_a_gibibyte():
-    resource.setrlimit(resource.RLIMIT_CPU, (1, 1))
+def within_seconds_and_a_gibibyte():
+    # On a virtual machine, only to fault in the 256 MiB of a value can take a second.
+    resource.setrlimit(resource.RLIMIT_CPU, (5, 5))
     resource.setrlimit(resource.RLIMIT_AS, (1024 * MIB, 1024 * MIB))
 
 
@@ -195,7 +196,7 @@ def test_input_past_a_limit_is_refused_cheaply(path, tmp_path, case):
     done = subprocess.run(
         command_line("reshard", *arguments),
         capture_output=True,
-        preexec_fn=within_a_second_and_a_gibibyte,
+        preexec_fn=within_seconds_and_a_gibibyte,
     )
     assert done.returncode in (1, 2), done.stderr
     assert reason in json.loads(done.stdout)["error"]["message"]

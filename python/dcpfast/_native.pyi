@@ -183,6 +183,9 @@ class Checkpoint:
     def check_files(self, rows: list[int]) -> None:
         """Raise if a file of these rows is missing or has the wrong size."""
 
+    def differing_keys(self) -> set[str] | None:
+        """In a rank-local save, those of which the ranks' copies differ. None in any other."""
+
     def archived_keys(self) -> set[str]:
         """Those of the tensors of which only the records say whether they are plain."""
 

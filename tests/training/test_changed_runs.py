@@ -33,7 +33,7 @@ def test_another_class_of_optimizer(path, other):
 def test_another_class_of_scheduler(path):
     model, optimizer = started("plain", steps=1)
     state = {"lr": lr_scheduler.StepLR(optimizer, 1, gamma=0.0), "step": 1}
-    state["lr"].step()
+    optimizer.step(), state["lr"].step()
     dcpfast.save(path, model, optimizer, state=state)
     model, optimizer = started("plain", seed=1)
     state = {"lr": lr_scheduler.CosineAnnealingLR(optimizer, 50), "step": 0}

@@ -84,9 +84,26 @@ class Warmup:
 def test_a_wrappers_counters_are_restored_and_its_settings_are_not(path):
     dcpfast.save(path, *started("plain", Warmup, steps=3))
     model, wrapper = started("plain", lambda own: Warmup(own, warmup_steps=9))
-    report = dcpfast.load(path, model, wrapper)
-    assert (wrapper.n_steps, wrapper.warmup_steps) == (3, 9)
-    assert report.notes == ["the Warmup's warmup_steps was 4, and stays 9"]
+    for count in (0, 5):
+        wrapper.n_steps = count
+        with warns_only("the Warmup's warmup_steps was 4, and stays 9"):
+            dcpfast.load(path, model, wrapper)
+        assert (wrapper.n_steps, wrapper.warmup_steps) == (3, 9)
+
+
+def test_each_pipeline_stage_has_masters_of_its_own(path):
+    def job(rank):
+        def stage(seed):
+            torch.manual_seed(seed)
+            model = torch.nn.ModuleDict({f"layer{rank}": torch.nn.Linear(4, 4)}).bfloat16()
+            return model, OverMasters(model.parameters())
+
+        with warns_only():
+            dcpfast.save(path, *(saved := stage(rank)))
+            dcpfast.load(path, *(found := stage(5)))
+        assert_same(found[1].masters[0], saved[1].masters[0])
+
+    run_ranks(2, job)
 
 
 def test_masters_that_were_not_saved_give_a_warning(path):

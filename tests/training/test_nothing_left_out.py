@@ -1,18 +1,18 @@
 """Each saved key ends up in the live object, in a warning or in an error."""
 
+import copy
+
 import dcpfast
 import pytest
 import torch
-import torch.distributed as dist
 from dcpfast import CheckpointError
 from support import checkpoints
 from support.checkpoints import assert_same
 from support.ranks import run_ranks
 from support.runs import Loader
-from support.training import adamw, build, mesh, started, train
+from support.training import adamw, build, started
 from support.warned import warns_only
 from torch import nn
-from torch.distributed.tensor import DTensor, Replicate, Shard
 
 
 def test_entries_that_the_run_added_come_back(path):
@@ -43,9 +43,12 @@ def test_a_buffer_that_is_none_until_the_first_batch(path, strict):
     with warns_only():
         dcpfast.load(path, model := lazy_mean(None), strict=strict)
     assert_same(model.mean, torch.arange(3.0))
+
+
+def test_a_buffer_that_was_none_and_is_set_now_is_missing(path):
     dcpfast.save(path, lazy_mean(None))
-    dcpfast.load(path, model, strict=strict)
-    assert model.mean is None
+    report = dcpfast.load(path, model := lazy_mean(torch.ones(2)), strict=False)
+    assert report.missing == ["model.mean"] and model.mean.tolist() == [1, 1]
 
 
 class Stamped(nn.Linear):
@@ -182,6 +185,61 @@ def test_a_module_converts_what_an_older_version_of_it_saved(path, save, kind, s
     assert_same(model[0].bias, saved[0].bias - shift)
 
 
+def test_versions_are_those_of_the_modules_that_were_saved(path):
+    """Not guessed for another stage's modules, or for those under another prefix."""
+
+    def stage(n):
+        torch.manual_seed(n)
+        return nn.ModuleDict({f"layer{n}": Centered(2, 2)})
+
+    run_ranks(2, lambda rank: dcpfast.save(path, stage(rank)))
+    dcpfast.load(path, both := [stage(0), stage(1)])
+    dcpfast.load(path, part := Centered(2, 2), model_key="model.layer1")
+    for found in (both[1]["layer1"], part):
+        assert_same(found.state_dict(), stage(1)["layer1"].state_dict())
+
+
+class Grown(nn.Module):
+    """Its hook uses its own tensors, and sets things that no state dict has."""
+
+    def __init__(self):
+        super().__init__()
+        self.table, self.gain = nn.Parameter(torch.rand(3, 2)), nn.Parameter(torch.rand(2))
+        self.child = nn.Identity()
+        self.register_buffer("floor", torch.zeros(()), persistent=False)
+
+    def _load_from_state_dict(self, state, prefix, *rest):
+        if "gamma" in state:
+            grown = self.table.detach().clone()
+            grown[:2] = state["table"].to(self.table.device)
+            self.gain.data.copy_(state.pop("gamma"))
+            self.floor = state.pop("floor").clone()
+            self.child.floor = float(self.floor)
+            state.update(table=grown, gain=self.gain)
+        super()._load_from_state_dict(state, prefix, *rest)
+
+
+def test_a_hook_may_use_and_set_its_modules_own_things(path):
+    saved = {"table": torch.rand(2, 2), "gamma": torch.rand(2), "floor": torch.tensor(7.0)}
+    checkpoints.save({"model": saved}, path)
+    expected = copy.deepcopy(model := Grown())
+    expected.load_state_dict(saved)
+    with warns_only():
+        dcpfast.load(path, model)
+    assert_same(model.state_dict(), expected.state_dict())
+    assert model.floor == model.child.floor == 7
+
+
+def test_asking_the_hooks_leaves_a_recurrent_layer_whole(path):
+    def model_of(outputs):
+        return nn.ModuleList([nn.LSTM(2, 2), nn.BatchNorm1d(2), nn.Linear(2, outputs)])
+
+    dcpfast.save(path, saved := model_of(1))
+    with warns_only("2 mismatched"):
+        dcpfast.load(path, model := model_of(3), strict=False)
+    assert_same(model[0](torch.ones(1, 2))[0], saved[0](torch.ones(1, 2))[0])
+
+
 def test_a_module_in_state_gets_its_unset_buffers_and_is_checked_for_unfilled_ones(path):
     dcpfast.save(path, nn.Identity(), state={"a": lazy_mean(torch.ones(3)), "b": rotary()})
     state = {"a": lazy_mean(None), "b": rotary()}
@@ -240,63 +298,3 @@ def test_a_lenient_load_warns_only_of_saved_keys(path):
     dcpfast.save(path, nn.Linear(2, 2))
     with warns_only(r"left unread: 1 unexpected \('model.bias'\)"):
         dcpfast.load(path, nn.Linear(2, 2, bias=False), strict=False)
-
-
-def test_replicas_that_were_trained_apart_are_kept_by_rank(path):
-    def job(rank):
-        run = started("plain", steps=1)
-        with warns_only("ranks hold different values for 'first.weight'"):
-            dcpfast.save(path, *run)
-        with warns_only():
-            dcpfast.load(path, *(resumed := started("plain", seed=1)))
-        for found, expected in zip(resumed, run, strict=True):
-            assert_same(found.state_dict(), expected.state_dict())
-        return [it.state_dict() for it in run]
-
-    first, second = run_ranks(2, job)
-    assert not torch.equal(first[0]["first.weight"], second[0]["first.weight"])
-    with warns_only("was saved by rank, and the world size has changed"):
-        dcpfast.load(path, *(alone := started("plain", seed=1)))
-    for found, expected in zip(alone, first, strict=True):
-        assert_same(found.state_dict(), expected)
-
-
-def test_moments_that_differ_under_equal_weights_are_kept_by_rank(path):
-    def job(rank):
-        model, optimizer = started("plain", steps=1)
-        for parameter in model.parameters():
-            dist.all_reduce(parameter.data)
-        with warns_only("ranks hold different values"):
-            dcpfast.save(path, model, optimizer)
-        dcpfast.load(path, *(resumed := started("plain", seed=1)))
-        assert_same(resumed[1].state_dict(), optimizer.state_dict())
-
-    run_ranks(2, job)
-
-
-def test_replicas_of_a_shard_that_differ_are_kept_by_rank(path):
-    def model_of(value):
-        model, both = nn.Module(), mesh(2, 2, names=("replicate", "shard"))
-        local = torch.full((2, 3), value)
-        model.weight = nn.Parameter(DTensor.from_local(local, both, [Replicate(), Shard(0)]))
-        return model
-
-    def job(rank):
-        with warns_only("ranks hold different values for 'weight'"):
-            dcpfast.save(path, model_of(1 + rank / 64))
-        dcpfast.load(path, model := model_of(0.0))
-        assert_same(model.weight.to_local(), torch.full((2, 3), 1 + rank / 64))
-
-    run_ranks(4, job)
-
-
-def test_equal_replicas_are_saved_once(path):
-    def job(rank):
-        model, optimizer = started("ddp")
-        train(model, optimizer, range(2))
-        with warns_only():
-            dcpfast.save(path, model, optimizer)
-
-    run_ranks(2, job)
-    keys = checkpoints.stock_metadata(path).state_dict_metadata
-    assert {key.split(".")[3] for key in keys if key.startswith("dcpfast.ranks.")} == {"rng"}

@@ -1,5 +1,7 @@
 """The private parts of an `nn.Module`, and of how it loads a state dict."""
 
+import collections
+import copy
 import sys
 import types
 from collections.abc import Callable, Iterable
@@ -11,6 +13,8 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
+
+_CONTAINERS = (list, set, dict, collections.OrderedDict)
 
 
 def has_custom_loading(module: nn.Module) -> bool:
@@ -37,13 +41,19 @@ class Twins:
         """`tensors` has the parameters and buffers of each copy, by the id of its original."""
         self._tensors = tensors
         self._made: dict[int, nn.Module] = {}
+        self._tables: list[tuple[dict[str, Any], dict[str, Any], dict[str, Any]]] = []
 
     def of(self, module: nn.Module) -> nn.Module:
         if id(module) in self._made:
             return self._made[id(module)]
         twin = self._made[id(module)] = object.__new__(type(module))
         own, tables = self._tensors.get(id(module), {}), vars(twin)
-        tables.update({name: it for name, it in vars(module).items() if name not in own})
+        # `__setattr__` may write to a list of the module's, as an LSTM's does.
+        tables.update(
+            (name, copy.copy(it) if type(it) in _CONTAINERS else it)
+            for name, it in vars(module).items()
+            if name not in own
+        )
         buffers = dict(module._buffers.items())
         tables["_buffers"] = {name: own.get(name, it) for name, it in buffers.items()}
         tables["_parameters"] = dict.fromkeys(dict(module._parameters.items())) | {
@@ -51,7 +61,6 @@ class Twins:
             for name, it in own.items()
             if name not in buffers
         }
-        tables["_non_persistent_buffers_set"] = set(tables.get("_non_persistent_buffers_set", ()))
         tables["_modules"] = {
             name: None if it is None else self.of(it) for name, it in module._modules.items()
         }
@@ -59,7 +68,19 @@ class Twins:
         tables["_load_state_dict_pre_hooks"] = {
             key: _rebound(hook, module, twin) for key, hook in hooks.items()
         }
+        for live, copied in ((vars(module), tables), (module._buffers, tables["_buffers"])):
+            self._tables.append((live, copied, dict(copied)))
         return twin
+
+    def assignments(self) -> list[tuple[dict[str, Any], str, Any]]:
+        """Returns what else was set on the copies, each with the original's table for it."""
+        own = {id(tensor) for tensors in self._tensors.values() for tensor in tensors.values()}
+        return [
+            (live, name, value)
+            for live, copied, before in self._tables
+            for name, value in copied.items()
+            if value is not before.get(name, ...) and id(before.get(name)) not in own
+        ]
 
 
 def _rebound(hook: Any, module: nn.Module, twin: nn.Module) -> Any:
@@ -72,13 +93,16 @@ def _rebound(hook: Any, module: nn.Module, twin: nn.Module) -> Any:
 class Outcome(NamedTuple):
     missing: list[str]
     unexpected: list[str]
+    errors: list[str]
 
 
 def load_own_state(module: nn.Module, state: dict[str, Any], prefix: str, version: int) -> Outcome:
     """Assigns a module its own tensors, and not its children theirs. Its hooks may edit `state`."""
-    outcome, metadata = Outcome([], []), {"assign_to_params_buffers": True, "version": version}
-    module._load_from_state_dict(state, prefix, metadata, True, *outcome, [])
-    return outcome
+    outcome, metadata = Outcome([], [], []), {"assign_to_params_buffers": True, "version": version}
+    module._load_from_state_dict(state, prefix, metadata, True, *outcome)
+    # The caller compares the shapes itself, and torch's other complaints are about the stand-ins.
+    of_torch = ("size mismatch for", "While copying", "While swapping")
+    return outcome._replace(errors=[it for it in outcome.errors if not it.startswith(of_torch)])
 
 
 def version_of_module(module: nn.Module) -> int:
@@ -110,11 +134,12 @@ def regroups_buckets(module: nn.Module) -> bool:
 class Operands(TorchDispatchMode):
     """Reports each tensor that an operator is given. To `detach` one is no use of it."""
 
-    def __init__(self, note: Callable[[torch.Tensor], None]) -> None:
+    def __init__(self, *notes: Callable[[torch.Tensor], None]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._note = note
+        self._notes = notes
 
     def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is not torch.ops.aten.detach.default:
-            tree_map_only(torch.Tensor, self._note, (args, kwargs))
+            for note in self._notes:
+                tree_map_only(torch.Tensor, note, (args, kwargs))
         return func(*args, **kwargs or {})

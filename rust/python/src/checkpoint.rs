@@ -111,6 +111,10 @@ impl Checkpoint {
         detached(py, || self.inner.check_files(&self.context, &rows))
     }
 
+    fn differing_keys(&self) -> Option<HashSet<&str>> {
+        self.inner.local_ranks.map(|_| self.inner.differing_keys.iter().map(|it| &**it).collect())
+    }
+
     fn archived_keys(&self, py: Python<'_>) -> HashSet<&str> {
         let manifest = &self.inner.manifest;
         let is_archive = |row| !matches!(manifest.record(row).body, Body::Dense { .. });

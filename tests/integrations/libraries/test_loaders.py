@@ -89,3 +89,26 @@ def test_a_sampler_that_cannot_be_resumed_gives_a_warning(path):
     dcpfast.save(path, torch.nn.Identity(), per_rank=saved)
     with pytest.warns(dcpfast.ResumeWarning, match="RandomSampler of 'loader' saves no state"):
         dcpfast.load(path, torch.nn.Identity(), per_rank=entries())
+
+
+class Counting(StatefulDataLoader):
+    epoch = 0
+
+    def state_dict(self):
+        return {"epoch": self.epoch, "inner": super().state_dict()}
+
+    def load_state_dict(self, state):
+        self.epoch = state["epoch"]
+        super().load_state_dict(state["inner"])
+
+
+def test_a_subclass_that_has_not_started_saves_its_own_state(path):
+    loader = Counting(range(8), 2)
+    loader.epoch = 3
+    next(iter(loader))
+    for _ in range(2):
+        dcpfast.save(path, torch.nn.Identity(), per_rank={"loader": loader})
+        dcpfast.load(
+            path, torch.nn.Identity(), per_rank={"loader": (loader := Counting(range(8), 2))}
+        )
+    assert (loader.epoch, next(iter(loader)).tolist()) == (3, [2, 3])

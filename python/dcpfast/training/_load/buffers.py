@@ -7,7 +7,7 @@ import torch
 
 from dcpfast import _compat, _names
 from dcpfast.training._load.context import LoadContext
-from dcpfast.training._state.description import values_sampled
+from dcpfast.training._state.description import Description, values_sampled
 
 # Another device, or a narrower dtype, computes a table a little differently.
 _TOLERANCE = 0.02
@@ -16,14 +16,17 @@ _LEAST_ADDRESS = 1 << 40
 
 
 def warn_of_unfilled(
-    context: LoadContext, buffers: dict[str, torch.Tensor], parameters: Iterable[torch.Tensor]
+    context: LoadContext,
+    description: Description,
+    buffers: dict[str, torch.Tensor],
+    parameters: Iterable[torch.Tensor],
 ) -> None:
     """Call it before the load. With no saved sample, it finds only what looks like raw memory."""
     # An initializer writes in place, which `to_empty` does not.
     is_uninitialized = bool(buffers) and not any(map(_compat.version_of, parameters))
     unfilled = []
     for name, buffer in buffers.items():
-        shape, saved = context.description.unsaved_buffers.get(name, (None, []))
+        shape, saved = description.unsaved_buffers.get(name, (None, []))
         if buffer.is_meta:
             is_unfilled = True
         elif shape == list(buffer.shape):

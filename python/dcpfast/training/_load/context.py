@@ -9,6 +9,7 @@ import torch
 
 from dcpfast import _names
 from dcpfast._tensors import arrays, kinds
+from dcpfast._tensors.shards import ShardFinder
 from dcpfast.errors import NotSupported
 from dcpfast.training._load.allocation import as_saved, device_for, new_tensor
 from dcpfast.training._load.saved.base import Saved
@@ -90,8 +91,7 @@ class LoadContext:
     def _with_own_shards(self) -> dict[str, torch.Tensor]:
         """Where replicas of a shard differed, this rank's own takes the place of the usual key."""
         rank, saved = self.ranks.rank, self.saved
-        if not self.is_same_world:
-            self._warn_of_other_ranks()
+        self._warn_of_other_ranks()
         if not self.is_same_world or not saved.under(schema.of_rank(rank, schema.SHARDS)):
             return self.targets
         targets: dict[str, torch.Tensor] = {}
@@ -112,18 +112,36 @@ class LoadContext:
         return targets
 
     def _warn_of_other_ranks(self) -> None:
+        """Names what differed between the ranks, and does not go back to the rank that had it."""
+        if not self.is_same_world:
+            why = "the world size has changed, so each rank took one rank's"
+            keys = [it for it in self._saved_by_rank() if it in self.targets or it in self.used]
+        elif (in_parts := self.saved.load.checkpoint.differing_keys()) is None:
+            why = "it is sharded now, so all took one rank's"
+            start = schema.of_rank(self.ranks.rank, "")
+            own = (key.removeprefix(start) for key in self.saved.under(start[:-1]))
+            keys = [key for key in own if key in self.targets]
+        else:
+            why = "it is sharded in another way now, so its shards are of different ranks' values"
+            keys = [key for key in in_parts if key in self.targets and self._is_cut_anew(key)]
+        if keys:
+            self.warn(f"{_names.listed(sorted(keys), 3)} was saved by rank, and {why}")
+
+    def _saved_by_rank(self) -> set[str]:
+        # A rank-local save has everything by rank, whether it differs or not.
+        if (in_parts := self.saved.load.checkpoint.differing_keys()) is not None:
+            return in_parts
         keys = (key.split(".", 3)[-1] for key in self.saved.under(f"{schema.OWN}.ranks"))
-        shared = {
-            key.removeprefix(f"{schema.SHARDS}.").rpartition(".")[0]
-            if key.startswith(f"{schema.SHARDS}.")
-            else key
-            for key in keys
-        }
-        if differing := sorted(key for key in shared if key in self.targets or key in self.used):
-            self.warn(
-                f"{_names.listed(differing, 3)} was saved by rank, and the world size has changed, "
-                "so each rank took one rank's"
-            )
+        start = f"{schema.SHARDS}."
+        return {it[len(start) :].rpartition(".")[0] if it.startswith(start) else it for it in keys}
+
+    def _is_cut_anew(self, key: str) -> bool:
+        """Whether a shard of the target is only part of a stored chunk, or spans several."""
+        entry, (_, shards) = self.saved.entries[key], ShardFinder().shards(key, self.targets[key])
+        assert entry is not None and entry.number is not None
+        boxes = self.saved.load.checkpoint.table.chunks(entry.number)
+        stored = {(tuple(offsets), tuple(sizes)) for offsets, sizes in boxes}
+        return any(tuple(map(tuple, box)) not in stored for box, it in shards if it.numel())
 
     def warn(self, message: str) -> None:
         self.report.notes.append(message)

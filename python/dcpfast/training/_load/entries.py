@@ -154,7 +154,8 @@ class EntriesLoad:
         context, report = self._context, self._context.report
         if isinstance(stateful, torch.nn.Module):
             misfit = None if live is None else module_misfit(stateful, live, saved)
-            warn_of_unfilled(context, unsaved_buffers_of(stateful, key), stateful.parameters())
+            unsaved = unsaved_buffers_of(stateful, key)
+            warn_of_unfilled(context, context.description, unsaved, stateful.parameters())
         elif isinstance(stateful, torch.optim.Optimizer):
             misfit = changes.stateful_misfit(
                 stateful, context.description.kinds.get(key), {}, saved

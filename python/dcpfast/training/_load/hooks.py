@@ -2,7 +2,7 @@
 
 The hooks run on shallow copies of the modules, whose tensors are on the meta device. A key that a
 hook only renames is then read in place. A key that a hook computes with is read whole, and the
-hooks run again on its values.
+hooks run again on its values. A hook that looks at its module's own tensors gets copies of those.
 """
 
 import contextlib
@@ -11,7 +11,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
 
 from dcpfast._compat import modules as compat
 from dcpfast._tensors import kinds
@@ -32,8 +31,12 @@ class Answer:
     """The offered keys that were not unexpected."""
     used: set[str] = dataclasses.field(default_factory=set)
     """The offered keys whose tensors a hook computed with."""
-    attributes: list[tuple[nn.Module, str, Any]] = dataclasses.field(default_factory=list)
-    """What the hooks assigned to their modules."""
+    unanswered: set[str] = dataclasses.field(default_factory=set)
+    """The names whose values a hook made from tensors on the meta device."""
+    attributes: list[tuple[dict[str, Any], str, Any]] = dataclasses.field(default_factory=list)
+    """What the hooks assigned to modules: the table, the name and the value."""
+    refusals: dict[str, str] = dataclasses.field(default_factory=dict)
+    """By a module's prefix, the error that its hook reported."""
     failed: list[str] = dataclasses.field(default_factory=list)
     """The prefixes of the modules whose hooks raised."""
 
@@ -62,67 +65,99 @@ class Hooks:
     ) -> Answer:
         """`offered` has the saved tensors on the meta device, and `read` reads one of them."""
         needed: set[str] = set()
+        copied: set[str] = set()
         while True:
             # Each run gets new tensors, since a hook may write to them.
             values = {key: read(key) if key in needed else _twin(it) for key, it in offered.items()}
-            answer = self._run(values)
+            own = {name: self._stand_in(name, name in copied) for name in self._tensors}
+            answer, touched = self._run(values, own)
             unplaced = unfit - set(answer.renames.values())
             kept = (k for k in unplaced if k in answer.taken or k.startswith((*answer.failed,)))
-            wanted = {key for key in (*answer.used, *kept) if _is_meta(values[key])}
-            if not wanted:
+            if wanted := {key for key in (*answer.used, *kept) if _is_meta(values[key])}:
+                needed |= wanted
+                continue
+            # To ask a tensor for its device is no operator, so all of that module's are copied.
+            stuck = {_parent(name) for name in answer.unanswered} | set(answer.failed)
+            wanted = touched | {name for name in own if _parent(name) in stuck}
+            if wanted <= copied:
                 return answer
-            needed |= wanted
+            copied |= wanted
 
-    def _run(self, offered: dict[str, Any]) -> Answer:
-        modules = self._model.modules
-        stand_ins: dict[str, dict[str, torch.Tensor]] = {prefix: {} for prefix in modules}
-        for name, tensor in self._tensors.items():
+    def _stand_in(self, name: str, with_values: bool) -> torch.Tensor:
+        """A sharded tensor's values could be had only by a collective."""
+        if with_values and type(tensor := self._tensors[name]) in kinds.PLAIN_TYPES:
+            return tensor.detach().to("cpu", copy=True)
+        return _on_meta(self._tensors[name])
+
+    def _run(
+        self, offered: dict[str, Any], own: dict[str, torch.Tensor]
+    ) -> tuple[Answer, set[str]]:
+        """Also returns the names of the stand-ins in `own` that a hook computed with."""
+        sources, stand_ins = _Sources(offered), _Sources(own)
+        answer = Answer(taken=set(offered), used=sources.used)
+        with compat.Operands(sources.note_use, stand_ins.note_use):
+            given = self._load(offered, own, answer)
+        takers: dict[str, torch.Tensor] = {}
+        for name, value in given.items():
+            if value.shape != own[name].shape:
+                continue
+            key, live = sources.key_if_unchanged(value), self._tensors[name]
+            if key is not None and takers.setdefault(key, live) is live:
+                answer.renames[name] = key
+            elif key is not None and value.is_meta:
+                # A key can be read in place into one tensor only.
+                answer.used.add(key)
+            elif stand_ins.key_if_unchanged(value) == name and not (
+                value.is_meta and name in stand_ins.used
+            ):
+                answer.excused.add(name)
+            elif value.is_meta:
+                answer.unanswered.add(name)
+            else:
+                answer.computed[name] = value.detach()
+        return answer, stand_ins.used
+
+    def _load(
+        self, offered: dict[str, Any], own: dict[str, torch.Tensor], answer: Answer
+    ) -> dict[str, torch.Tensor]:
+        """Loads copies of the modules as torch would. Returns the tensors that they end up with."""
+        modules, states, given = self._model.modules, {"": dict(offered)}, {}
+        by_module: dict[str, dict[str, torch.Tensor]] = {prefix: {} for prefix in modules}
+        for name, stand_in in own.items():
             prefix, _, leaf = name.rpartition(".")
-            stand_ins.get(prefix, {})[leaf] = _on_meta(tensor)
-        twins = compat.Twins({id(it): stand_ins[at] for at in modules for it in modules[at]})
-        answer, states, sources = Answer(taken=set(offered)), {"": dict(offered)}, _Sources(offered)
-        given: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
+            by_module.get(prefix, {})[leaf] = stand_in
+        twins = compat.Twins({id(it): by_module[at] for at in modules for it in modules[at]})
         for prefix, found in modules.items():
             start = schema.joined(prefix, "")
             if prefix:
                 above = states.get(prefix.rpartition(".")[0], offered)
                 states[prefix] = {key: it for key, it in above.items() if key.startswith(start)}
-            for module in found:
-                twin, outcome = twins.of(module), None
-                before, version = dict(vars(twin)), self._versions[prefix]
+            for twin in map(twins.of, found):
+                outcome, version = None, self._versions[prefix]
                 # A hook may need values, which the first run does not have.
-                with contextlib.suppress(Exception), compat.Operands(sources.note_use):
+                with contextlib.suppress(Exception):
                     outcome = compat.load_own_state(twin, states[prefix], start, version)
                 if outcome is None:
                     answer.failed.append(start)
                     answer.taken -= {key for key in offered if key.startswith(start)}
                     continue
                 answer.taken -= set(outcome.unexpected)
-                changed = (it for it in vars(twin).items() if before.get(it[0], ...) is not it[1])
-                answer.attributes += ((module, *it) for it in changed if not _is_meta(it[1]))
-                for leaf, stand_in in stand_ins[prefix].items():
+                if outcome.errors:
+                    answer.refusals[start] = outcome.errors[0]
+                for leaf in by_module[prefix]:
                     value = getattr(twin, leaf, None)
                     if start + leaf not in outcome.missing and isinstance(value, torch.Tensor):
-                        given[start + leaf] = stand_in, value
-        answer.used, takers = sources.used, dict[str, torch.Tensor]()
-        for name, (stand_in, value) in given.items():
-            if value.shape != stand_in.shape:
-                continue
-            key, own = sources.key_if_unchanged(value), self._tensors[name]
-            if key is not None and takers.setdefault(key, own) is own:
-                answer.renames[name] = key
-            elif key is not None and value.is_meta:
-                # A key can be read in place into one tensor only.
-                answer.used.add(key)
-            elif not value.is_meta:
-                answer.computed[name] = value.detach()
-            elif _storage(value) == _storage(stand_in):
-                answer.excused.add(name)
-        return answer
+                        given[start + leaf] = value
+        answer.attributes = [it for it in twins.assignments() if not _is_meta(it[2])]
+        return given
+
+
+def _parent(name: str) -> str:
+    return schema.joined(name.rpartition(".")[0], "")
 
 
 class _Sources:
-    """Knows the offered tensors by their storages, which their views share."""
+    """Knows tensors by their storages, which their views share."""
 
     def __init__(self, offered: dict[str, Any]) -> None:
         tensors = {key: it for key, it in offered.items() if isinstance(it, torch.Tensor)}

@@ -16,7 +16,7 @@ from dcpfast.training._load.buffers import warn_of_unfilled
 from dcpfast.training._load.context import LoadContext
 from dcpfast.training._load.hooks import Answer, Hooks, has_hooks, with_other_versions
 from dcpfast.training._state import schema, trees
-from dcpfast.training._state.description import originals_of_masters
+from dcpfast.training._state.description import Description, originals_of_masters
 from dcpfast.training._state.digests import digest_of
 from dcpfast.training._state.model import EXTRA_STATE, Model
 
@@ -33,11 +33,13 @@ class ModelLoad:
         self._context, self._model = context, model
         self._tensors = model.tensors()
         self._extras: dict[str, Any] = {}
-        self._buffers: dict[str, torch.Tensor | None] = {}
+        self._buffers: dict[str, torch.Tensor] = {}
         self._twins: list[tuple[str, str]] = []
         self._hooks, self._displaced = Answer(), set[str]()
         self.keys: dict[str, str] = {}
         self.prefix = self._find_prefix(prefix)
+        # It has the names of the whole model, and not those below another prefix.
+        self._description = context.description if self.prefix == schema.MODEL else Description()
         saved = self._saved_names(others)
         wanted = dict.fromkeys([*self._tensors, *model.extras, *model.unset_buffers])
         context.report.renamed = _names.renames(wanted, saved)
@@ -92,8 +94,7 @@ class ModelLoad:
         fits = not unfit and shapes.keys() <= saved.keys()
         if not has_hooks(self._model):
             return set()
-        versions = context.description.versions_of(self._model) if context.is_described else {}
-        versions |= checkpoint.module_versions(self.prefix)
+        versions = self._description.module_versions() | checkpoint.module_versions(self.prefix)
         converting = with_other_versions(self._model, versions)
         if fits and not converting:
             return set()
@@ -107,7 +108,7 @@ class ModelLoad:
                     offered[key] = context.tree_now(self._key(name))
         unfit = {key for key in offered if names[key] in unfit}
         self._hooks = answer = Hooks(self._model, self._tensors, versions).ask(
-            offered, unfit, lambda key: context.tree_now(self._key(names[key]))
+            offered, unfit, lambda key: self._read_whole(names[key])
         )
         # What only the state dict has goes through the hooks in `finish`.
         derived = self._model.derived
@@ -119,6 +120,9 @@ class ModelLoad:
         moved = {key for name, key in answer.renames.items() if name != key}
         answered = answer.renames.keys() | answer.computed.keys()
         self._displaced = (moved & self._tensors.keys()) - answered
+        self._displaced |= answer.unanswered - derived.keys()
+        for prefix, message in answer.refusals.items():
+            context.report.mismatched[self._key(prefix).rstrip(".")] = f"refused: {message}"
         if failed := [it for it in converting if schema.joined(it, "") in answer.failed]:
             context.warn(
                 f"the modules {_names.listed(failed, 3)} were saved at another version, and their "
@@ -127,12 +131,18 @@ class ModelLoad:
         context.report.renamed |= renames
         placed = {it for name, it in self.spelled.items() if name not in answer.computed}
         taken = {names[key] for key in answer.taken} - placed
-        dropped = taken - {names[key] for key in answer.used}
+        dropped = taken - {names[key] for key in answer.used if answer.computed}
         if not taken:
             answer.attributes = []
         elif dropped and not answer.attributes:
             context.warn(f"the model's load hooks dropped {_names.listed(sorted(dropped), 3)}")
         return taken
+
+    def _read_whole(self, name: str) -> Any:
+        is_sharded = any(map(kinds.is_distributed, self._tensors.values()))
+        own = schema.of_rank(self._context.ranks.rank, key := self._key(name))
+        is_own = own in self._context.saved.entries and not is_sharded
+        return self._context.tree_now(self._context.own_key(key) if is_own else key)
 
     def _plan_tensors(self) -> None:
         context, report, spelled = self._context, self._context.report, self.spelled
@@ -145,9 +155,6 @@ class ModelLoad:
             tensor, first = self._tensors[names[0]], None
             present = [name for name in names if context.saved.has(self._key(spelled[name]))]
             present = [name for name in present if name not in self._displaced]
-            if names[0] in self._model.buffers and names[0] in context.description.unset_buffers:
-                self._buffers |= dict.fromkeys(names)
-                continue
             if not present and id(tensor) not in computed:
                 report.missing += (self._key(n) for n in names if n not in self._hooks.excused)
             for name in present:
@@ -187,7 +194,7 @@ class ModelLoad:
         context = self._context
         for name in self._model.unset_buffers:
             key = context.own_key(self._key(self.spelled[name]))
-            if context.saved.tensor_entry(key) and name not in context.description.unset_buffers:
+            if context.saved.tensor_entry(key) and name not in self._description.unset_buffers:
                 beside = [n for n in self._tensors if n.startswith(name.rpartition(".")[0])]
                 neighbours = (self._tensors[n] for n in beside or self._tensors)
                 live = next((it for n in neighbours for it in kinds.local_tensors(n)), None)
@@ -213,7 +220,7 @@ class ModelLoad:
         context, weights = self._context, self._model.weights
         untied = [
             f"{first!r} and {second!r}"
-            for second, first in context.description.ties.items()
+            for second, first in self._description.ties.items()
             if first in weights and second in weights and weights[first] is not weights[second]
         ]
         if untied:
@@ -223,7 +230,7 @@ class ModelLoad:
                 "optimizer is built"
             )
         holders = (parameter.holder for parameter in self._model.parameters)
-        warn_of_unfilled(context, self._model.unsaved_buffers(), holders)
+        warn_of_unfilled(context, self._description, self._model.unsaved_buffers(), holders)
         if self._model.regroups_buckets():
             context.report.notes.append(
                 "DDP regroups its gradient buckets after its first backward, and from three ranks "
@@ -253,10 +260,10 @@ class ModelLoad:
     def finish(self, strict: bool) -> None:
         model = self._model
         self._write_computed().warn(self._context.saved.path)
-        for module, attribute, value in self._hooks.attributes:
-            vars(module)[attribute] = value
+        for table, attribute, value in self._hooks.attributes:
+            table[attribute] = value
         for name, buffer in self._buffers.items():
-            table, key = model.unset_buffers.get(name) or model.buffers[name]
+            table, key = model.unset_buffers[name]
             table[key] = buffer
         if self._buffers:
             model = model.remapped()

@@ -71,6 +71,9 @@ class _RankLoad:
         self._policies = policies_by_name(options.on_world_change, run.per_rank)
         self._model = Model(run.model)
         self.context = LoadContext(source.open(ranks.rank, options.weights_only), ranks)
+        if not self.context.is_same_world and self.context.saved.load.checkpoint.differing_keys():
+            # Ranks that each took their own part's copy would blend them.
+            self.context = LoadContext(source.open(0, options.weights_only), ranks)
         # A checkpoint with no description has what a wrapper's own state dict gave.
         self._optimizers = name_optimizers(run.optimizer, self._model, self.context.is_described)
 

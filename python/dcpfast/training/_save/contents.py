@@ -39,7 +39,9 @@ class FlatState:
             if agreement.owners.get(path, rank) == rank:
                 self._add_tree(path, tree)
         # A rank with no state for a parameter must not be given another rank's.
-        stateless = dict.fromkeys(self._diverged.keys() & snapshot.weights, trees.split({}))
+        diverged = (name for name in self._diverged if name in snapshot.weights)
+        here = (name for name in diverged if kinds.local_tensors(snapshot.weights[name]))
+        stateless = dict.fromkeys(here, trees.split({}))
         for name, tree in (stateless | snapshot.optimizer_state).items():
             if name in self._diverged:
                 self._add_diverged((schema.OPTIM, "state", name), tree, name, is_state=True)

@@ -33,8 +33,8 @@ class Description:
         default_factory=dict
     )
     """The shape and a sample of each buffer that is not persistent."""
-    versions: dict[str, int] = dataclasses.field(default_factory=dict)
-    """Of the modules whose version is not 1."""
+    versions: dict[int, str] = dataclasses.field(default_factory=dict)
+    """The names of the modules of each version, one on a line: one string is quick to pickle."""
     masters: dict[str, str] = dataclasses.field(default_factory=dict)
     """The weight that each master is a copy of, where its values show that."""
     optimizers: list[tuple[str, list[str]]] = dataclasses.field(default_factory=list)
@@ -52,8 +52,11 @@ class Description:
         unsaved = model.unsaved_buffers()
         for path, stateful in found:
             unsaved |= unsaved_buffers_of(stateful, trees.key_of(path))
+        by_version = collections.defaultdict(list)
+        for name, version in model.module_versions().items():
+            by_version[version].append(name)
         return cls(
-            versions={name: it for name, it in model.module_versions().items() if it != 1},
+            versions={version: "\n".join(names) for version, names in by_version.items()},
             unset_buffers=list(model.unset_buffers),
             unsaved_buffers={
                 name: (list(buffer.shape), values_sampled(buffer))
@@ -78,8 +81,8 @@ class Description:
     def parse(cls, saved: Mapping[str, Any]) -> "Description":
         return cls(**{f.name: saved[f.name] for f in dataclasses.fields(cls) if f.name in saved})
 
-    def versions_of(self, model: Model) -> dict[str, int]:
-        return dict.fromkeys(model.modules, 1) | self.versions
+    def module_versions(self) -> dict[str, int]:
+        return {name: it for it, names in self.versions.items() for name in names.split("\n")}
 
 
 def unsaved_buffers_of(entry: object, key: str) -> dict[str, torch.Tensor]:

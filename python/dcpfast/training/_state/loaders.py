@@ -7,6 +7,7 @@ and a resumed loader makes one in the middle of an epoch. The uninterrupted run 
 import contextlib
 import functools
 import sys
+import types
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -45,14 +46,14 @@ def _attributes(holder: object) -> Iterator[tuple[tuple[object, ...], Any]]:
 @contextlib.contextmanager
 def left_unstarted(loaders: dict[str, Any]) -> Iterator[None]:
     """In the block, a loader with no iterator gives the state that it was loaded with, if any."""
-    idle = {id(it): it for it in loaders.values() if it._iterator is None}
-    for loader in idle.values():
-        vars(loader)["state_dict"] = functools.partial(dict, loader.next_iter_state or {})
+    idle = [it for it in loaders.values() if it._iterator is None]
+    for loader in idle:
+        loader._iterator = types.SimpleNamespace(state_dict=(loader.next_iter_state or {}).copy)
     try:
         yield
     finally:
-        for loader in idle.values():
-            del vars(loader)["state_dict"]
+        for loader in idle:
+            loader._iterator = None
 
 
 def _sampler_of(loader: Any) -> Any:

@@ -99,10 +99,13 @@ class Model:
         return strangers if are_wider else []
 
     def adopt_masters(self, trained: list[torch.Tensor]) -> None:
-        for holder in self.masters_among(trained):
-            # Under FSDP1 it is a copy of this rank's flat shard.
-            rank = dist.get_rank() if self.has_flat_parameters else None
-            self._add_parameter(name := schema.master(len(self.masters), rank), holder)
+        if not (masters := self.masters_among(trained)):
+            return
+        # Under FSDP1 they are copies of this rank's flat shards. Each pipeline stage has its own.
+        first = self.parameters[0].names[0]
+        owner = f"rank{dist.get_rank()}" if self.has_flat_parameters else first
+        for holder in masters:
+            self._add_parameter(name := schema.master(owner, len(self.masters)), holder)
             self.masters[name] = self.held_by(holder)[0]
             self._versioned.append(holder)
 

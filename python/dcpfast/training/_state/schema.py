@@ -48,9 +48,9 @@ def wrapper_extras(position: int) -> str:
     return f"{WRAPPERS}.{position}"
 
 
-def master(position: int, rank: int | None) -> str:
+def master(owner: str, position: int) -> str:
     """The name of a master weight, which is also its key."""
-    return f"{MASTERS}.{position}" if rank is None else f"{MASTERS}.rank{rank}.{position}"
+    return f"{MASTERS}.{owner}.{position}"
 
 
 def weight_path(name: str) -> tuple[str, ...]:

@@ -33,6 +33,8 @@ pub struct Checkpoint {
     pub fingerprint: String,
     /// The number of parts, if it was saved with `use_collectives=False`.
     pub local_ranks: Option<usize>,
+    /// In such a save, the keys of which the ranks' copies differ.
+    pub differing_keys: Vec<String>,
     /// Each row's layout within its storage, for another format's file, whose records are bare
     /// storages.
     pub(crate) layouts: HashMap<usize, PlainRecord>,
@@ -51,7 +53,7 @@ impl Checkpoint {
             ranks = names::local_ranks(&folder.list()?);
             whole = read_metadata(context, folder, None);
         }
-        let (MetadataFile { manifest, crc }, local_ranks) = match whole {
+        let (MetadataFile { manifest, crc }, parts) = match whole {
             Err(error) if error.is_not_found() && ranks.is_empty() => {
                 let problem =
                     "it has no .metadata: it is no checkpoint, or its save never finished";
@@ -59,22 +61,34 @@ impl Checkpoint {
                 return Err(Error::missing(error, problem, advice).blaming(folder.path()));
             }
             Err(error) if error.is_not_found() => {
-                (rank_local::open(context, folder, &ranks, own_rank)?, Some(ranks.len()))
+                let (union, parts) = rank_local::open(context, folder, &ranks, own_rank)?;
+                (union, Some(parts))
             }
             whole => (whole?, None),
         };
-        if local_ranks.is_none() {
+        if parts.is_none() {
             rank_local::check_none_is_hidden(context, folder, &manifest)?;
         }
         let save_id = manifest.origin.as_ref().map_or("stock", |origin| &origin.save_id);
         let fingerprint = format!("{save_id}/{crc:08x}");
-        Ok(Self { fingerprint, local_ranks, ..Self::of(folder.clone(), manifest) })
+        let local_ranks = parts.as_ref().map(|parts| parts.count);
+        let differing_keys = parts.map(|parts| parts.differing).unwrap_or_default();
+        Ok(Self { fingerprint, local_ranks, differing_keys, ..Self::of(folder.clone(), manifest) })
     }
 
     /// Wraps a manifest that came from elsewhere: from another format, or from one rank's part.
     pub(crate) fn of(folder: Location, manifest: Manifest) -> Self {
         let (fingerprint, layouts, opened) = (String::new(), HashMap::new(), Instant::now());
-        Self { folder, manifest, fingerprint, local_ranks: None, layouts, sole_file: None, opened }
+        Self {
+            folder,
+            manifest,
+            fingerprint,
+            local_ranks: None,
+            differing_keys: Vec::new(),
+            layouts,
+            sole_file: None,
+            opened,
+        }
     }
 
     pub fn file(&self, file: u32) -> Location {

@@ -1,7 +1,7 @@
 //! A save with `use_collectives=False` leaves one metadata file per rank. Their union is the
 //! checkpoint.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use super::checkpoint::{MetadataFile, read_metadata};
 use super::{Context, names};
@@ -34,13 +34,20 @@ pub(super) fn check_none_is_hidden(
         .advise("Remove .metadata or the files __*.metadata, whichever is of the earlier save"))
 }
 
+/// What the union of a rank-local save's parts does not show.
+pub(super) struct Parts {
+    pub count: usize,
+    /// The keys of which two parts hold one chunk or value with different bytes.
+    pub differing: Vec<String>,
+}
+
 /// Reads the union of the parts of `ranks`, of which there must be at least one.
 pub(super) fn open(
     context: &Context,
     folder: &Location,
     ranks: &[u32],
     own_rank: u32,
-) -> Result<MetadataFile> {
+) -> Result<(MetadataFile, Parts)> {
     let path = |rank| folder.path().join(names::metadata(Some(rank)));
     let absent = |rank| {
         Error::incomplete(
@@ -74,7 +81,24 @@ pub(super) fn open(
     let mut union = merge(&parts).map_err(|cause| Error::format(folder.path(), cause))?;
     union.origin = origin;
     let crcs: Vec<_> = crcs.into_iter().flat_map(u32::to_le_bytes).collect();
-    Ok(MetadataFile { manifest: union, crc: checksum::crc(&crcs) })
+    let parts = Parts { count: parts.len(), differing: differing_keys(&parts) };
+    Ok((MetadataFile { manifest: union, crc: checksum::crc(&crcs) }, parts))
+}
+
+/// Goes by the block checksums, so it finds none in stock torch's parts.
+fn differing_keys(parts: &[Manifest]) -> Vec<String> {
+    let (mut first, mut keys) = (HashMap::new(), BTreeSet::new());
+    for part in parts {
+        for entry in part.entries() {
+            for (row, region) in part.regions(entry) {
+                let blocks = part.blocks(row);
+                if *first.entry((&entry.key, region)).or_insert(blocks) != blocks {
+                    keys.insert(&entry.key);
+                }
+            }
+        }
+    }
+    keys.into_iter().cloned().collect()
 }
 
 /// Merges the parts. If several hold a chunk or a value, the first part's copy is kept.

@@ -14,7 +14,9 @@ from dcpfast.training._state import schema, trees, wrapping
 from dcpfast.training._state.model import Model
 from dcpfast.training._state.optimizers import NamedOptimizer, extras_of
 
-_COUNTER = re.compile(r"(step|count|counter|iter|iteration)$")
+_COUNTER = re.compile(
+    r"(step|count|counter|iter|iteration|^_*((n|num|current|global)_)*(steps|iterations|updates))$"
+)
 _SCHEDULED = frozenset({"lr", "initial_lr", "max_lr", "min_lr"})
 
 
@@ -115,8 +117,8 @@ class OptimizerLoad:
         for name in list(saved):
             is_counter = name in live and (live[name] == 0 or _COUNTER.search(name))
             if not is_counter and (then := saved.pop(name)) != (now := live.get(name, then)):
-                note = f"the {type(wrapper).__name__}'s {name} was {then!r}, and stays {now!r}"
-                self._context.report.notes.append(note)
+                kind = type(wrapper).__name__
+                self._context.warn(f"the {kind}'s {name} was {then!r}, and stays {now!r}")
 
     def _plan_foreign_extras(self, optimizer: Any) -> dict[str, Any]:
         extras = extras_of(optimizer.state_dict())
@@ -158,8 +160,9 @@ class OptimizerLoad:
         in_order = sorted(members, key=lambda member: order.get(member, len(order)))
         if unread := dict.fromkeys(names.get(member, member) for member in in_order):
             self._context.warn(
-                f"the optimizer state of {_names.listed(unread, 3)} was left unread, since no "
-                "optimizer here has the parameter. To keep it, give an optimizer frozen ones too"
+                f"the optimizer state of {_names.listed(unread, 3)} was left unread: no optimizer "
+                "here has the parameter, or its weight was not loaded as it was saved. To keep a "
+                "frozen parameter's state, give it to an optimizer"
             )
         if others := [key for key in keys if not key.startswith(start)]:
             self._context.warn(

@@ -30,13 +30,19 @@ class StatePlanner:
         self._groups, self._key = groups, key
         self._loadable = model.weights.keys() | model.masters.keys()
         self._used = {it for p in model.parameters for it in kinds.addresses(p.holder)}
-        self._keys = {p: context.own_key(f"{key}.state.{it}") for p, it in groups.members.items()}
+        self._keys = {p: self._source(p, f"{key}.state.{it}") for p, it in groups.members.items()}
         context.saved.prefetch(self._keys.values())
         context.saved.examine(
             (leaf, parameter.holder)
             for parameter, prefix in self._keys.items()
             for leaf in context.saved.leaves(prefix)
         )
+
+    def _source(self, parameter: Parameter, key: str) -> str:
+        """A rank's own whole state is of no use for a shard, whose weight is another rank's."""
+        own = schema.of_rank(self._context.ranks.rank, key)
+        is_sharded = parameter.member is not None or kinds.is_distributed(parameter.holder)
+        return key if is_sharded and self._context.saved.leaves(own) else self._context.own_key(key)
 
     def _has_state(self, parameter: Parameter) -> bool:
         return parameter in self._keys and bool(self._context.saved.leaves(self._keys[parameter]))
