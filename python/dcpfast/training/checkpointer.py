@@ -37,7 +37,7 @@ from dcpfast.training._manager.updates import Gradients, OptimizerSteps
 from dcpfast.training._manager.watchdog import Watchdog
 from dcpfast.training._ranks import Ranks
 from dcpfast.training._state.digests import digest_of
-from dcpfast.training._state.model import check_between_steps
+from dcpfast.training._state.model.mapping import check_between_steps
 from dcpfast.training._state.optimizers import NamedOptimizer, Optimizers
 from dcpfast.training._state.run import Run
 from dcpfast.training._state.wrapping import list_optimizers

@@ -11,7 +11,7 @@ from dcpfast.training._load.entries import OnWorldChange
 from dcpfast.training._load.phases import LoadOptions, Source, load_run
 from dcpfast.training._ranks import Ranks
 from dcpfast.training._state import schema
-from dcpfast.training._state.model import check_between_steps
+from dcpfast.training._state.model.mapping import check_between_steps
 from dcpfast.training._state.optimizers import Optimizers
 from dcpfast.training._state.run import Run
 from dcpfast.training.report import LoadReport

@@ -12,7 +12,7 @@ from dcpfast.errors import ResumeWarning
 from dcpfast.training._ranks import Ranks
 from dcpfast.training._save.snapshot import Snapshot
 from dcpfast.training._save.writing import Destination, save_together
-from dcpfast.training._state.model import check_between_steps
+from dcpfast.training._state.model.mapping import check_between_steps
 from dcpfast.training._state.optimizers import Optimizers
 from dcpfast.training._state.run import Run
 

@@ -21,7 +21,7 @@ from dcpfast.training._load.optim.planning import OptimizerLoad
 from dcpfast.training._load.restorer import Restorer
 from dcpfast.training._state import generators, loaders, schema, trees, user_state
 from dcpfast.training._state.description import is_scheduler, unsaved_buffers_of
-from dcpfast.training._state.model import Model
+from dcpfast.training._state.model.mapping import Model
 from dcpfast.training._state.run import NOT_PASSED, Run
 
 Policy = Literal["skip"] | Callable[[list[Any], int, int], Any]

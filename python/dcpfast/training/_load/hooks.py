@@ -16,7 +16,7 @@ from dcpfast._compat import modules as compat
 from dcpfast._tensors import kinds
 from dcpfast.training._state import schema
 from dcpfast.training._state.digests import digest_of
-from dcpfast.training._state.model import Model
+from dcpfast.training._state.model.mapping import Model
 
 
 @dataclasses.dataclass

@@ -18,7 +18,7 @@ from dcpfast.training._load.hooks import Answer, Hooks, has_hooks, with_other_ve
 from dcpfast.training._state import schema, trees
 from dcpfast.training._state.description import Description, originals_of_masters
 from dcpfast.training._state.digests import digest_of
-from dcpfast.training._state.model import EXTRA_STATE, Model
+from dcpfast.training._state.model.mapping import EXTRA_STATE, Model
 
 
 class ModelLoad:

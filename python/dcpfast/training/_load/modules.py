@@ -11,7 +11,7 @@ from dcpfast import _names
 from dcpfast._compat import training as compat
 from dcpfast._compat.modules import has_custom_loading, has_load_post_hooks
 from dcpfast.training._state import low_bit, schema, trees, user_state
-from dcpfast.training._state.model import EXTRA_STATE
+from dcpfast.training._state.model.mapping import EXTRA_STATE
 
 
 class NamesOfModules:

@@ -22,7 +22,7 @@ from dcpfast.training._load.saved.directory import SavedDirectory
 from dcpfast.training._load.saved.file import SavedFile
 from dcpfast.training._ranks import Ranks
 from dcpfast.training._state import schema
-from dcpfast.training._state.model import Model
+from dcpfast.training._state.model.mapping import Model
 from dcpfast.training._state.optimizers import name_optimizers
 from dcpfast.training._state.run import Run
 from dcpfast.training.report import LoadReport

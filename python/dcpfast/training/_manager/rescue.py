@@ -20,7 +20,7 @@ from dcpfast.training._ranks import Ranks
 from dcpfast.training._save.snapshot import Snapshot
 from dcpfast.training._save.writing import Destination, save_alone
 from dcpfast.training._state import schema, trees
-from dcpfast.training._state.model import Model
+from dcpfast.training._state.model.mapping import Model
 from dcpfast.training._state.optimizers import Settings, name_optimizers, settings_now
 from dcpfast.training._state.run import Run
 from dcpfast.training._state.trees import Tree

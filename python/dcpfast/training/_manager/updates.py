@@ -12,7 +12,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from dcpfast.training._state.model import Model
+from dcpfast.training._state.model.mapping import Model
 
 
 class OptimizerSteps:

@@ -10,7 +10,7 @@ from dcpfast._tensors import kinds
 from dcpfast._tensors.staging import Stager
 from dcpfast.training._state import schema, trees
 from dcpfast.training._state.description import Description
-from dcpfast.training._state.model import Model
+from dcpfast.training._state.model.mapping import Model
 from dcpfast.training._state.optimizers import NamedOptimizer, Settings, Taken
 from dcpfast.training._state.run import Run
 from dcpfast.training._state.trees import Path, Tree

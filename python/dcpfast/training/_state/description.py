@@ -15,9 +15,9 @@ from dcpfast._compat import training as compat
 from dcpfast._tensors.kinds import is_array, leaves
 from dcpfast.training._state import low_bit, schema, trees
 from dcpfast.training._state.digests import sample_of
-from dcpfast.training._state.model import Model
+from dcpfast.training._state.model.mapping import Model
+from dcpfast.training._state.model.parameters import Parameter
 from dcpfast.training._state.optimizers import NamedOptimizer
-from dcpfast.training._state.parameters import Parameter
 from dcpfast.training._state.run import Run
 from dcpfast.training._state.user_state import statefuls
 

@@ -12,8 +12,8 @@ from torch.optim import Optimizer
 from dcpfast._compat import DTensor
 from dcpfast.errors import CheckpointError
 from dcpfast.training._state import low_bit, schema, trees, wrapping
-from dcpfast.training._state.model import Model
-from dcpfast.training._state.parameters import Parameter
+from dcpfast.training._state.model.mapping import Model
+from dcpfast.training._state.model.parameters import Parameter
 from dcpfast.training._state.trees import Tree
 
 Optimizers = Optimizer | Sequence[Optimizer] | None

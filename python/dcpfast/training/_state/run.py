@@ -10,7 +10,7 @@ from torch import nn
 from dcpfast._tensors import kinds
 from dcpfast.errors import CheckpointError
 from dcpfast.training._state import generators, loaders, schema, trees
-from dcpfast.training._state.model import Model
+from dcpfast.training._state.model.mapping import Model
 from dcpfast.training._state.optimizers import NamedOptimizer, Optimizers, name_optimizers
 from dcpfast.training._state.trees import Tree
 from dcpfast.training._state.user_state import copied, state_of

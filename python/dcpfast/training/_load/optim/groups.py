@@ -9,9 +9,9 @@ from dcpfast.training._load.context import LoadContext
 from dcpfast.training._load.model import ModelLoad
 from dcpfast.training._state import schema
 from dcpfast.training._state.digests import digest_of
-from dcpfast.training._state.model import Model
+from dcpfast.training._state.model.mapping import Model
+from dcpfast.training._state.model.parameters import Parameter
 from dcpfast.training._state.optimizers import NamedOptimizer, Settings, settings_in
-from dcpfast.training._state.parameters import Parameter
 
 # What torch's schedulers keep for each group.
 _SCHEDULER_LISTS = (

@@ -11,7 +11,7 @@ from dcpfast.training._load.optim.groups import SavedGroups, regroup_scheduler
 from dcpfast.training._load.optim.installing import Loaded, install, is_customized
 from dcpfast.training._load.optim.states import StatePlanner
 from dcpfast.training._state import schema, trees, wrapping
-from dcpfast.training._state.model import Model
+from dcpfast.training._state.model.mapping import Model
 from dcpfast.training._state.optimizers import NamedOptimizer, extras_of
 
 _COUNTER = re.compile(

@@ -14,9 +14,9 @@ from dcpfast.training._load.model import ModelLoad
 from dcpfast.training._load.optim.groups import SavedGroups
 from dcpfast.training._state import low_bit, schema
 from dcpfast.training._state.digests import digest_of
-from dcpfast.training._state.model import Model
+from dcpfast.training._state.model.mapping import Model
+from dcpfast.training._state.model.parameters import Parameter
 from dcpfast.training._state.optimizers import extent_of
-from dcpfast.training._state.parameters import Parameter
 
 # Only their names tell these from the state of a parameter that is itself a scalar.
 _SCALAR_FIELDS = frozenset({"step", "mu_product", "eta", "mu"})

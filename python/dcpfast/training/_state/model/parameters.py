@@ -6,7 +6,7 @@ import torch
 
 from dcpfast._compat import fsdp
 from dcpfast._tensors import kinds
-from dcpfast.training._state.flat import boxed
+from dcpfast.training._state.model.flat import boxed
 
 
 @dataclasses.dataclass(eq=False)

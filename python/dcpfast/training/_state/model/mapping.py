@@ -25,8 +25,8 @@ from dcpfast._compat.modules import regroups_buckets, version_of_module
 from dcpfast._tensors import kinds
 from dcpfast.errors import CheckpointError
 from dcpfast.training._state import low_bit, schema
-from dcpfast.training._state.parameters import Parameter
-from dcpfast.training._state.plain_names import PlainNames, is_wrapping
+from dcpfast.training._state.model.parameters import Parameter
+from dcpfast.training._state.model.plain_names import PlainNames, is_wrapping
 
 EXTRA_STATE = "_extra_state"
 

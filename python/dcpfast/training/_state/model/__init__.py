@@ -1,0 +1,1 @@
+"""A live model, by the names that it has with no wrapper."""
