@@ -56,7 +56,8 @@ def in_the_optimizer(run):
 
 
 def after_the_optimizer(run):
-    run.scheduler.step = crash
+    # Or a slower rank might hear of the crash while it is still in its own optimizer's step.
+    run.scheduler.step = lambda: crash(dist.barrier())
 
 
 def after_a_change_by_hand(run):

@@ -79,7 +79,7 @@ def test_quantizing_plain_weights_warns(path):
 def test_an_async_save_takes_the_bits_that_it_was_given(path):
     live = quantized(12, 8)
     expected = opened(live)
-    done = dcp.async_save({"w": live}, storage_writer=FastWriter(path), no_dist=True)
+    done = dcp.async_save({"w": live}, storage_writer=FastWriter(path))
     live.codes.zero_()
     done.result()
     checkpoints.load({"w": live}, path)

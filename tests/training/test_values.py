@@ -4,13 +4,11 @@ import argparse
 import array
 import codecs
 import collections
-import copyreg
 import datetime
 import decimal
 import enum
 import fractions
 import functools
-import io
 import os
 import pathlib
 import pickle
@@ -24,7 +22,6 @@ import types
 import typing
 import uuid
 import warnings
-import zipfile
 import zoneinfo
 
 import dcpfast
@@ -32,11 +29,12 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from dcpfast import CheckpointError, NotSupported
+from dcpfast import NotSupported
 from dcpfast._io.unpickling import refused_name, unpickled
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as np_st
+from support.pickles import archive, described, loads, refusal, with_pickle
 from torch import nn
 from torch.distributed.tensor import Replicate, Shard
 from torch.serialization import safe_globals
@@ -108,16 +106,6 @@ class Wrapper(torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, func, types, args, kwargs):
         raise NotImplementedError(func)
-
-
-class Reduced:
-    """Is pickled as the reduction that it is given."""
-
-    def __init__(self, *parts):
-        self.parts = parts
-
-    def __reduce__(self):
-        return self.parts
 
 
 def with_attributes(thing, **attributes):
@@ -204,48 +192,6 @@ REFUSED = [
 ]
 # These may be called, but not held.
 GLOBALS = [Point, Phase, Trainer.Mode, np.ndarray, pathlib.PosixPath, codecs.encode, getattr]
-
-
-def archive(value, **options):
-    torch.save(value, stream := io.BytesIO(), **options)
-    return stream.getvalue()
-
-
-def with_pickle(pickled, like=None):
-    stream = io.BytesIO()
-    with zipfile.ZipFile(io.BytesIO(archive(like))) as old, zipfile.ZipFile(stream, "w") as new:
-        for name in old.namelist():
-            new.writestr(name, pickled if name.endswith("data.pkl") else old.read(name))
-    return stream.getvalue()
-
-
-def loads(record):
-    return unpickled(record, True, "here", "key")
-
-
-def refusal(record):
-    try:
-        loads(record)
-    except NotSupported as error:
-        return re.search(r"holds an? (\S+), which could run code", str(error))[1]
-    return None
-
-
-def described(value):
-    """Equal for values that are equal and of the same types throughout."""
-    if isinstance(value, torch.Tensor):
-        content = None if value.is_meta else repr(value.detach())
-        return type(value), value.shape, value.dtype, value.layout, content, described(vars(value))
-    if isinstance(value, np.ndarray | np.generic):
-        return type(value), described(value.dtype), value.shape, repr(value.tolist())
-    if isinstance(value, np.dtype):
-        return value, repr(value), value.metadata
-    if isinstance(value, dict):
-        items = [(described(key), described(inner)) for key, inner in value.items()]
-        return type(value), getattr(value, "default_factory", None), items
-    if isinstance(value, list | tuple):
-        return type(value), [*map(described, value)], getattr(value, "__dict__", None)
-    return type(value), value, None if isinstance(value, int | set | frozenset) else repr(value)
 
 
 @pytest.mark.parametrize("keyword", ["state", "per_rank", "file"])
@@ -445,113 +391,3 @@ def test_refused_name_copies_no_data():
         assert tracemalloc.get_traced_memory()[1] < 1 << 20
     finally:
         tracemalloc.stop()
-
-
-def traps(marker):
-    """Each would make the marker, or change something shared, under an unpickler that obeyed."""
-    rebuild, touch = torch._tensor._rebuild_from_type_v2, pathlib.Path.touch
-    method = Reduced(getattr, (marker, "touch"))
-    yield Reduced(os.mkdir, (str(marker),))
-    yield Reduced(touch, (marker,))
-    yield Reduced(rebuild, (method, torch.Tensor, (), {}))
-    yield Reduced(rebuild, (Reduced(getattr, (type(marker), "touch")), torch.Tensor, (marker,), {}))
-    yield Reduced(collections.defaultdict, (method,), None, None, iter([(1, 2)]))
-    yield Reduced(rebuild, (Phase, Phase, ("warm",), {"marked": 1}))
-    yield Reduced(rebuild, (Phase, torch.Tensor, ("warm",), {"marked": 1}))
-    yield Reduced(Phase, ("warm",), {"marked": 1})
-    yield Reduced(getattr, (Trainer, "Mode"), (None, {"marked": 1}))
-    yield Reduced(Phase, ("unknown",))
-    yield Reduced(Checked, (1, 2))
-    yield Reduced(copyreg._reconstructor, (Checked, Checked, (1, 2)))
-    to = types.SimpleNamespace(to=Checked)
-    yield Reduced(torch._utils._rebuild_device_tensor_from_cpu_tensor, (to, 1, "cpu", False))
-
-
-def test_pickles_that_would_run_code_are_refused(tmp_path):
-    for number, trap in enumerate(traps(tmp_path / "marker")):
-        record = archive([pathlib.Path("allowed"), trap])
-        RAN.clear()
-        with pytest.raises(CheckpointError, match="key 'key' holds"):
-            loads(record)
-        assert not RAN and not (tmp_path / "marker").exists(), number
-        assert not hasattr(Phase.WARM, "marked") and not hasattr(Trainer.Mode, "marked"), number
-
-
-@pytest.mark.parametrize(
-    "named", [b"collections\nCounter", b"argparse\nNamespace", b"torch._utils\n_rebuild_tensor_v2"]
-)
-def test_a_class_or_a_function_is_never_given_state(named):
-    state = pickle.dumps((None, {"marked": 1}), 2)[2:-1]
-    assert refusal(with_pickle(b"\x80\x02c" + named + b"\n" + state + b"b."))
-    module, name = named.decode().split()
-    assert not hasattr(getattr(sys.modules[module], name), "marked")
-
-
-def test_no_module_is_imported_or_asked_for_a_name(tmp_path, monkeypatch):
-    (tmp_path / "unimported.py").write_text("import enum\nMode = enum.Enum('Mode', 'A')")
-    monkeypatch.syspath_prepend(tmp_path)
-    lazy, asked = types.ModuleType("lazy"), []
-    lazy.__getattr__ = asked.append
-    monkeypatch.setitem(sys.modules, "lazy", lazy)
-    for module in ("unimported", "lazy"):
-        pickled = b"\x80\x02c%b\nMode\nK\x01\x85R." % module.encode()
-        assert refusal(with_pickle(pickled)) == f"{module}.Mode"
-    assert "unimported" not in sys.modules and "Mode" not in asked
-    assert refusal(with_pickle(b"(iunimported\nMode\n.")) == "object"
-
-
-def test_a_torchscript_archive_is_not_loaded():
-    stream = io.BytesIO(archive(None))
-    with zipfile.ZipFile(stream, "a") as zipped:
-        zipped.writestr("archive/constants.pkl", pickle.dumps((), 2))
-    # torch.load would take it for a program, and fail to run it.
-    assert loads(stream.getvalue()) is None
-
-
-def dtype_with(code, subarray=None, names=None, fields=None, size=-1, flags=0):
-    state = 3, "|", subarray, names, fields, size, 1, flags
-    return Reduced(np.dtype, (code, False, True), state)
-
-
-def array_with(dtype, shape, data):
-    reconstruct, args, _ = np.empty(0).__reduce__()
-    return Reduced(reconstruct, args, (1, shape, dtype, False, data))
-
-
-MALFORMED = {
-    "object flag": dtype_with("i8", flags=63),
-    "object code": dtype_with("O8"),
-    "object field": dtype_with("V8", names=("a",), fields={"a": ("O", 0)}, size=8),
-    "field outside": dtype_with("V1", names=("a",), fields={"a": (np.dtype("f8"), 99)}, size=1),
-    "subarray outside": dtype_with("V1", subarray=(np.dtype("f8"), (99,)), size=1),
-    "dtype with no state": Reduced(np.dtype, ("O",)),
-    "short array": array_with(np.dtype("f8"), (9,), b"a"),
-    "short scalar": Reduced(np.float64().__reduce__()[0], (np.dtype("f8"), b"a")),
-    "array of pointers": Reduced(np.ndarray, ((1,), "O", bytes(8))),
-    "endless set": Reduced(set, (range(10**18),)),
-    "endless size": Reduced(torch.Size, (range(10**18),)),
-    "huge bytes": Reduced(bytes, (10**18,)),
-    "other codec": Reduced(codecs.encode, ("a", "punycode")),
-    "zone outside": Reduced(zoneinfo.ZoneInfo._unpickle, ("../zone", 1)),
-    "legacy sparse": Reduced(torch.sparse.FloatTensor, ()),
-}
-
-
-@pytest.mark.parametrize("case", MALFORMED)
-def test_an_allowed_name_takes_only_what_pickle_would_give_it(case):
-    assert refusal(archive(MALFORMED[case]))
-
-
-def test_a_named_tuple_whose_fields_have_changed_is_refused():
-    pickled = pickle.dumps(Point(1, 2), 2).replace(b"K\x02\x86", b"\x85")
-    assert refusal(with_pickle(pickled)) == f"{__name__}.Point"
-
-
-@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr, torch.sparse_csc])
-def test_a_sparse_tensor_with_an_index_outside_it_is_an_error(layout):
-    rebuild, (_, parts) = (valid := torch.eye(2).to_sparse(layout=layout)).__reduce_ex__(2)
-    parts = [part.clone() if torch.is_tensor(part) else part for part in parts]
-    parts[layout is not torch.sparse_coo].fill_(99)
-    with pytest.raises(CheckpointError, match="key 'key' holds a sparse tensor that is not valid"):
-        loads(archive(Reduced(rebuild, (layout, tuple(parts)))))
-    assert described(loads(archive(valid))) == described(valid)
