@@ -175,6 +175,9 @@ class Recipe(NamedTuple):
             or (tensors == "int8" and (wrapper == "ddp" or optimizer not in TORCHAO))
             or (optimizer == "zero" and (is_flat or is_dtensor))
             or (optimizer == "bnb8bit" and is_dtensor)
+            or (optimizer in TORCHAO and tensors == "bfloat16" and is_dtensor)
+            # The float8 all-gather needs even shards.
+            or (tensors == "float8" and is_dtensor and world_size == 3)
             or (optimizer == "masters" and tensors == "float32")
         )
 

@@ -35,6 +35,18 @@ def test_replicas_that_were_trained_apart_are_kept_by_rank(path):
         assert_same(found.state_dict(), expected)
 
 
+def test_replicas_that_have_moved_as_far_as_their_size_are_not_taken_for_stages(path):
+    def job(rank):
+        torch.manual_seed(0)
+        model = nn.Linear(32, 32)
+        torch.manual_seed(1 + rank)
+        model.weight.data += torch.randn(32, 32) * model.weight.std()
+        with warns_only("ranks hold different values for 'weight'"):
+            dcpfast.save(path, model)
+
+    run_ranks(3, job)
+
+
 def test_moments_that_differ_under_equal_weights_are_kept_by_rank(path):
     def job(rank):
         model, optimizer = started("plain", steps=1)

@@ -2,6 +2,7 @@
 
 import collections
 import math
+import operator
 from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
@@ -16,9 +17,7 @@ from dcpfast.training._save.snapshot import Snapshot
 from dcpfast.training._state import schema, trees
 from dcpfast.training._state.digests import digest_of_samples
 
-_HEAD_SIZE = 16
-# Independent weights are about 1.4 norms apart. Replicas that were trained apart stay closer.
-_UNRELATED = 0.8
+_HEAD_SIZE = 256
 
 
 class Place(NamedTuple):
@@ -33,8 +32,8 @@ class Samples(NamedTuple):
     """One rank's."""
 
     digests: dict[Place, bytes]
-    heads: dict[Place, list[float]]
-    """The first elements of each matrix, which tell two stages' weights from replicas."""
+    heads: dict[Place, bytes]
+    """The signs of each matrix's first elements, which tell two stages' weights from replicas."""
 
 
 Owners = dict[str, dict[Place, int]]
@@ -63,7 +62,7 @@ def samples_of(snapshot: Snapshot, world_size: int) -> Samples:
         for leaf in leaves[:1] if not is_state else ():
             if kinds.is_array(leaf) and leaf.dim() > 1 and leaf.is_floating_point():
                 count = min(_HEAD_SIZE, leaf.numel()) if leaf.is_contiguous() else 0
-                heads[place] = leaf.as_strided([count], [1]).tolist()
+                heads[place] = bytes((leaf.as_strided([count], [1]).float() > 0).tolist())
     return Samples({place: digest_of_samples(own) for place, own in tensors.items()}, heads)
 
 
@@ -111,7 +110,7 @@ def find_owners(of_ranks: list[Samples]) -> Owners:
 
 def _check_related(of_ranks: list[Samples]) -> None:
     """Refuses ranks that have nothing in common but names. They are stages, not replicas."""
-    first: dict[Place, tuple[int, list[float]]] = {}
+    first: dict[Place, tuple[int, bytes]] = {}
     for rank, samples in enumerate(of_ranks):
         others = {place: first.setdefault(place, (rank, it)) for place, it in samples.heads.items()}
         shared = [(p, other, head) for p, (other, head) in others.items() if other != rank and head]
@@ -125,10 +124,12 @@ def _check_related(of_ranks: list[Samples]) -> None:
             )
 
 
-def _are_unrelated(first: list[float], second: list[float]) -> bool:
+def _are_unrelated(first: bytes, second: bytes) -> bool:
+    """Independent weights agree in half of their signs, within three standard deviations."""
     if len(first) != len(second):
         return False
-    return math.dist(first, second) > _UNRELATED * max(math.hypot(*first), math.hypot(*second))
+    agreement = sum(map(operator.eq, first, second)) / len(first)
+    return agreement < min(0.5 + 1.5 / math.sqrt(len(first)), 0.8)
 
 
 def warning_for(owners: Owners) -> str:
