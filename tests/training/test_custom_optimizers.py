@@ -41,6 +41,39 @@ def test_each_resumes_exactly(tmp_path, kind):
     run_ranks(2, job)
 
 
+@pytest.mark.parametrize("make", [Combined, Lookahead, OverMasters, Hooked])
+def test_each_is_resharded(tmp_path, make):
+    """Out to three ranks and back, after which it must go on as if it had stayed."""
+
+    def there(rank):
+        with warns_only():
+            dcpfast.load(tmp_path / "two", *(run := narrow_run("fsdp2", make, 1)))
+            dcpfast.save(tmp_path / "three", *run)
+
+    def job(rank, is_back):
+        run = narrow_run("fsdp2", make, 2 * is_back)
+        if is_back:
+            dcpfast.load(tmp_path / "three", *run)
+        else:
+            train(*run, range(3))
+            dcpfast.save(tmp_path / "two", *run)
+        train(*run, range(3, 5))
+        return weights(run[0])
+
+    expected = run_ranks(2, job, False)[0]
+    run_ranks(3, there)
+    assert_same(run_ranks(2, job, True)[0], expected)
+
+
+def test_masters_of_flat_shards_are_refused_at_another_world_size(path):
+    def load(rank):
+        with pytest.raises(CheckpointError, match=r"dcpfast\.masters\.rank"):
+            dcpfast.load(path, *narrow_run("fsdp1", OverMasters, 1))
+
+    run_ranks(2, lambda rank: dcpfast.save(path, *narrow_run("fsdp1", OverMasters, 0)))
+    run_ranks(3, load)
+
+
 def test_zero_state_moves_to_another_world_size_and_to_a_plain_optimizer(path):
     def save(rank):
         model, optimizer = started("ddp", zero, steps=2)

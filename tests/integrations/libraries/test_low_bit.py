@@ -162,6 +162,13 @@ def test_4_bit_layers_load_from_a_file_and_as_an_entry(tmp_path):
     assert_same(state["reference"](batch), saved(batch))
 
 
+def test_4_bit_shards_load_whole(path):
+    run_ranks(2, lambda rank: dcpfast.save(path, fsdp2(build(qlora, 0))))
+    with warns_only():
+        dcpfast.load(path, found := build(qlora, 1))
+    assert_same_bits(found.state_dict(), build(qlora, 0).state_dict())
+
+
 def test_bitsandbytes_optimizers_are_told_apart_by_their_state(tmp_path):
     def run(make):
         return (model := Net()), make(model.parameters())
