@@ -9,7 +9,7 @@ import torch
 from dcpfast import _names
 from dcpfast.training._state.description import are_related, is_scheduler, kind_of
 from dcpfast.training._state.digests import digest_of
-from dcpfast.training._state.optimizers import Settings
+from dcpfast.training._state.optimizers import Settings, as_float
 
 _PROGRESS = frozenset({"last_epoch", "verbose", "optimizer"})
 """Arguments of a scheduler that are no settings."""
@@ -97,7 +97,6 @@ def _plain(setting: Any) -> Any:
 
 
 def _comparable(setting: Any) -> Any:
-    """A weight decay of 0 is one of 0.0."""
     if isinstance(setting, list | tuple):
         return [_comparable(_plain(part)) for part in setting]
-    return float(setting) if type(setting) is int else setting
+    return as_float(setting)

@@ -59,10 +59,10 @@ class LoadContext:
         self.used.update(self.saved.leaves(key))
         return own
 
-    def source_of(self, key: str, tensor: torch.Tensor) -> str:
+    def source_of(self, key: str, is_sharded: bool) -> str:
         """As `own_key`, for one tensor. Other keys may continue its key, as a quantizer's do."""
         is_own = schema.of_rank(self.ranks.rank, key) in self.saved.entries
-        return self.own_key(key) if is_own and not kinds.is_distributed(tensor) else key
+        return self.own_key(key) if is_own and not is_sharded else key
 
     def tree(
         self, key: str, live: Any, allocate: Allocate = new_tensor, layout: trees.Layout = ()

@@ -85,6 +85,8 @@ class ModelLoad:
 
     def _ask_hooks(self, saved: dict[str, None]) -> set[str]:
         """Lets the model's load hooks mend what does not fit. Returns the names that they take."""
+        if not has_hooks(self._model):
+            return set()
         context, checkpoint = self._context, self._context.saved
         own = {spelling: name for name, spelling in self.spelled.items()}
         entries = {name: checkpoint.tensor_entry(self._key(name)) for name in saved}
@@ -92,8 +94,6 @@ class ModelLoad:
         unfit = {name for name in saved if name not in own}
         unfit |= {n for n, shape in shapes.items() if (it := entries.get(n)) and it.shape != shape}
         fits = not unfit and shapes.keys() <= saved.keys()
-        if not has_hooks(self._model):
-            return set()
         versions = self._description.module_versions() | checkpoint.module_versions(self.prefix)
         converting = with_other_versions(self._model, versions)
         if fits and not converting:
@@ -107,19 +107,22 @@ class ModelLoad:
                 with contextlib.suppress(NotSupported):
                     offered[key] = context.tree_now(self._key(name))
         unfit = {key for key in offered if names[key] in unfit}
+        is_sharded = any(map(kinds.is_distributed, self._tensors.values()))
         self._hooks = answer = Hooks(self._model, self._tensors, versions).ask(
-            offered, unfit, lambda key: self._read_whole(names[key])
+            offered,
+            unfit,
+            lambda key: context.tree_now(context.source_of(self._key(names[key]), is_sharded)),
         )
         # What only the state dict has goes through the hooks in `finish`.
         derived = self._model.derived
         answer.computed = {n: it for n, it in answer.computed.items() if n not in derived}
         answer.excused -= offered.keys()
-        renames = {name: names[key] for name, key in answer.renames.items() if name != key}
+        moved = {name: key for name, key in answer.renames.items() if name != key}
+        renames = {name: names[key] for name, key in moved.items()}
         self.spelled |= renames
         # A key that went to another name is not also for the name that it spells.
-        moved = {key for name, key in answer.renames.items() if name != key}
         answered = answer.renames.keys() | answer.computed.keys()
-        self._displaced = (moved & self._tensors.keys()) - answered
+        self._displaced = (self._tensors.keys() & moved.values()) - answered
         self._displaced |= answer.unanswered - derived.keys()
         for prefix, message in answer.refusals.items():
             context.report.mismatched[self._key(prefix).rstrip(".")] = f"refused: {message}"
@@ -131,18 +134,12 @@ class ModelLoad:
         context.report.renamed |= renames
         placed = {it for name, it in self.spelled.items() if name not in answer.computed}
         taken = {names[key] for key in answer.taken} - placed
-        dropped = taken - {names[key] for key in answer.used if answer.computed}
+        dropped = taken - {names[key] for key in answer.used} if answer.computed else taken
         if not taken:
             answer.attributes = []
         elif dropped and not answer.attributes:
             context.warn(f"the model's load hooks dropped {_names.listed(sorted(dropped), 3)}")
         return taken
-
-    def _read_whole(self, name: str) -> Any:
-        is_sharded = any(map(kinds.is_distributed, self._tensors.values()))
-        own = schema.of_rank(self._context.ranks.rank, key := self._key(name))
-        is_own = own in self._context.saved.entries and not is_sharded
-        return self._context.tree_now(self._context.own_key(key) if is_own else key)
 
     def _plan_tensors(self) -> None:
         context, report, spelled = self._context, self._context.report, self.spelled
@@ -159,7 +156,7 @@ class ModelLoad:
                 report.missing += (self._key(n) for n in names if n not in self._hooks.excused)
             for name in present:
                 key = self._key(spelled[name])
-                source = context.source_of(key, tensor)
+                source = context.source_of(key, kinds.is_distributed(tensor))
                 if not self._fits(key, source, tensor):
                     continue
                 self.keys[name] = source
@@ -204,7 +201,7 @@ class ModelLoad:
         context, saved = self._context, self._context.description.masters
         originals = originals_of_masters(self._model) if saved else {}
         for name, master in self._model.master_tensors().items():
-            source = context.source_of(name, master)
+            source = context.source_of(name, kinds.is_distributed(master))
             context.used.add(name)
             if not context.saved.has(source):
                 context.report.missing.append(name)

@@ -261,6 +261,11 @@ def settings_in(group: dict[str, Any]) -> Settings:
     return {name: value for name, value in group.items() if name not in MEMBERSHIP}
 
 
+def as_float(setting: Any) -> Any:
+    """A weight decay of 0 is one of 0.0."""
+    return float(setting) if type(setting) is int else setting
+
+
 def extent_of(members: list[Parameter]) -> list[list[Any]]:
     """Returns which elements of which parameters a flat tensor of state has, and where."""
     return [

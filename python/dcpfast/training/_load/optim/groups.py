@@ -11,7 +11,7 @@ from dcpfast.training._state import schema
 from dcpfast.training._state.digests import digest_of
 from dcpfast.training._state.model.mapping import Model
 from dcpfast.training._state.model.parameters import Parameter
-from dcpfast.training._state.optimizers import NamedOptimizer, Settings, settings_in
+from dcpfast.training._state.optimizers import NamedOptimizer, Settings, as_float, settings_in
 
 # What torch's schedulers keep for each group.
 _SCHEDULER_LISTS = (
@@ -139,10 +139,8 @@ class SavedGroups:
                 sources[number] = parameter.names[0], settings_in(self.groups[number])
         conflicts = []
         for setting in dict.fromkeys(key for _, settings in sources.values() for key in settings):
-            versions = {
-                digest_of(_plain(settings.get(setting))): f"{settings.get(setting)!r} for {name!r}"
-                for name, settings in reversed(sources.values())
-            }
+            values = [(name, saved.get(setting)) for name, saved in reversed(sources.values())]
+            versions = {digest_of(as_float(it)): f"{it!r} for {name!r}" for name, it in values}
             if len(versions) > 1:
                 conflicts.append(f"\n  {setting}: {', '.join(reversed(versions.values()))}")
         if conflicts:
@@ -151,11 +149,6 @@ class SavedGroups:
                 f"saved with different settings. Keep them in separate groups.{''.join(conflicts)}"
             )
         return next((settings for _, settings in sources.values()), None)
-
-
-def _plain(setting: Any) -> Any:
-    """A weight decay of 0 is one of 0.0."""
-    return float(setting) if type(setting) is int else setting
 
 
 def regroup_scheduler(saved: Any, live: Any, numbers: list[int | None], saved_groups: int) -> None:
