@@ -17,13 +17,13 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict
+from torch.optim.swa_utils import AveragedModel
 
 MIB = 1 << 20
 
 
-def build(layers, width, norm=False):
-    kinds = [lambda: nn.Linear(width, width), *[lambda: nn.BatchNorm1d(width)] * norm]
-    model = nn.Sequential(*(make() for _ in range(layers) for make in kinds))
+def build(layers, width):
+    model = nn.Sequential(*(nn.Linear(width, width) for _ in range(layers)))
     optimizer = torch.optim.AdamW(model.parameters())
     model(torch.randn(2, width)).sum().backward()
     optimizer.step()
@@ -72,10 +72,11 @@ def measure_memory(folder, scale):
 def measure_stall(folder, run, repeats):
     tensors = tensors_of(*run)
     copies = [tensor.clone() for tensor in tensors]
-    checkpointer = dcpfast.Checkpointer(folder / "stall", *run)
+    checkpointer = dcpfast.Checkpointer(folder / "stall", *run, keep=1)
     times, futures = {"copy": [], "dcpfast": [], "stock": []}, []
     for _ in range(repeats + 1):
         times["copy"].append(seconds(lambda: [*map(torch.Tensor.copy_, copies, tensors)]))
+        checkpointer.step()
         times["dcpfast"].append(seconds(checkpointer.save))
         checkpointer.wait()
         times["stock"].append(seconds(lambda: futures.append(stock_save(folder / "stock", *run))))
@@ -117,19 +118,43 @@ def measure_slowdown(folder, run):
         print(f"Python loop beside {name}: {1 - beside / alone:.0%} slower for {elapsed:.2f} s")
 
 
+def averages(scale):
+    """128 MiB of averaged weights, in each of the forms that jobs keep them in."""
+    elements = 32 * MIB * scale
+    yield "one tensor", lambda: torch.randn(elements)
+    count = 300 * scale
+    yield (
+        f"a dict of {count}",
+        lambda: {f"w{n}": torch.randn(elements // count) for n in range(count)},
+    )
+    yield "an AveragedModel", lambda: AveragedModel(step_model(scale, 579))
+
+
+def step_model(scale, width):
+    """300 parameters and 150 buffers."""
+    kinds = [lambda: nn.Linear(width, width)] * 2 + [lambda: nn.BatchNorm1d(width)]
+    return nn.Sequential(*(make() for _ in range(50 * scale) for make in kinds))
+
+
 def measure_step(folder, scale):
-    for run in (build(150 * scale, 64), build(50 * scale, 64, norm=True)):
-        state = {"scheduler": torch.optim.lr_scheduler.StepLR(run[1], 10)}
-        with dcpfast.Checkpointer(folder / "step", *run, state=state) as checkpointer:
-            times = []
-            for _ in range(31):
-                run[1].step()
-                # It leaves the caches cold, as a real step does.
-                time.sleep(0.1)
+    model = step_model(scale, 256)
+    optimizer = torch.optim.AdamW(model.parameters())
+    batch, scheduler = torch.randn(2, 256), torch.optim.lr_scheduler.StepLR(optimizer, 10)
+    print(f"step(), {len([*model.parameters()])} parameters, {len([*model.buffers()])} buffers:")
+    for name, make in [("no average", lambda: None), *averages(scale)]:
+        state, times = {"scheduler": scheduler, "average": make()}, []
+        with dcpfast.Checkpointer(folder / "step", model, optimizer, state=state) as checkpointer:
+            for _ in range(41 if scale == 1 else 11):
+                # A real step leaves the caches cold. It is padded to at least 100 ms.
+                until = time.perf_counter() + 0.1
+                model(batch).sum().backward()
+                optimizer.step()
+                optimizer.zero_grad()
+                while time.perf_counter() < until:
+                    pass
                 times.append(seconds(checkpointer.step))
-        model = run[0]
-        name = f"{len([*model.parameters()])} parameters, {len([*model.buffers()])} buffers"
-        print(f"step(), {name}: {statistics.median(times) / 0.1:.2%} of a 100 ms step")
+        median = statistics.median(times)
+        print(f"  {name}: {median * 1e3:.2f} ms, {median / 0.1:.2%} of a 100 ms step")
 
 
 def main():

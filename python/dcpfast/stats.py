@@ -5,9 +5,10 @@ import dataclasses
 import logging
 import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Literal
 
-__all__ = ["ReadStats", "WriteStats"]
+__all__ = ["ReadStats", "SaveStats", "WriteStats"]
 
 logger = logging.getLogger("dcpfast")
 
@@ -49,6 +50,26 @@ class ReadStats(_Stats):
 
     def __str__(self) -> str:
         return f"{super().__str__()}; verified: {self.verified}"
+
+
+@dataclasses.dataclass(frozen=True)
+class SaveStats:
+    """The figures of one of a Checkpointer's saves. The times are this rank's, in seconds."""
+
+    step: int
+    path: Path
+    bytes: int
+    """What all ranks wrote together, without headers and padding."""
+    stall: float
+    """How long training was held up: for the save before this one, and for the snapshot."""
+    time_to_commit: float
+    """From the start of the stall until the checkpoint was whole and durable."""
+
+    def __str__(self) -> str:
+        return (
+            f"step {self.step}, {self.bytes / 1e6:,.1f} MB, stall {self.stall:.3f} s, "
+            f"committed after {self.time_to_commit:.3f} s"
+        )
 
 
 @contextlib.contextmanager

@@ -1,6 +1,6 @@
 """Watches the calls by which the training layer reaches storage, to fail one or to die in one.
 
-Each is one call of the Rust core. `rust/core/src/catalog/tests.rs` takes them apart: it fails each
+Each is one call of the Rust core. `rust/core/src/catalog/tests/` takes them apart: it fails each
 system call in turn, and cuts the power after each.
 """
 
@@ -12,11 +12,13 @@ from dcpfast._io.load import Load
 from dcpfast._io.save import Save
 
 CHANGES = {
-    _native.Catalog: ["begin_save", "end_save", "record_refusal", "apply_retention"],
+    _native.Catalog: ["begin_save", "confirm", "begin_rescue", "record_refusal"],
     Save: ["write", "commit"],
 }
+# These return their failures, so they are only died in.
+TIDYING = {_native.Catalog: ["end_save", "clear_dead_saves", "clear_rescues", "apply_retention"]}
 READS = {
-    _native.Catalog: ["entries", "has_checkpoints", "why_unfinished", "committed_parts"],
+    _native.Catalog: ["search", "saved_as", "committed_parts", "first_refusal"],
     _native.Destination: ["check"],
     Load: ["read"],
 }

@@ -232,7 +232,7 @@ def test_retention_deletes_only_what_is_ours(tmp_path):
     shutil.copytree(root / "step-000004", root / "best")
     trained(root, 5, every=1, keep=1)
     assert steps_in(root) == [1, 2, 3, 5]
-    assert listing(root / "step-000003") == [".dcpfast-unfinished", "notes.txt"]
+    assert listing(root / "step-000003") == ["notes.txt"]
     for name in ("step-000001", "step-000002", "best"):
         run.call(dcpfast.load, root / name)
 

@@ -71,6 +71,15 @@ def live(folder, promise):
                 promise(int(rescued[1]))
 
 
+def is_resumed(folder, name):
+    try:
+        Run(folder).checkpointer.resume(at=name)
+    except CheckpointError as error:
+        assert "it has no checkpoint named" in str(error)
+        return False
+    return True
+
+
 def check(folder, promised):
     """What must hold, whatever has happened."""
     run = Run(folder, rescue=False)
@@ -79,16 +88,13 @@ def check(folder, promised):
         step = run.checkpointer.resume()
     assert step >= max(promised, default=0), "a step that was safe is lost"
     run.assert_whole(step)
-    assert not run.checkpointer._retention.damaged, [str(w.message) for w in caught]
+    assert all(re.search("never finished|rescue-", str(w.message)) for w in caught)
 
-    catalog = run.checkpointer._catalog
-    entries = catalog.entries()
-    whole = [entry for entry in entries if catalog.why_unfinished(entry, entries) is None]
-    for entry in whole:
-        assert dcpfast.verify(folder / "root" / entry.name)["ok"], (
-            "what is half deleted passes for a checkpoint"
-        )
-    assert MILESTONE not in promised or MILESTONE in [entry.step for entry in whole]
+    root = folder / "root"
+    whole = [name for name in listing(root) if is_resumed(folder, name)] if root.exists() else []
+    for name in whole:
+        assert dcpfast.verify(root / name)["ok"], "what is half deleted passes for a checkpoint"
+    assert MILESTONE not in promised or any("-000004" in name for name in whole)
 
     # A later save clears away all that was left.
     run.checkpointer._step = 9
@@ -132,7 +138,7 @@ def test_a_rank_is_killed_before_any_change(tmp_path, victim):
         def die():
             os.kill(os.getpid(), signal.SIGKILL)
 
-        with at_operation(number if rank == victim else -1, die, faults.CHANGES):
+        with at_operation(number if rank == victim else -1, die, faults.CHANGES, faults.TIDYING):
             live(folder, lambda step: os.mknod(folder / f"promised-{step}-{rank}"))
 
     for number in itertools.count():

@@ -255,8 +255,6 @@ def test_gradients_that_are_accumulating_are_never_lost(tmp_path):
         run = MicroBatches("ddp")
         with pytest.raises(SystemExit), run.call(Checkpointer, tmp_path / "stop") as checkpointer:
             signal.raise_signal(signal.SIGTERM)
-            # Until the ranks have agreed to stop after the first micro-batch.
-            assert checkpointer._guard.watchdog._decided.wait(DEADLINE)
             run.run(6, checkpointer.step)
         assert listing(tmp_path / "stop") == ["step-000002"]
 

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import torch
-import torch.distributed as dist
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed._shard.sharded_tensor.api import ShardedTensor
 from torch.distributed.tensor import DTensor
@@ -14,10 +13,6 @@ from torch.distributed.tensor import DTensor
 from dcpfast._compat.boxed import Boxed
 
 __all__ = ["AsyncCollectiveTensor", "Boxed", "DTensor", "ShardedTensor"]
-
-
-def default_store() -> Any:
-    return dist.distributed_c10d._get_default_store()
 
 
 def settled(tensor: torch.Tensor) -> torch.Tensor:

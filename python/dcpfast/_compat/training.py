@@ -9,7 +9,7 @@ from torch import nn
 from torch.distributed.checkpoint import _traverse
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 
-from dcpfast._compat import accelerator_in_use, default_store
+from dcpfast._compat import accelerator_in_use
 
 _OPTIMIZER_HOOKS = ("state_dict_pre_hooks", "state_dict_post_hooks")
 
@@ -48,6 +48,11 @@ def versions(tensors: Iterable[torch.Tensor]) -> int:
     """Grows when one of them is changed in place, other than through `.data` or by a kernel that
     does not count, as a fused optimizer's."""
     return sum(map(operator.attrgetter("_version"), tensors))
+
+
+def sparse_values(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns a view of a sparse tensor's stored values, even if it is not coalesced."""
+    return tensor._values() if tensor.is_sparse else tensor.values()
 
 
 def own_buffers(module: nn.Module) -> dict[str, torch.Tensor | None]:
@@ -92,8 +97,3 @@ def use_new_stream(device: torch.device) -> None:
     backend = getattr(torch, device.type)
     backend.set_device(device)
     backend.set_stream(backend.Stream(device))
-
-
-def store_under(prefix: str, is_shared: bool) -> Any:
-    c10d = torch._C._distributed_c10d
-    return c10d.PrefixStore(prefix, default_store() if is_shared else c10d.HashStore())

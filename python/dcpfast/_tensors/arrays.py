@@ -54,7 +54,7 @@ def checked_storage(array: torch.Tensor, key: str) -> torch.UntypedStorage:
         problem = "is on the meta device, and has no memory. Materialize it first"
     elif not array.numel():
         return storage
-    elif storage.nbytes() >= _reach(array) * array.itemsize:
+    elif storage.nbytes() >= (array.storage_offset() + span(array)) * array.itemsize:
         if not array.is_cpu or array.data_ptr() > array.storage_offset() * array.itemsize:
             return storage
         problem = "has no memory of its own. Clone it first"
@@ -63,11 +63,11 @@ def checked_storage(array: torch.Tensor, key: str) -> torch.UntypedStorage:
     raise CheckpointError(f"key {key!r}: the tensor {problem}", key=key)
 
 
-def _reach(array: torch.Tensor) -> int:
-    start = int(array.storage_offset())
-    if array.is_contiguous():
-        return start + array.numel()
-    return start + 1 + sum((n - 1) * s for n, s in zip(array.shape, array.stride(), strict=True))
+def span(array: torch.Tensor) -> int:
+    """Returns how many elements of its storage lie between its first and its last, with both."""
+    if array.is_contiguous() or not array.numel():
+        return array.numel()
+    return 1 + sum((n - 1) * s for n, s in zip(array.shape, array.stride(), strict=True))
 
 
 def has_dense_rows(array: torch.Tensor) -> bool:

@@ -4,10 +4,10 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-import torch
 import torch.distributed as dist
 
 from dcpfast import _names
+from dcpfast._io.plans import PlanCache
 from dcpfast.errors import CheckpointError
 
 _Said = TypeVar("_Said")
@@ -23,20 +23,8 @@ class Ranks:
         if self.rank < 0:
             raise CheckpointError("this rank is not in process_group")
 
-    @classmethod
-    def on_a_new_group(cls) -> "Ranks":
-        """Gives all ranks a group for one thread, since two threads on a group would deadlock."""
-        group: Any = dist.new_group(backend="gloo") if cls().size > 1 else None
-        return cls(group)
-
-    def highest(self, byte: int) -> int:
-        """Returns the maximum of `byte` over all ranks. The group must accept CPU tensors."""
-        if self.size == 1:
-            return byte
-        vote = torch.tensor([byte], dtype=torch.uint8, device="cpu")
-        with _typed_errors():
-            dist.all_reduce(vote, dist.ReduceOp.MAX, self.group)
-        return int(vote)
+    def plan_cache(self) -> PlanCache:
+        return PlanCache.of_group(self.group)
 
     def run_on_each(self, work: Callable[[], _Said]) -> _Said:
         """Runs `work` on every rank, and returns this rank's result once all have succeeded."""
@@ -60,7 +48,7 @@ class Ranks:
         """Works like `decide`, but `judge` returns a separate result for each rank."""
         said, cause = _attempt(say)
         verdicts: Any = None
-        with _typed_errors():
+        with typed_errors():
             all_said = self._gather(said)
             if self.rank == 0:
                 failed = {n: s for n, s in enumerate(all_said) if isinstance(s, CheckpointError)}
@@ -101,7 +89,7 @@ class Ranks:
 
 
 @contextlib.contextmanager
-def _typed_errors() -> Iterator[None]:
+def typed_errors() -> Iterator[None]:
     """Turns the failure of a collective, as when a rank has died, into a `CheckpointError`."""
     try:
         yield

@@ -1,57 +1,43 @@
 """`dcpfast.Checkpointer`."""
 
-import contextlib
 import functools
-import secrets
+import os
+import signal
 import time
 import warnings
-from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Iterable, Mapping, MutableMapping, Sequence
+from datetime import timedelta
 from types import TracebackType
-from typing import Any, NamedTuple
+from typing import Any
 
+import torch.distributed as dist
 from torch import nn
 
-from dcpfast import _native
-from dcpfast._io.options import (
-    PathLike,
-    ReaderOptions,
-    WriterOptions,
-    locate,
-    native_context,
-    parse_options,
-)
-from dcpfast.errors import (
-    CheckpointError,
-    CorruptCheckpoint,
-    IncompleteCheckpoint,
-    NotSupported,
-    ResumeWarning,
-)
-from dcpfast.stats import logger
+from dcpfast._io.options import PathLike, ReaderOptions, locate, parse_options
+from dcpfast.errors import CheckpointError, ResumeWarning
+from dcpfast.stats import SaveStats, logger
 from dcpfast.training._load.entries import OnWorldChange
-from dcpfast.training._load.phases import LoadOptions, Source, load_run
-from dcpfast.training._manager import signals
-from dcpfast.training._manager.background import BackgroundSaver, Retention
-from dcpfast.training._manager.rescue import Rescue, RescueSettings
-from dcpfast.training._manager.updates import Gradients, OptimizerSteps
-from dcpfast.training._manager.watchdog import Watchdog
-from dcpfast.training._ranks import Ranks
-from dcpfast.training._state.digests import digest_of
+from dcpfast.training._load.phases import LoadOptions
+from dcpfast.training._manager import options
+from dcpfast.training._manager.background import BackgroundSaver, OnCommit
+from dcpfast.training._manager.block.guard import Guard, Job
+from dcpfast.training._manager.block.marks import Marker
+from dcpfast.training._manager.block.signals import EXIT_STATUS
+from dcpfast.training._manager.block.updates import Gradients, OptimizerSteps
+from dcpfast.training._manager.folder import RunFolder
+from dcpfast.training._manager.groups import PrivateRanks
+from dcpfast.training._manager.resuming import Resumption
+from dcpfast.training._manager.states import Event, State, StateMachine
 from dcpfast.training._state.model.mapping import check_between_steps
-from dcpfast.training._state.optimizers import NamedOptimizer, Optimizers
+from dcpfast.training._state.optimizers import Optimizers
 from dcpfast.training._state.run import Run
 from dcpfast.training._state.wrapping import list_optimizers
 from dcpfast.training.report import LoadReport
 
 __all__ = ["Checkpointer"]
 
-
-class _Guard(NamedTuple):
-    """What watches over training inside the `with` block."""
-
-    updates: OptimizerSteps
-    rescue: Rescue
-    watchdog: Watchdog
+# The bits of what the first rank tells the others at a step.
+_SAVE_HAS_SETTLED, _TIME_IS_UP = 1, 2
 
 
 class Checkpointer:
@@ -66,17 +52,22 @@ class Checkpointer:
                 train_one_step()
                 checkpointer.step()
 
-    Inside the block, SIGTERM ends in a checkpoint and `SystemExit(143)`.
+    Inside the block, a stop signal ends in a checkpoint and `SystemExit(143)`.
 
     Args:
         root: The directory of this run's checkpoints.
         model, optimizer, state, per_rank: As for `dcpfast.save`.
-        every: Save after every so many steps. By default, only when `save` is called.
+        every: Save after every so many steps, or so much time. By default, only on `save`.
         keep: Delete all but this many of the newest checkpoints. By default, none is deleted.
         keep_every: Also keep those whose step is a multiple of this.
         rescue: When an exception leaves the block, write the last completed step. This needs an
             optimizer, and is experimental on accelerators.
-        deadline: The most seconds that a rescue may take, or a SIGTERM wait for a step to end.
+        deadline: After a stop signal, the process exits once this many seconds pass with no step
+            completed and no byte written. After an exception, the block ends within this time.
+        signals: The signals that mean "save and stop".
+        on_commit: Called as `on_commit(step, path)` for each new checkpoint, on the first rank and
+            on a background thread. The next save waits for it. Its errors are logged.
+        process_group: The ranks that take part. By default, all.
         writer_options: Arguments of `FastWriter` for saves and rescues, such as `thread_count`.
         reader_options: Arguments of `FastReader` for `resume`.
 
@@ -92,48 +83,55 @@ class Checkpointer:
         *,
         state: MutableMapping[str, Any] | None = None,
         per_rank: MutableMapping[str, Any] | None = None,
-        every: int | None = None,
+        every: int | timedelta | None = None,
         keep: int | None = None,
         keep_every: int | None = None,
         rescue: bool = True,
         deadline: float = 60.0,
+        signals: Iterable[int] = (signal.SIGTERM,),
+        on_commit: OnCommit | None = None,
+        process_group: dist.ProcessGroup | None = None,
         writer_options: Mapping[str, Any] | None = None,
         reader_options: Mapping[str, Any] | None = None,
     ) -> None:
-        for name, count in {"every": every, "keep": keep, "keep_every": keep_every}.items():
-            if count is not None and (type(count) is not int or count < 1):
-                raise CheckpointError(f"{name} must be a positive integer or None, not {count!r}")
-        if not isinstance(deadline, int | float) or not 0 < deadline < 1e6:
-            raise CheckpointError(
-                f"deadline must be a positive number of seconds, not {deadline!r}"
-            )
-        self._writer_options = writing = parse_options(WriterOptions, writer_options)
+        self._every = options.checked_every(every)
+        retention = (
+            options.checked_count("keep", keep),
+            options.checked_count("keep_every", keep_every),
+        )
+        stopping = options.checked_signals(signals), options.checked_deadline(deadline)
+        if on_commit is not None and not callable(on_commit):
+            raise CheckpointError(f"on_commit must be a function or None, not {on_commit!r}")
         self._reader_options = parse_options(ReaderOptions, reader_options)
-        if writing.stock_file_names or not writing.shared_filesystem or not writing.overwrite:
-            raise NotSupported(
-                "a Checkpointer's writer_options cannot have stock_file_names=True, "
-                "shared_filesystem=False or overwrite=False: its rescue, its retention and its "
-                "replacing of a damaged step need the defaults"
-            )
-        location = writing.applied_to(locate(root))
-        self._root = location.path
-        self._catalog = _native.Catalog(location, native_context(writing.thread_count))
-        self._run = Run.of(model, optimizer, state, per_rank, rng=True)
-        self._run.check()
-        self._every, self._deadline = every, deadline
-        self._rescues = rescue and bool(list_optimizers(optimizer))
-        self._ranks = Ranks.on_a_new_group()
-        self._retention = Retention(keep, keep_every)
-        self._saves = BackgroundSaver(self._catalog, writing, self._ranks, self._retention)
-        self._must_resume = self._ranks.run_on_first(self._catalog.has_checkpoints)
-        self._step = self._updates_at_step = 0
-        self._guard: _Guard | None = None
-        self._has_stopped = self._left_mid_step = self._has_unused_gradients = False
+        folder = RunFolder(locate(root), options.checked_writer_options(writer_options), *retention)
+        run = Run.of(model, optimizer, state, per_rank, rng=True)
+        run.check()
+        rescues = bool(list_optimizers(optimizer)) and rescue
+
+        ranks, writers = PrivateRanks(process_group), PrivateRanks(process_group)
+        search = ranks.run_on_first(lambda: folder.catalog.search(None, set()))
+        folder.line = search["line"]
+        self._machine = StateMachine(str(folder.path), search["found"] is not None)
+        updates = OptimizerSteps(functools.partial(self._machine.fire, Event.UPDATE))
+        saves = BackgroundSaver(folder, ranks, writers, on_commit)
+        marker = Marker(run, updates) if rescues else None
+        self._job = Job(run, folder, ranks, saves, updates, marker, *stopping)
+        self._guard: Guard | None = None
+        self._stop: SystemExit | None = None
+        self._step = 0
+        self._last_save_at = time.monotonic()
+        self._has_cleared_debris = self._has_checked_late_gradients = False
         self.report: LoadReport | None = None
+
+    @property
+    def stats(self) -> SaveStats | None:
+        """The figures of the last save that was committed."""
+        return self._job.saves.stats
 
     def resume(
         self,
         *,
+        at: int | str | None = None,
         strict: bool = True,
         weights_only: bool = True,
         on_world_change: OnWorldChange = None,
@@ -141,62 +139,46 @@ class Checkpointer:
         """Load the newest whole checkpoint, and return its number of completed steps.
 
         With no checkpoint it returns 0. One that is incomplete or damaged is skipped, with a
-        `ResumeWarning`. The arguments are those of `dcpfast.load`.
+        `ResumeWarning`. It changes nothing on disk.
+
+        Args:
+            at: A step, a tag or a folder's name, to load in place of the newest. Once the run
+                saves from there, the later steps are set aside, and are not deleted.
+            strict, weights_only, on_world_change: As for `dcpfast.load`.
 
         Raises:
-            CheckpointError: There are checkpoints and none loads; the newest whole one does not
-                fit; or there is none, and this Checkpointer has been training.
+            CheckpointError: There are checkpoints and none loads; the chosen one does not fit; `at`
+                names none; or a start at 0 would be a mistake.
         """
-        check_between_steps(self._run.model, "Checkpointer.resume")
-        self.wait()
-        if self._guard is not None:
-            self._guard.rescue.mark = None
-        has_trained = self._step > 0 or self._left_mid_step or self._has_updated_since_step()
+        job, machine = self._job, self._machine
+        machine.check("resume")
+        check_between_steps(job.run.model, "Checkpointer.resume")
+        job.saves.collect()
+        resumption = Resumption(job.folder, job.ranks, options.checked_at(at))
+        has_trained = self._step > 0 or machine.has_trained
         # A load that fails can leave anything in the weights.
-        self._must_resume = True
-        options = LoadOptions(strict, weights_only, on_world_change)
-        step, report = self._load_newest(options)
-        if has_trained and report is None:
+        machine.fire(Event.LOAD)
+        self._forget_mark()
+        loading = LoadOptions(strict, weights_only, on_world_change)
+        resumed = resumption.load(job.run, loading, self._reader_options)
+        if has_trained and resumed.report is None:
+            root = str(job.folder.path)
             raise CheckpointError(
-                f"{self._root} has no checkpoint, and this run is no longer at its start. To start "
+                f"{root} has no checkpoint, and this run is no longer at its start. To start "
                 "again, build the model, the optimizer and the Checkpointer again",
-                str(self._root),
+                root,
             )
-        self._step, self.report = step, report
         if has_trained:
             # Gradients that were left would be added to those of the next step.
-            for optimizer in list_optimizers(self._run.optimizer):
+            for optimizer in list_optimizers(job.run.optimizer):
                 optimizer.zero_grad()
-        self._must_resume = self._left_mid_step = self._has_unused_gradients = False
-        self._saves.committed = self._step
-        self._mark()
+        self._step, self.report, job.folder.line = resumed
+        job.saves.committed, self._last_save_at = self._step, time.monotonic()
+        job.updates.end_step()
+        machine.fire(Event.LOADED)
+        if self._guard is not None:
+            self._guard.stop.note_step(self._step, is_progress=True)
         return self._step
-
-    def _load_newest(self, options: LoadOptions) -> tuple[int, LoadReport | None]:
-        found = self._ranks.run_on_first(self._catalog.entries)
-        skipped: list[str] = []
-        damage: CheckpointError | None = None
-        for entry in found:
-            reason = self._ranks.run_on_first(
-                functools.partial(self._catalog.why_unfinished, entry, found)
-            )
-            location = self._catalog.location(entry)
-            if reason is None:
-                source = functools.partial(Source, location, self._reader_options)
-                try:
-                    report = load_run(source, self._run, options, self._ranks)
-                except (CorruptCheckpoint, IncompleteCheckpoint) as error:
-                    reason, damage = str(error), damage or error
-                    self._retention.damaged.add(entry.name)
-                else:
-                    report.notes += skipped
-                    return entry.step if report.step is None else report.step, report
-            skipped.append(f"skipped {location}: {reason}")
-            warnings.warn(skipped[-1], ResumeWarning, stacklevel=3)
-        if damage is not None:
-            message = f"{self._root}: none of its checkpoints loads. To start again, move them away"
-            raise type(damage)("\n  ".join([message, *skipped]), str(self._root))
-        return 0, None
 
     def step(self) -> None:
         """Mark a step as completed, and start a save if one is due.
@@ -204,92 +186,127 @@ class Checkpointer:
         Call it last in the step: after the optimizer, the scheduler, and any change to `state`.
         Under gradient accumulation, call it once for each update, not for each micro-batch.
         """
-        self._check_resumed()
+        self._machine.check("step")
         self._step += 1
-        guard = self._guard
-        self._left_mid_step = False
-        self._has_unused_gradients = (
-            guard is not None
-            and guard.updates.begun == self._updates_at_step
-            and bool(self._run.optimizer and guard.updates.model.gradients())
-        )
-        self._mark()
-        self._saves.poll()
-        if guard is not None and guard.watchdog.should_stop() and not self._is_accumulating():
-            self._stop(guard)
-        if self._every is not None and self._step % self._every == 0:
+        guard, every = self._guard, self._every
+        if guard is None:
+            self._machine.fire(Event.STEP)
+            self._forget_mark()
+        else:
+            self._mark(guard)
+        if not self._has_cleared_debris:
+            self._has_cleared_debris = True
+            if self._job.ranks.rank == 0:
+                self._job.folder.clear_debris()
+        is_time_up = self._share_news()
+        if guard is not None and guard.stop.is_time_to_stop() and not self._is_accumulating():
+            self._save_and_exit(guard)
+        if isinstance(every, int) and self._step % every == 0:
             self.save()
+        elif is_time_up and not self._is_accumulating():
+            self._start_save(None)
 
-    def _mark(self) -> None:
-        if (guard := self._guard) is None:
-            return
-        self._updates_at_step = guard.updates.begun
+    def _mark(self, guard: Guard) -> None:
+        job = self._job
+        job.updates.end_step()
+        unused = job.updates.unused_gradients()
+        is_whole = not unused or (job.updates.had_an_update and Gradients.are_all_zero(unused))
+        self._machine.fire(Event.STEP if is_whole else Event.STEP_WITH_GRADIENTS)
         # With no update since, the last mark still holds, and it loses no gradients.
-        is_needless = self._has_unused_gradients or self._step == self._saves.committed
-        if guard.rescue.is_on and not is_needless:
-            guard.rescue.take_mark(self._step)
-        guard.watchdog.note(self._step)
+        if is_whole and job.marker is not None:
+            job.marker.take(self._step)
+        guard.stop.note_step(self._step, is_progress=is_whole)
+        if not self._has_checked_late_gradients and (late := job.updates.late_gradients()):
+            self._has_checked_late_gradients = True
+            if Gradients.of(late) == Gradients.ACCUMULATING:
+                warnings.warn(
+                    "some gradients were computed after their optimizer's update and before "
+                    "Checkpointer.step(). No checkpoint has them, so a resumed run is exact only "
+                    "if the next step discards them. Call zero_grad() before step() to say so",
+                    ResumeWarning,
+                    stacklevel=3,
+                )
+
+    def _forget_mark(self) -> None:
+        if self._job.marker is not None:
+            self._job.marker.mark = None
+
+    def _share_news(self) -> bool:
+        """Collects a finished save, and returns whether one is due by the clock.
+
+        The first rank decides both, so that all ranks act at the same step.
+        """
+        saves, every = self._job.saves, self._every
+        news = _SAVE_HAS_SETTLED * saves.is_settled
+        if isinstance(every, timedelta):
+            news |= _TIME_IS_UP * (time.monotonic() - self._last_save_at >= every.total_seconds())
+        elif not saves.is_uncollected:
+            return False
+        news = self._job.ranks.from_first(news)
+        if news & _SAVE_HAS_SETTLED:
+            saves.collect()
+        return bool(news & _TIME_IS_UP)
 
     def _is_accumulating(self) -> bool:
         """Whether the last step left gradients that a later update will use. The ranks vote."""
-        if self._guard is None:
-            return False
-        model = self._guard.updates.model
-        own = Gradients.of(model) if self._has_unused_gradients else Gradients.NONE
-        return self._ranks.highest(own) == Gradients.ACCUMULATING
+        own = Gradients.NONE
+        if self._machine.state is State.ACCUMULATING:
+            own = Gradients.of(self._job.updates.unused_gradients())
+        return self._job.ranks.highest(own) == Gradients.ACCUMULATING
 
-    def _has_updated_since_step(self) -> bool:
-        return self._guard is not None and self._guard.updates.begun != self._updates_at_step
+    def save(self, *, tag: str | None = None) -> None:
+        """Start saving the last completed step, once the save before it has ended.
 
-    def save(self) -> None:
-        """Start saving the last completed step, once the save before it has ended."""
-        self._check_resumed()
-        check_between_steps(self._run.model, "Checkpointer.save")
-        if self._left_mid_step:
-            raise CheckpointError(
-                "Checkpointer.save was called after the `with` block was left in the middle of a "
-                "training step, so there is no completed step to save. The rescue takes care of "
-                "that. To stop early, save inside the block"
-            )
-        if self._has_updated_since_step():
-            raise CheckpointError(
-                "Checkpointer.save was called in the middle of a training step: the optimizer has "
-                "stepped since the last Checkpointer.step(). Call that first"
-            )
+        If that step is saved already with the same content, nothing is written again.
+
+        Args:
+            tag: A name for this checkpoint, which retention then keeps and `resume(at=)` takes.
+                A tag that is in use moves to this step.
+        """
+        self._machine.check("save")
+        options.check_tag(tag)
+        check_between_steps(self._job.run.model, "Checkpointer.save")
         if self._is_accumulating():
-            raise CheckpointError(
-                f"step {self._step} cannot be saved: it left gradients that no update has used, "
-                "and a checkpoint has none. Under gradient accumulation, call Checkpointer.step() "
-                "once for each update. To skip an update, call optimizer.zero_grad() before it"
+            problem = (
+                "it left gradients that no update has used, and a checkpoint has none. Under "
+                "gradient accumulation, call Checkpointer.step() once for each update. To skip an "
+                "update, or to drop an idle optimizer's gradients, call zero_grad() before it"
             )
-        self._saves.start(self._run, self._step)
+            if self._guard is not None:
+                raise CheckpointError(f"step {self._step} cannot be saved: {problem}")
+            warnings.warn(f"step {self._step} will not resume exactly: {problem}", ResumeWarning, 2)
+        self._start_save(tag)
+
+    def _start_save(self, tag: str | None) -> None:
+        self._has_cleared_debris, self._last_save_at = True, time.monotonic()
+        is_urgent = self._machine.state is State.STOPPING
+        self._job.saves.start(self._job.run, self._step, tag, is_urgent)
 
     def wait(self) -> None:
-        """Wait until the save in the background is committed, or raise its error."""
-        self._saves.wait()
+        """Wait until the save in the background is committed, or raise its error.
+
+        On the first rank it also waits for `on_commit`. It is no collective.
+        """
+        self._job.saves.wait()
+
+    def close(self) -> None:
+        """Wait for the save, and free the buffers, threads and groups. It is no collective."""
+        if self._guard is not None:
+            raise CheckpointError("Checkpointer.close was called inside its `with` block")
+        job = self._job
+        try:
+            job.saves.wait_unless_abandoned()
+        finally:
+            if job.saves.close():
+                self._machine.fire(Event.CLOSE)
+                self._forget_mark()
+                job.ranks.close()
 
     def __enter__(self) -> "Checkpointer":
+        self._machine.check("enter")
         if self._guard is not None:
             raise CheckpointError("this Checkpointer's `with` block has been entered already")
-        model, optimizers = self._ranks.run_on_each(self._run.mapped)
-        token, has_stages = self._ranks.decide(
-            lambda: _groups_digest(optimizers),
-            lambda digests: (secrets.token_hex(4), len(set(digests)) > 1),
-        )
-        saves = self._saves
-        settings = RescueSettings(
-            self._catalog,
-            self._writer_options,
-            token,
-            has_stages,
-            self._rescues,
-            lambda: saves.committed,
-        )
-        updates = OptimizerSteps(model, self._deadline)
-        rescue = Rescue(settings, self._run, self._ranks, updates)
-        watchdog = Watchdog(self._ranks, token, rescue, self._step, self._deadline)
-        self._guard = _Guard(updates, rescue, watchdog)
-        self._updates_at_step, self._has_stopped = 0, False
+        self._guard = Guard(self._job, self._step)
         return self
 
     def __exit__(
@@ -298,75 +315,62 @@ class Checkpointer:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        if (guard := self._guard) is None:
+        # A forked child can unwind through the block too.
+        if (guard := self._guard) is None or guard.process != os.getpid():
             return
-        self._left_mid_step |= (
-            error is not None and not self._has_stopped
-        ) or self._has_updated_since_step()
         try:
             if error is None:
                 self._finish(guard)
+            elif error is not self._stop:
+                self._machine.fire(Event.EXCEPTION)
         except BaseException as failure:
             error = failure
             raise
         finally:
             try:
-                if error is not None and not self._has_stopped:
+                if error is not None and error is not self._stop:
                     self._after_failure(guard, error)
             finally:
-                self._guard = None
-                self._saves.release()
-                guard.rescue.is_abandoned = True
-                guard.updates.close()
-                guard.watchdog.close(pass_on_signal=error is None)
+                self._guard, stop, self._stop = None, self._stop, None
+                self._job.saves.free_buffers()
+                guard.close(stop)
 
-    def _finish(self, guard: _Guard) -> None:
+    def _finish(self, guard: Guard) -> None:
+        self._job.saves.collect()
+        if self._job.ranks.highest(guard.stop.is_asked()):
+            self._save_and_exit(guard)
         self.wait()
-        if self._ranks.highest(guard.watchdog.was_told_to_stop):
-            self._stop(guard)
 
-    def _stop(self, guard: _Guard) -> None:
-        guard.watchdog.leave()
+    def _save_and_exit(self, guard: Guard) -> None:
+        saves = self._job.saves
+        guard.begin_leaving()
+        self._machine.fire(Event.STOP)
+        try:
+            saves.collect()
+            if saves.committed != self._step:
+                self.save()
+                saves.collect()
+        finally:
+            self._machine.fire(Event.STOPPED)
+        root = self._job.folder.path
+        logger.warning("exiting on a stop signal: step %d is saved under %s", self._step, root)
         self.wait()
-        if self._saves.committed != self._step:
-            self.save()
-            self.wait()
-        logger.warning("exiting on SIGTERM: step %d is saved under %s", self._step, self._root)
-        self._has_stopped = True
-        raise SystemExit(signals.EXIT_STATUS)
+        self._stop = SystemExit(EXIT_STATUS)
+        raise self._stop
 
-    def _after_failure(self, guard: _Guard, error: BaseException) -> None:
-        """Whatever goes wrong here becomes a note, so that it cannot hide `error`."""
-        give_up = time.monotonic() + self._deadline
-        notes: list[str] = []
-        with _noted(notes):
-            # With no rescue too, so that the other ranks do not wait for this one on a SIGTERM.
-            outcome = guard.watchdog.rescue_after_failure()
-            notes += [outcome] if guard.rescue.is_on else []
-        with _noted(notes):
-            self._saves.wait(max(0.0, give_up - time.monotonic()))
-        for note in notes:
+    def _after_failure(self, guard: Guard, error: BaseException) -> None:
+        """What goes wrong here becomes a note, so that it cannot hide `error`.
+
+        After a stop signal the error is logged instead of raised. It is usually a consequence: the
+        loader's workers, or other ranks, have died of the same signal.
+        """
+        came_first = not guard.stop.is_asked()
+        for note in guard.rescue():
             logger.warning("after %s: %s", type(error).__name__, note)
             # As add_note, which Python 3.10 lacks.
             vars(error).setdefault("__notes__", []).append(f"dcpfast: {note}")
-
-    def _check_resumed(self) -> None:
-        if self._must_resume:
-            raise CheckpointError(
-                f"{self._root} has not been resumed, so a save could replace its checkpoints with "
-                "worse. Call resume() first, or use another root",
-                str(self._root),
-            )
-
-
-def _groups_digest(optimizers: list[NamedOptimizer]) -> bytes:
-    groups = (group for named in optimizers for group in named.groups)
-    return digest_of([[parameter.names[0] for parameter in group] for group in groups])
-
-
-@contextlib.contextmanager
-def _noted(notes: list[str]) -> Iterator[None]:
-    try:
-        yield
-    except Exception as failure:
-        notes.append(str(failure))
+        if guard.stop.is_asked():
+            details = error if came_first else None
+            logger.warning("exiting on a stop signal, after %r", error, exc_info=details)
+            self._stop = SystemExit(EXIT_STATUS)
+            raise self._stop from error

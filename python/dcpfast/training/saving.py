@@ -11,7 +11,7 @@ from dcpfast._io.options import PathLike, WriterOptions, locate, parse_options
 from dcpfast.errors import ResumeWarning
 from dcpfast.training._ranks import Ranks
 from dcpfast.training._save.snapshot import Snapshot
-from dcpfast.training._save.writing import Destination, save_together
+from dcpfast.training._save.writing import Destination, PlannedSave
 from dcpfast.training._state.model.mapping import check_between_steps
 from dcpfast.training._state.optimizers import Optimizers
 from dcpfast.training._state.run import Run
@@ -56,5 +56,7 @@ def save(
         options = parse_options(WriterOptions, writer_options)
         return Destination(locate(path), options), Snapshot.of(run)
 
-    for message in save_together(*ranks.run_on_each(prepare), ranks):
+    saved = PlannedSave(*ranks.run_on_each(prepare), ranks).write()
+    saved.save.log()
+    for message in saved.warnings:
         warnings.warn(message, ResumeWarning, stacklevel=2)

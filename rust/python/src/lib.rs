@@ -1,6 +1,5 @@
 //! `dcpfast._native`. `python/dcpfast/_native.pyi` documents it.
 
-mod catalog;
 mod checkpoint;
 mod commit;
 mod convert;
@@ -9,6 +8,7 @@ mod location;
 mod memory;
 mod plan;
 mod read;
+mod run;
 mod table;
 mod tools;
 mod write;
@@ -21,8 +21,6 @@ mod _native {
     use pyo3::prelude::*;
 
     #[pymodule_export]
-    use crate::catalog::{Catalog, CatalogEntry};
-    #[pymodule_export]
     use crate::checkpoint::{Checkpoint, Row, TorchFile, Wrappers};
     #[pymodule_export]
     use crate::commit::Destination;
@@ -32,6 +30,12 @@ mod _native {
     use crate::plan::plan_save;
     #[pymodule_export]
     use crate::read::{ReadSummary, Reader};
+    #[pymodule_export]
+    use crate::run::catalog::{Catalog, Line, why_no_tag};
+    #[pymodule_export]
+    use crate::run::deadline::{Deadline, completed_writes};
+    #[pymodule_export]
+    use crate::run::samples::Spans;
     #[pymodule_export]
     use crate::table::{Overlap, Properties, Record, Table, TableEntry};
     #[pymodule_export]

@@ -1,1 +1,1 @@
-"""The Checkpointer's parts: background saves, the rescue, and pre-emption."""
+"""The Checkpointer's parts: its states, its folder, background saves, and the `with` block."""

@@ -1,124 +1,256 @@
 """Writes one save at a time on a background thread, while training goes on."""
 
 import atexit
-import dataclasses
+import multiprocessing.util
+import os
 import threading
+import time
 import warnings
+from collections.abc import Callable
+from pathlib import Path
 
-from dcpfast import _native
-from dcpfast._io.options import WriterOptions
 from dcpfast._tensors.staging import Stager
 from dcpfast.errors import CheckpointError, ResumeWarning
-from dcpfast.stats import logger
-from dcpfast.training._ranks import Ranks
+from dcpfast.stats import SaveStats, logger
+from dcpfast.training._manager.folder import RunFolder
+from dcpfast.training._manager.groups import PrivateRanks
 from dcpfast.training._save.snapshot import Snapshot
-from dcpfast.training._save.writing import Destination, save_together
+from dcpfast.training._save.writing import PlannedSave
 from dcpfast.training._state.run import Run
 
-
-@dataclasses.dataclass
-class Retention:
-    keep: int | None
-    keep_every: int | None
-    damaged: set[str] = dataclasses.field(default_factory=set)
-    """The names of checkpoints that failed to load, and so do not count among those kept."""
+OnCommit = Callable[[int, Path], object]
 
 
-class BackgroundSaver:
-    """Stages a snapshot, writes it on a thread, and then applies the retention policy.
+class _Job:
+    """One save. Waiting is by events, since Ctrl-C in `Thread.join` marks a live thread as ended.
 
     Attributes:
-        committed: The last step that is known to need no saving.
+        settled: Set once it is committed and the folder is tidy, or has failed.
+        ended: Set once `on_commit` has returned too.
     """
 
-    def __init__(
-        self, catalog: _native.Catalog, options: WriterOptions, control: Ranks, retention: Retention
-    ) -> None:
-        self._catalog, self._options = catalog, options
-        self._control, self._retention = control, retention
-        self._writers = Ranks.on_a_new_group()
-        self._stager = Stager()
-        self._thread: threading.Thread | None = None
-        self._step = 0
-        self._error: Exception | None = None
-        self._warnings: list[str] = []
-        self._warned: set[str] = set()
-        self.committed = 0
+    def __init__(self, snapshot: Snapshot, step: int, tag: str | None, started: float) -> None:
+        self.snapshot: Snapshot | None = snapshot
+        self.step, self.tag, self.started = step, tag, started
+        self.stall = time.perf_counter() - started
+        self.settled, self.ended = threading.Event(), threading.Event()
+        self.error: BaseException | None = None
+        self.warnings: list[str] = []
+        self.is_abandoned = False
+        self._process = os.getpid()
+        atexit.register(self._finish_at_exit)
+        # A rank that multiprocessing has forked runs these, and no exit handlers.
+        self._finalizer = multiprocessing.util.Finalize(None, self._finish_at_exit, exitpriority=20)
 
-    def start(self, run: Run, step: int) -> None:
-        self.wait()
-        snapshot = self._control.run_on_each(lambda: Snapshot.of(run, step).staged(self._stager))
-        if not self._options.cache_staged_state_dict:
-            self._stager.release()
-        self._step = step
-        # The thread is a daemon, so that a stuck save cannot keep the process from exiting.
-        thread = threading.Thread(target=self._write, args=[snapshot], name="dcpfast-save")
-        thread.daemon = True
-        thread.start()
-        self._thread = thread
-        atexit.register(self._wait_at_exit)
-
-    def _write(self, snapshot: Snapshot) -> None:
-        entry = _native.CatalogEntry.of_step(self._step)
-        destination = Destination(self._catalog.location(entry), self._options)
-        try:
-            self._writers.run_on_first(lambda: self._catalog.begin_save(entry.step))
-            self._warnings = save_together(destination, snapshot, self._writers)
-            self._writers.run_on_first(lambda: self._tidy(entry))
-        except Exception as error:
-            self._error = error
-
-    def _tidy(self, saved: _native.CatalogEntry) -> None:
-        """Ends the save and applies retention. A failure only costs space, so it is logged."""
-        self._retention.damaged.discard(saved.name)
-        failures = []
-        try:
-            self._catalog.end_save(saved.step)
-        except OSError as error:
-            failures.append(str(error))
-        failures += self._catalog.apply_retention(saved.step, **vars(self._retention))
-        for failure in failures:
-            logger.warning("the run could not be tidied up, until the next save: %s", failure)
-
-    def poll(self) -> None:
-        """Collects a finished save. The ranks vote, so that all raise its error at one step."""
-        if self._thread is not None and self._control.highest(not self._thread.is_alive()):
-            self.wait()
-
-    def wait(self, timeout: float | None = None) -> None:
-        if self._thread is None:
-            return
-        self._thread.join(timeout)
-        if self._thread.is_alive():
-            return
-        atexit.unregister(self._wait_at_exit)
-        error, self._error, self._thread = self._error, None, None
+    def raise_any_error(self) -> None:
+        """Raises it only once."""
+        error, self.error = self.error, None
         if error is None:
-            self.committed = self._step
-            self._warn()
             return
-        message = f"the background save of step {self._step} failed: {error}"
+        message = f"the background save of step {self.step} failed: {error}"
         if isinstance(error, CheckpointError):
             raise type(error)(message, error.path, error.key) from error.__cause__
         raise CheckpointError(message) from error
 
-    def _warn(self) -> None:
+    def release(self) -> None:
+        """Lets the program end without waiting for it."""
+        atexit.unregister(self._finish_at_exit)
+        self._finalizer.cancel()
+
+    def _finish_at_exit(self) -> None:
+        if os.getpid() != self._process:
+            return
+        self.ended.wait()
+        while self.warnings:
+            logger.warning("%s", self.warnings.pop(0))
+        try:
+            self.raise_any_error()
+        except CheckpointError as error:
+            logger.error("%s. Call Checkpointer.wait() before the program ends", error)
+
+
+class BackgroundSaver:
+    """Stages a snapshot, writes it on a thread, and then tidies the run's folder.
+
+    Attributes:
+        committed: The last step that is known to need no saving.
+        is_uncollected: Whether a save has begun whose outcome the ranks have not shared. Only
+            collectives change it, so it is the same on every rank.
+    """
+
+    def __init__(
+        self,
+        folder: RunFolder,
+        control: PrivateRanks,
+        writers: PrivateRanks,
+        on_commit: OnCommit | None,
+    ) -> None:
+        self._folder, self._control, self._writers = folder, control, writers
+        self._on_commit = on_commit if control.rank == 0 else None
+        self._stager = Stager()
+        self._job: _Job | None = None
+        self._thread: threading.Thread | None = None
+        self._warned: set[str] = set()
+        self.committed = 0
+        self.is_uncollected = False
+        self.stats: SaveStats | None = None
+
+    # Collectives, for the training thread.
+
+    def start(self, run: Run, step: int, tag: str | None, is_urgent: bool = False) -> None:
+        """An urgent save does not wait for the last one's `on_commit`."""
+        started, snapshots = time.perf_counter(), []
+
+        def stage() -> str | None:
+            self._wait(for_callback=not is_urgent)
+            snapshots.append(Snapshot.of(run, step).staged(self._stager))
+            return tag
+
+        self.is_uncollected = False
+        self._control.decide(stage, _check_same_tag)
+        if not self._folder.options.cache_staged_state_dict:
+            self._stager.release()
+        last, job = self._job, _Job(snapshots.pop(), step, tag, started)
+        # The thread is a daemon, so that a stuck save cannot keep the process from exiting.
+        thread = threading.Thread(target=self._run, args=[job, last], name="dcpfast-save")
+        thread.daemon = True
+        try:
+            thread.start()
+        except RuntimeError:
+            job.release()
+            raise
+        self._job, self._thread, self.is_uncollected = job, thread, True
+        self._warn(last)
+
+    def collect(self) -> None:
+        """Waits for the commit, and raises the save's error on every rank."""
+        if self.is_uncollected:
+            self.is_uncollected = False
+            self._control.run_on_each(lambda: self._wait(for_callback=False))
+            self._warn(self._job)
+
+    # These concern this rank alone.
+
+    @property
+    def is_settled(self) -> bool:
+        return self._job is None or self._job.settled.is_set()
+
+    @property
+    def has_ended(self) -> bool:
+        return self._job is None or self._job.ended.is_set()
+
+    def wait(self) -> None:
+        """Waits for the commit and for `on_commit`, or raises the save's error."""
+        if threading.current_thread().name != "dcpfast-save":
+            self._wait(for_callback=True)
+            self._warn(self._job)
+
+    def is_safe(self, step: int) -> bool:
+        """Whether `step` needs no rescue. If it is being saved, this waits to find out."""
+        if (job := self._job) is not None and job.step >= step:
+            job.settled.wait()
+        return step <= self.committed
+
+    def abandon(self) -> str | None:
+        """Gives up on the save, which may be waiting for a rank that will never join it.
+
+        Returns what became of it, unless it was committed.
+        """
+        if (job := self._job) is None:
+            return None
+        job.release()
+        job.is_abandoned = True
+        if not job.settled.is_set():
+            return f"the save of step {job.step} has not finished, and may be lost"
+        try:
+            job.raise_any_error()
+        except CheckpointError as error:
+            return str(error)
+        return None if job.ended.is_set() else f"on_commit for step {job.step} has not returned"
+
+    def free_buffers(self) -> None:
+        self._stager.release()
+
+    def wait_unless_abandoned(self) -> None:
+        if self._job is not None and (self.has_ended or not self._job.is_abandoned):
+            self.wait()
+
+    def close(self) -> bool:
+        """Frees the buffers and the group. Returns False if the save has yet to be waited for."""
+        if self.has_ended:
+            self._writers.close()
+        elif self._job is not None and not self._job.is_abandoned:
+            return False
+        self._stager.release()
+        return True
+
+    def _wait(self, for_callback: bool) -> None:
+        if (job := self._job) is None or self._thread is None:
+            return
+        job.settled.wait()
+        if for_callback or self._on_commit is None:
+            job.ended.wait()
+            self._thread.join()
+            job.release()
+        job.raise_any_error()
+
+    def _warn(self, job: _Job | None) -> None:
         """Gives each warning once, and on the caller's thread, whose filters it has set."""
-        for message in self._warnings:
-            if message not in self._warned:
+        while job is not None and job.warnings:
+            if (message := job.warnings.pop(0)) not in self._warned:
                 self._warned.add(message)
                 warnings.warn(message, ResumeWarning, stacklevel=1)
 
-    def release(self) -> None:
-        """Frees the staging buffers, and cancels the wait at exit.
+    # The save's own thread.
 
-        After a failure, a save may be waiting for a rank that will never join it.
-        """
-        atexit.unregister(self._wait_at_exit)
-        self._stager.release()
-
-    def _wait_at_exit(self) -> None:
+    def _run(self, job: _Job, last: _Job | None) -> None:
+        path = None
         try:
-            self.wait()
-        except CheckpointError as error:
-            logger.error("%s. Call Checkpointer.wait() before the program ends", error)
+            path = self._write(job)
+        except BaseException as error:
+            job.error = error
+        job.snapshot = None
+        job.settled.set()
+        if last is not None:
+            last.ended.wait()
+        if path is not None and self._on_commit is not None:
+            try:
+                self._on_commit(job.step, path)
+            except BaseException:
+                logger.exception(
+                    "on_commit failed for step %d, which is saved in %s", job.step, path
+                )
+            self._folder.in_use.discard(path.name)
+        if job.error is None and not job.warnings:
+            job.release()
+        job.ended.set()
+
+    def _write(self, job: _Job) -> Path | None:
+        """Returns the checkpoint's path, unless the step was saved already and is unchanged."""
+        folder, writers, step = self._folder, self._writers, job.step
+        assert job.snapshot is not None
+        name = folder.line.step_name(step)
+        planned = PlannedSave(folder.destination(name), job.snapshot, writers)
+        twin = writers.run_on_first(lambda: folder.catalog.saved_as(folder.line, step))
+        if twin is not None and planned.is_same_as(folder.catalog.location(twin)):
+            writers.run_on_first(lambda: folder.end_save(twin, step, job.tag))
+            self.committed = step
+            return None
+        writers.run_on_first(lambda: folder.begin_save(step))
+        saved = planned.write()
+        path, seconds = saved.save.path, time.perf_counter() - job.started
+        job.warnings, self.stats = (
+            saved.warnings,
+            SaveStats(step, path, saved.bytes, job.stall, seconds),
+        )
+        logger.info("saved to %s: %s; %s I/O", path, self.stats, saved.save.stats.io_mode)
+        writers.run_on_first(lambda: folder.end_save(name, step, job.tag))
+        self.committed = step
+        if self._on_commit is not None:
+            folder.in_use.add(name)
+        return path
+
+
+def _check_same_tag(tags: list[str | None]) -> None:
+    if len(set(tags)) > 1:
+        raise CheckpointError("nothing was saved: the ranks passed different tags to save()")

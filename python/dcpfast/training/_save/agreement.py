@@ -25,6 +25,17 @@ class RankDigests(NamedTuple):
     groups: bytes
     step: int | None
 
+    def packed(self) -> tuple[Any, ...]:
+        """Returns what can refuse a save, in types that load with `weights_only=True`."""
+        heads = [(*place, head) for place, head in self.samples.heads.items()]
+        return [*self.digests.items()], heads, self.step
+
+    @classmethod
+    def unpacked(cls, packed: tuple[Any, ...]) -> "RankDigests":
+        digests, heads, step = packed
+        samples = replicas.Samples({}, {replicas.Place(*place): head for *place, head in heads})
+        return cls(dict(digests), samples, {}, b"", step)
+
 
 class Agreement(NamedTuple):
     owners: dict[Path, int]

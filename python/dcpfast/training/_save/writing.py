@@ -1,6 +1,8 @@
 """Writes a snapshot: with collectives for a save, and with none for a rescue."""
 
 import contextlib
+import dataclasses
+import functools
 import io
 import uuid
 from collections.abc import Callable
@@ -24,6 +26,8 @@ from dcpfast.training._save.agreement import Agreement, claims_of, find_agreemen
 from dcpfast.training._save.contents import FlatState
 from dcpfast.training._save.refusals import refusals_in
 from dcpfast.training._save.snapshot import Snapshot
+from dcpfast.training._save.unchanged import count_of_keys_if_stored
+from dcpfast.training._state import schema
 
 
 class Destination(NamedTuple):
@@ -31,17 +35,44 @@ class Destination(NamedTuple):
     options: WriterOptions
 
 
-def save_together(destination: Destination, snapshot: Snapshot, ranks: Ranks) -> list[str]:
-    """Returns warnings of what a load may not give back."""
-    agreement = Agreement({}, has_stages=False, diverged={})
-    if ranks.size > 1:
-        agreement = ranks.decide(lambda: claims_of(snapshot, ranks.size), find_agreement)
-    save = _RankSave(ranks, str(uuid.uuid4()), is_alone=False)
-    share = ranks.decide_for_each(lambda: save.plan(destination, snapshot, agreement), save.assign)
-    with contextlib.closing(save):
-        ranks.decide(lambda: save.write(share), save.commit)
-    diverged = [replicas.warning_for(agreement.diverged)] if agreement.diverged else []
-    return diverged + refusals_in(save.values)
+class Saved(NamedTuple):
+    save: Save
+    """This rank's part."""
+    bytes: int
+    """Of all ranks."""
+    warnings: list[str]
+    """Of what a load may not give back."""
+
+
+class PlannedSave:
+    """A save on whose contents the ranks have agreed. Each method is a collective."""
+
+    def __init__(self, destination: Destination, snapshot: Snapshot, ranks: Ranks) -> None:
+        self._options, self._ranks = destination.options, ranks
+        agreement = Agreement({}, has_stages=False, diverged={})
+        if ranks.size > 1:
+            agreement = ranks.decide(lambda: claims_of(snapshot, ranks.size), find_agreement)
+        self._agreement = agreement
+        self._save = save = _RankSave(ranks, str(uuid.uuid4()), is_alone=False)
+        plan = functools.partial(save.plan, destination, snapshot, agreement)
+        self._share = ranks.decide_for_each(plan, save.assign)
+
+    def is_same_as(self, checkpoint: _native.Location) -> bool:
+        """Each rank reads back the share that it would write."""
+        save, ranks = self._save, self._ranks
+        return ranks.decide(
+            lambda: count_of_keys_if_stored(
+                checkpoint, self._options, ranks.rank, save.writes_of(self._share)
+            ),
+            lambda counts: set(counts) == {save.count_of_keys()},
+        )
+
+    def write(self) -> Saved:
+        save, diverged = self._save, self._agreement.diverged
+        with contextlib.closing(save):
+            total = self._ranks.decide(lambda: save.write(self._share), save.commit)
+        warnings = [replicas.warning_for(diverged)] if diverged else []
+        return Saved(save.save, total, warnings + refusals_in(save.values))
 
 
 def save_alone(
@@ -54,8 +85,12 @@ def save_alone(
 ) -> None:
     """Writes this rank's part of a rank-local save, and commits it only if `check` then passes.
 
-    The rank cannot know what the others have, so it writes all that it has.
+    The rank cannot know what the others have, so it writes all that it has. It adds its
+    claims, so that the ranks can be compared afterwards.
     """
+    if ranks.size > 1:
+        own = snapshot.own | {schema.CLAIMS: claims_of(snapshot, ranks.size).packed()}
+        snapshot = dataclasses.replace(snapshot, own=own)
     agreement = Agreement(dict.fromkeys(snapshot.varying, ranks.rank), has_stages, {})
     save = _RankSave(ranks, save_id, is_alone=True)
     (share,) = save.assign([save.plan(destination, snapshot, agreement)])
@@ -63,6 +98,7 @@ def save_alone(
         report = save.write(share)
         check()
         save.commit([report])
+    save.save.log()
     for message in refusals_in(save.values):
         logger.warning("%s", message)
 
@@ -75,6 +111,12 @@ class _Share(NamedTuple):
     token: str
 
 
+class _Report(NamedTuple):
+    files: bytes
+    """What the core needs to know of one rank's files."""
+    size: int
+
+
 class _RankSave:
     """The steps of a save on one rank. Only the coordinator takes `assign` and `commit`."""
 
@@ -82,7 +124,7 @@ class _RankSave:
         self._ranks, self._save_id, self._is_alone = ranks, save_id, is_alone
         self._commits = is_alone or ranks.rank == 0
         # A rescue may run beside a background save, so it leaves the group's cache alone.
-        self._cache = PlanCache() if is_alone else PlanCache.of_group(ranks.group)
+        self._cache = PlanCache() if is_alone else ranks.plan_cache()
         self._uncommitted_token: str | None = None
 
     @torch.no_grad()
@@ -94,10 +136,10 @@ class _RankSave:
         state = FlatState(snapshot, agreement, rank, size)
         self.values = state.values
         alone_as = rank if self._is_alone else None
-        self._save = Save(*destination, save_id=self._save_id, world_size=size, alone_as=alone_as)
+        self.save = Save(*destination, save_id=self._save_id, world_size=size, alone_as=alone_as)
         self._shown_path = str(destination.location.path)
         if self._commits or not destination.options.shared_filesystem:
-            self._save.destination.check()
+            self.save.destination.check()
         entries, finder = [], ShardFinder()
         self._writes: list[Write] = []
         for key, value in state.values.items():
@@ -119,17 +161,22 @@ class _RankSave:
         token = self._uncommitted_token = new_token()
         return [_Share(assigned, receipt, token) for assigned in self._global_plan.assigned]
 
-    @torch.no_grad()
-    def write(self, share: _Share) -> bytes:
-        self._cache.note_receipt(self._plan.digest, share.receipt)
-        writes = [self._writes[row] for row in assigned_rows(share.assigned, len(self._writes))]
-        report = self._save.write(self._ranks.rank, share.token, writes, _serialized_value)
-        if not self._commits:
-            self._save.log()
-        return report
+    def count_of_keys(self) -> int:
+        return len(self._global_plan.table.entries())
 
-    def commit(self, reports: list[bytes]) -> None:
-        with timed(self._save.stats, "commit"):
+    def writes_of(self, share: _Share) -> list[Write]:
+        return [self._writes[row] for row in assigned_rows(share.assigned, len(self._writes))]
+
+    @torch.no_grad()
+    def write(self, share: _Share) -> _Report:
+        self._cache.note_receipt(self._plan.digest, share.receipt)
+        writes = self.writes_of(share)
+        files = self.save.write(self._ranks.rank, share.token, writes, _serialized_value)
+        return _Report(files, self.save.stats.bytes)
+
+    def commit(self, reports: list[_Report]) -> int:
+        """Returns the bytes that all ranks wrote."""
+        with timed(self.save.stats, "commit"):
             table = self._global_plan.table
             entries = [
                 Entry(entry.key, entry.properties, entry.shape, TableRows(table, number))
@@ -143,13 +190,13 @@ class _RankSave:
             attributes = pickled_attributes(of_metadata, {})
             # From here on, only the core can tell whether the files may be removed.
             self._uncommitted_token = None
-            self._save.commit(entries, attributes, reports)
-        self._save.log()
+            self.save.commit(entries, attributes, [report.files for report in reports])
+        return sum(report.size for report in reports)
 
     def close(self) -> None:
         """On the coordinator, removes all ranks' files if the save did not reach its commit."""
         if self._uncommitted_token is not None:
-            self._save.destination.discard_by_token(self._uncommitted_token)
+            self.save.destination.discard_by_token(self._uncommitted_token)
 
 
 def _serialized_value(write: Write) -> io.BytesIO:

@@ -55,18 +55,18 @@ def lacks(saved: Any, path: tuple[Any, ...]) -> bool:
     return False
 
 
-def copied(value: Any, what: str) -> Any:
+def copied(value: Any, what: str, of_tensor: kinds.Replace = kinds.copy_of) -> Any:
     """A deep copy that also takes tensors with a history, and only the viewed part of a view."""
     kind = type(value)
     if kind in SCALARS:
         return value
     if kind is dict:
-        return {key: copied(inner, what) for key, inner in value.items()}
+        return {key: copied(inner, what, of_tensor) for key, inner in value.items()}
     if kind is list or kind is tuple:
         is_flat = SCALARS.issuperset(map(type, value))
-        return kind(value if is_flat else [copied(inner, what) for inner in value])
+        return kind(value if is_flat else [copied(inner, what, of_tensor) for inner in value])
     if isinstance(value, torch.Tensor):
-        return kinds.copy_of(value)
+        return of_tensor(value)
     try:
         return copy.deepcopy(value)
     except Exception as error:

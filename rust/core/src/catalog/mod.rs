@@ -1,131 +1,127 @@
-//! The folders of a training run: its periodic checkpoints and its rescues.
+//! The folders of a training run: its checkpoints and rescues, its lines and its tags.
 //!
-//! A folder with data and no metadata was either cut short, and is passed over, or has been
-//! damaged, which must never lead to a fresh start. A marker tells the two apart: a step's folder
-//! holds it for as long as it has files and no metadata. `docs/checkpointer.md` lists what a crash
-//! at each step leaves, and `tests.rs` proves it.
+//! `docs/run-folder.md` lists what a crash at each step leaves, and `tests/crashes.rs` proves it.
 
+mod folders;
 mod names;
+mod record;
 mod retention;
+mod search;
 #[cfg(test)]
 mod tests;
 
 use std::cmp::Reverse;
+use std::collections::HashSet;
+use std::sync::Mutex;
 
-pub use names::Entry;
-pub use retention::Retention;
+pub use names::{Entry, FIRST_LINE};
+pub use record::{Fork, Line, why_no_tag};
+pub use retention::{Retention, Spared};
+pub use search::{Found, Search, Wanted};
 
-use crate::engine::names::{METADATA, is_from_a_save, local_ranks, metadata};
-use crate::engine::{Checkpoint, Context};
+use crate::Result;
+use crate::engine::Context;
+use crate::engine::names::local_ranks;
 use crate::store::{Deletion, Location, PutMode};
-use crate::{ErrorKind, Result};
+use folders::Status;
 use names::MARKER;
-
-/// Only a Checkpointer saves this key.
-const STEP_KEY: &str = "dcpfast.step";
+use record::Record;
 
 pub struct Catalog {
     context: Context,
     root: Location,
+    /// Held while the record is updated.
+    updating: Mutex<()>,
+}
+
+/// The root at one moment. Only names are read, so that an unreachable folder causes an error later
+/// instead of being treated as absent.
+struct Listing {
+    record: Record,
+    /// Newest first. Within a step, the later line comes first, and then the ordinary checkpoint.
+    entries: Vec<Entry>,
+    other_names: Vec<String>,
 }
 
 impl Catalog {
     pub fn new(context: Context, root: Location) -> Self {
-        Self { context, root }
+        Self { context, root, updating: Mutex::default() }
     }
 
     pub fn location(&self, entry: &Entry) -> Location {
         self.root.join(&entry.name)
     }
 
-    /// Lists the entries, newest first. Within a step, the periodic checkpoint comes first.
-    ///
-    /// Only names are read, so that an unreachable folder causes an error later instead of being
-    /// treated as absent.
-    pub fn entries(&self) -> Result<Vec<Entry>> {
-        let names = self.root.list_if_present()?;
-        let mut entries: Vec<_> = names.into_iter().filter_map(Entry::parse).collect();
-        entries.sort_by_cached_key(|it| (Reverse(it.step), it.rescue.is_some(), it.name.clone()));
-        Ok(entries)
-    }
-
-    /// Whether any entry became a checkpoint, even if it has been damaged since.
-    pub fn has_checkpoints(&self) -> Result<bool> {
-        let entries = self.entries()?;
-        for entry in &entries {
-            if self.why_unfinished(entry, &entries)?.is_none() {
-                return Ok(true);
+    fn listing(&self) -> Result<Listing> {
+        let (mut entries, mut other_names) = (Vec::new(), Vec::new());
+        for name in self.root.list_if_present()? {
+            match Entry::parse(&name) {
+                Some(entry) => entries.push(entry),
+                None => other_names.push(name),
             }
         }
-        Ok(false)
+        entries.sort_unstable_by(|a, b| {
+            let order = |it: &Entry| (Reverse((it.step, it.line)), it.rescue.is_some());
+            order(a).cmp(&order(b)).then_with(|| a.name.cmp(&b.name))
+        });
+        other_names.sort_unstable();
+        // It is read last, since a line is recorded before its first checkpoint is committed.
+        Ok(Listing { record: self.record()?, entries, other_names })
     }
 
-    /// Why an entry never became a checkpoint. `None` if it did, even if it has been damaged since.
-    pub fn why_unfinished(&self, entry: &Entry, entries: &[Entry]) -> Result<Option<String>> {
-        if entry.rescue.is_none() {
-            return Ok(self.is_cut_short(entry)?.then(|| "its save never finished".to_owned()));
-        }
-        match self.open(entry)? {
-            Err(ErrorKind::Incomplete) => self.why_rescue_failed(entry, entries).map(Some),
-            _ => Ok(None),
-        }
-    }
-
-    /// Opens an entry. The inner error is a fault of the checkpoint, and the outer one of the
-    /// store.
-    fn open(&self, entry: &Entry) -> Result<std::result::Result<Checkpoint, ErrorKind>> {
-        match Checkpoint::open(&self.context, &self.location(entry), 0) {
-            Err(error) if matches!(error.kind(), ErrorKind::Io | ErrorKind::Interrupted) => {
-                Err(error)
+    /// The line that a plain resume follows: the recorded one, or a later one with a checkpoint.
+    fn current_line(&self, listing: &Listing) -> Result<u32> {
+        let mut line = listing.record.line;
+        for entry in &listing.entries {
+            if entry.line > line && self.status(entry)? == Status::Finished {
+                line = entry.line;
             }
-            opened => Ok(opened.map_err(|error| error.kind())),
         }
+        Ok(line)
     }
 
-    /// Whether the save or the deletion of a periodic checkpoint stopped half way.
-    fn is_cut_short(&self, entry: &Entry) -> Result<bool> {
-        let present = self.location(entry).list()?;
-        let has = |wanted| present.iter().any(|name| name == wanted);
-        Ok(!has(METADATA) && (has(MARKER) || present.is_empty()))
-    }
-
-    /// Whether the entry is a complete periodic checkpoint that a Checkpointer saved.
-    fn is_own_checkpoint(&self, entry: &Entry) -> Result<bool> {
-        Ok(entry.rescue.is_none()
-            && self.open(entry)?.is_ok_and(|opened| opened.manifest.find(STEP_KEY).is_some()))
-    }
-
-    fn why_rescue_failed(&self, entry: &Entry, entries: &[Entry]) -> Result<String> {
-        // Ranks that were at different steps wrote into different folders.
-        let siblings: Vec<_> = entries.iter().filter(|it| it.rescue == entry.rescue).collect();
-        let refusal = siblings.iter().find_map(|sibling| self.first_refusal(sibling).transpose());
-        let mut reasons = Vec::from_iter(refusal.transpose()?);
-        if siblings.len() > 1 {
-            let steps: Vec<_> = siblings.iter().rev().map(|it| it.step.to_string()).collect();
-            reasons.push(format!("the ranks were at different steps ({})", steps.join(", ")));
-        }
-        if reasons.is_empty() {
-            reasons.push("not every rank wrote its part".to_owned());
-        }
-        Ok(reasons.join("; "))
-    }
-
-    fn first_refusal(&self, entry: &Entry) -> Result<Option<String>> {
-        let folder = self.location(entry);
-        let mut ranks: Vec<_> =
-            folder.list()?.iter().filter_map(|name| names::refusing_rank(name)).collect();
-        ranks.sort_unstable();
-        for rank in ranks {
-            let file = folder.join(names::refusal(rank)).open()?;
-            let reason = file.read_vec(0, file.size()?.min(names::MAX_REFUSAL_LEN))?;
-            if !reason.is_empty() {
-                return Ok(Some(format!("on rank {rank}, {}", String::from_utf8_lossy(&reason))));
+    /// The ordinary checkpoint of `step` that a run on `line` has already, if any. It may be the
+    /// one that the line starts from.
+    pub fn saved_as(&self, line: Line, step: u64) -> Result<Option<Entry>> {
+        let parent = line.fork.filter(|fork| fork.step == step).map(|fork| fork.line);
+        for entry in [line.number].into_iter().chain(parent).map(|it| Entry::of_step(it, step)) {
+            if self.status(&entry)? == Status::Finished {
+                return Ok(Some(entry));
             }
         }
         Ok(None)
     }
 
-    /// Records why a rank wrote no part of a rescue, so that a later resume can report it.
+    /// Marks a step's folder as unfinished, and clears away what dead saves left in it. This must
+    /// come before any rank writes to it.
+    pub fn begin_save(&self, line: Line, step: u64) -> Result<()> {
+        let entry = Entry::of_step(line.number, step);
+        // The folder of a tag may have been removed by hand, and this save is not that checkpoint.
+        let is_new = self.status(&entry)? != Status::Finished;
+        self.update_record(line, |it| it.tags.retain(|_, name| !is_new || *name != entry.name))?;
+        self.location(&entry).join(MARKER).put(&[], PutMode::Replace)?;
+        self.clear_leftovers(&entry)
+    }
+
+    /// Records a committed checkpoint or rescue: `line` is the current one, and `tag` names `entry`.
+    pub fn confirm(&self, line: Line, entry: &Entry, tag: Option<&str>) -> Result<()> {
+        self.update_record(line, |record| {
+            record.line = record.line.max(line.number);
+            record.tags.extend(tag.map(|tag| (tag.to_owned(), entry.name.clone())));
+        })
+    }
+
+    /// Removes the marker, once the step is committed.
+    pub fn end_save(&self, entry: &Entry) -> Result<()> {
+        self.location(entry).delete(&[MARKER], Deletion::Lazy)
+    }
+
+    /// The first rank calls this before it commits its part of a rescue.
+    pub fn begin_rescue(&self, line: Line) -> Result<()> {
+        self.update_record(line, |_| {})
+    }
+
+    /// Records why a rank refuses a rescue, which then does not count.
     pub fn record_refusal(&self, rescue: &Entry, rank: u32, reason: &str) -> Result<()> {
         self.location(rescue).join(names::refusal(rank)).put(reason.as_bytes(), PutMode::Replace)
     }
@@ -134,36 +130,7 @@ impl Catalog {
     pub fn committed_parts(&self, rescue: &Entry) -> Result<usize> {
         Ok(local_ranks(&self.location(rescue).list_if_present()?).len())
     }
-
-    /// Marks a step's folder as unfinished. This must come before any rank writes to it.
-    pub fn begin_save(&self, step: u64) -> Result<()> {
-        self.location(&Entry::of_step(step)).join(MARKER).put(&[], PutMode::Replace)
-    }
-
-    /// Removes the marker, once the step is committed.
-    pub fn end_save(&self, step: u64) -> Result<()> {
-        self.location(&Entry::of_step(step)).delete(&[MARKER], Deletion::Lazy)
-    }
-
-    /// Deletes our files in such an order that what is left never passes for a checkpoint.
-    fn delete(&self, entry: &Entry) -> Result<()> {
-        let folder = self.location(entry);
-        let present = folder.list()?;
-        if present.iter().any(|name| name == METADATA) {
-            // Renaming the metadata to the marker needs no free space on a file system, and leaves
-            // no moment at which the folder has neither.
-            folder.relocate(&folder, &[(METADATA, MARKER)], true)?;
-        }
-        let parts: Vec<_> = local_ranks(&present).into_iter().map(Some).map(metadata).collect();
-        folder.delete(&parts, Deletion::Durable)?;
-        let is_ours = |name: &&String| is_from_a_save(name) || names::refusing_rank(name).is_some();
-        folder.delete(&Vec::from_iter(present.iter().filter(is_ours)), Deletion::Durable)?;
-        // If someone else's files remain, the marker stays too, to show that no checkpoint was
-        // lost.
-        if folder.list_if_present()?.iter().all(|name| name == MARKER) {
-            folder.delete(&[MARKER], Deletion::Lazy)?;
-            folder.delete_empty_folder()?;
-        }
-        Ok(())
-    }
 }
+
+/// The names of folders.
+pub type Names = HashSet<String>;

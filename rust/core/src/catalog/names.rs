@@ -1,8 +1,11 @@
-//! The names of a run's folders, and of the catalog's own files in them.
+//! The names of a run's folders, and of the catalog's own files.
 
 pub(super) const MARKER: &str = ".dcpfast-unfinished";
+pub(super) const RECORD: &str = "dcpfast-run.json";
 /// The most bytes of a refusal that are shown.
 pub(super) const MAX_REFUSAL_LEN: u64 = 64 << 10;
+/// The line that a run starts on. Its folders' names do not mention it.
+pub const FIRST_LINE: u32 = 1;
 const STEP_DIGITS: usize = 6;
 const RESCUE_ID_LEN: usize = 8;
 
@@ -10,39 +13,51 @@ const RESCUE_ID_LEN: usize = 8;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Entry {
     pub name: String,
+    pub line: u32,
     pub step: u64,
     /// The id that all folders of one rescue share, even if they are of different steps. `None`
-    /// for a periodic checkpoint.
+    /// for an ordinary checkpoint.
     pub rescue: Option<String>,
 }
 
 impl Entry {
-    pub fn of_step(step: u64) -> Self {
-        Self { name: format!("step-{step:0STEP_DIGITS$}"), step, rescue: None }
+    pub fn of_step(line: u32, step: u64) -> Self {
+        let name = format!("step-{step:0STEP_DIGITS$}{}", suffix(line));
+        Self { name, line, step, rescue: None }
     }
 
     /// `id` has eight hex digits.
-    pub fn of_rescue(step: u64, id: &str) -> Self {
-        Self {
-            name: format!("rescue-{step:0STEP_DIGITS$}-{id}"),
-            step,
-            rescue: Some(id.to_owned()),
-        }
+    pub fn of_rescue(line: u32, step: u64, id: &str) -> Self {
+        let name = format!("rescue-{step:0STEP_DIGITS$}-{id}{}", suffix(line));
+        Self { name, line, step, rescue: Some(id.to_owned()) }
     }
 
     /// `None` for a name that is not one of the catalog's.
-    pub fn parse(name: String) -> Option<Self> {
+    pub fn parse(name: &str) -> Option<Self> {
+        let (stem, line) = match name.rsplit_once("-line") {
+            Some((stem, digits)) => (stem, digits.parse().ok().filter(|&it| it > FIRST_LINE)?),
+            None => (name, FIRST_LINE),
+        };
         let is_id = |id: &str| {
             id.len() == RESCUE_ID_LEN && id.bytes().all(|b| matches!(b, b'0'..=b'9' | b'a'..=b'f'))
         };
-        let (digits, rescue) = match name.split('-').collect::<Vec<_>>()[..] {
+        let (digits, rescue) = match stem.split('-').collect::<Vec<_>>()[..] {
             ["step", digits] => (digits, None),
             ["rescue", digits, id] if is_id(id) => (digits, Some(id.to_owned())),
             _ => return None,
         };
         let step = number(digits).filter(|_| digits.len() >= STEP_DIGITS)?;
-        Some(Self { name, step, rescue })
+        name.ends_with(&suffix(line)).then(|| Self { name: name.to_owned(), line, step, rescue })
     }
+}
+
+fn suffix(line: u32) -> String {
+    if line == FIRST_LINE { String::new() } else { format!("-line{line}") }
+}
+
+/// The step in a name such as `step-1000` or `step_1000`, which was meant as one of the catalog's.
+pub(super) fn misspelled_step(name: &str) -> Option<u64> {
+    number(name.to_ascii_lowercase().strip_prefix("step")?.trim_start_matches(['-', '_', '=']))
 }
 
 pub(super) fn refusal(rank: u32) -> String {
@@ -54,7 +69,7 @@ pub(super) fn refusing_rank(name: &str) -> Option<u32> {
     (name == refusal(rank)).then_some(rank)
 }
 
-fn number(digits: &str) -> Option<u64> {
+pub(super) fn number(digits: &str) -> Option<u64> {
     digits.parse().ok().filter(|_| digits.bytes().all(|byte| byte.is_ascii_digit()))
 }
 
@@ -64,10 +79,16 @@ mod tests {
 
     #[test]
     fn names_parse_back() {
-        let entries = [Entry::of_step(7), Entry::of_step(1 << 40), Entry::of_rescue(0, "0123abcd")];
+        let entries = [
+            Entry::of_step(FIRST_LINE, 7),
+            Entry::of_step(12, 1 << 40),
+            Entry::of_rescue(FIRST_LINE, 0, "0123abcd"),
+            Entry::of_rescue(2, 0, "0123abcd"),
+        ];
         assert_eq!(entries[2].name, "rescue-000000-0123abcd");
+        assert_eq!(entries[3].name, "rescue-000000-0123abcd-line2");
         for entry in entries {
-            assert_eq!(Entry::parse(entry.name.clone()), Some(entry));
+            assert_eq!(Entry::parse(&entry.name), Some(entry));
         }
     }
 
@@ -75,8 +96,9 @@ mod tests {
     fn other_names_are_no_entries() {
         let too_large = format!("step-{}", "9".repeat(30));
         let others = ["best", "step-7", "step-+00007", "step-000007-old", "rescue-000007-0123ABCD"];
-        for name in others.into_iter().chain([&*too_large]) {
-            assert_eq!(Entry::parse(name.to_owned()), None, "{name}");
+        let lines = ["", "0", "1", "02", "+2"].map(|it| format!("step-000007-line{it}"));
+        for name in others.into_iter().chain([&*too_large]).chain(lines.iter().map(|it| &**it)) {
+            assert_eq!(Entry::parse(name), None, "{name}");
         }
     }
 }

@@ -24,4 +24,6 @@ pub use context::Context;
 pub use planning::{GlobalPlan, Planner};
 pub use read::{ReadStats, Reader, Request};
 pub use removal::{discard, discard_by_token};
-pub use write::{Content, FileId, FilePlan, Item, Piece, RankWriter, WriteStats, Writer};
+pub use write::{
+    Content, FileId, FilePlan, Item, Piece, RankWriter, WriteStats, Writer, completed_writes,
+};

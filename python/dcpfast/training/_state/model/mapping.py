@@ -107,7 +107,7 @@ class Model:
         for holder in masters:
             self._add_parameter(name := schema.master(owner, len(self.masters)), holder)
             self.masters[name] = self.held_by(holder)[0]
-            self._versioned.append(holder)
+            self._holders.append(holder)
 
     def master_tensors(self) -> dict[str, torch.Tensor]:
         return {name: master.holder for name, master in self.masters.items()}
@@ -137,11 +137,11 @@ class Model:
         return self.weight_views() | buffers | self.derived
 
     def gradients(self) -> list[torch.Tensor]:
-        """This rank's, as plain dense tensors."""
-        found = [parameter.holder.grad for parameter in self.parameters]
-        found += fsdp.unreduced_gradients(self._modules)
-        local = (part for g in found if g is not None for part in kinds.local_tensors(g))
-        return [it.coalesce().values() if it.is_sparse else kinds.values_of(it) for it in local]
+        found = (parameter.holder.grad for parameter in self.parameters)
+        return [it for it in found if it is not None] + self.unreduced_gradients()
+
+    def unreduced_gradients(self) -> list[torch.Tensor]:
+        return [it for it in fsdp.unreduced_gradients(self._modules) if it is not None]
 
     def is_current(self) -> bool:
         """Whether a new map would be the same. It is cheap enough to ask at every step.
@@ -163,15 +163,15 @@ class Model:
         """In the order of `buffers`."""
         return [*map(operator.getitem, self._buffer_tables, self._buffer_keys)]
 
-    def versions(self) -> int:
-        return compat.versions(self._versioned)
+    def weight_memory(self) -> list[torch.Tensor]:
+        """Returns the tensors that hold this rank's weights and master weights."""
+        return self._holders + [unit.shard() for unit in self._units]
 
     def _note_members(self) -> None:
         members = [table for module in self._modules for table in compat.member_tables(module)]
         buffers = [compat.own_buffers(module) for module in self._modules]
-        # FSDP1 writes to its parameters whenever it gathers them.
-        holders = (parameter.holder for parameter in self.parameters if parameter.unit is None)
-        self._versioned = [holder for holder in holders if not holder.is_inference()]
+        # FSDP1 points its parameters elsewhere whenever it gathers them.
+        self._holders = [it.holder for it in self.parameters if it.unit is None]
         self._tables = [*members, *buffers]
         self._size = sum(map(len, self._tables))
         self._live_members = [table.values() for table in members if table]

@@ -6,6 +6,7 @@
 
 mod checksums;
 mod pool;
+mod progress;
 mod rank;
 mod segment;
 
@@ -19,6 +20,7 @@ use crate::store::{IoMode, Location, Upload, Uploads};
 use crate::{Error, Result};
 use checksums::{RecordChecksums, Sums};
 use pool::{Job, Output, Pool};
+pub use progress::completed_writes;
 pub use rank::{FilePlan, RankWriter};
 use segment::{Segment, Span};
 

@@ -7,6 +7,7 @@ use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::Instant;
 
+use super::progress::count_write;
 use super::segment::Segment;
 use crate::engine::context::{Context, POLL};
 use crate::error::IoContext;
@@ -28,7 +29,9 @@ impl Job {
         segment.checksum();
         segment.write(&*output.0, scratch)?;
         drop(segment);
-        Arc::into_inner(output).map_or(Ok(()), |Output(upload)| upload.finish())
+        count_write();
+        let last = Arc::into_inner(output);
+        last.map_or(Ok(()), |Output(upload)| upload.finish().inspect(|()| count_write()))
     }
 }
 

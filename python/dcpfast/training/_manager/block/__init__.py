@@ -1,0 +1,1 @@
+"""What watches over training inside a Checkpointer's `with` block."""

@@ -1,0 +1,165 @@
+"""Evidence that tensors are as they were, without a copy of them.
+
+A version counter is not enough: casts, swaps and writes through `.data` leave it alone. So a
+fingerprint also has each tensor's dtype, shape and address, and a fixed sample of its bytes.
+"""
+
+import collections
+import operator
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from dcpfast import _compat, _native
+from dcpfast._compat import DTensor
+from dcpfast._compat import training as compat
+from dcpfast._compat.dtensor import local_tensor
+from dcpfast._tensors import arrays, kinds
+from dcpfast.errors import CheckpointError
+from dcpfast.training._state.digests import sample_of
+from dcpfast.training._state.user_state import SCALARS
+
+_PLAIN = frozenset(kinds.PLAIN_TYPES)
+_ADDRESS, _SIZE = torch.Tensor.data_ptr, operator.attrgetter("nbytes")
+
+
+class _Layout(NamedTuple):
+    address: int
+    dtype: torch.dtype
+    shape: torch.Size
+    strides: tuple[int, ...]
+    device: torch.device
+    host_bytes: int
+    """From its first element to the end of its last, or 0 if it is not in host memory."""
+
+
+class Fingerprint(NamedTuple):
+    layouts: list[_Layout]
+    versions: int
+    others: list[Any]
+    """What was not a tensor."""
+    host_sample: bytes
+    device_samples: list[torch.Tensor]
+    """They stay on their devices, so that taking them makes the host wait for nothing."""
+
+    def matches(self, other: "Fingerprint") -> bool:
+        return self[:-1] == other[:-1] and all(
+            map(torch.equal, self.device_samples, other.device_samples)
+        )
+
+
+class Fingerprinter:
+    """Fingerprints the same values again and again. It keeps none of them alive.
+
+    Only the addresses, sizes and versions are read each time. The rest of a tensor's layout is read
+    when its address or its size is new, so a change of that rest alone shows as a mismatch with the
+    fingerprint of a new Fingerprinter.
+    """
+
+    def __init__(self) -> None:
+        self._places: tuple[list[int], list[int]] = ([], [])
+        self._layouts: list[_Layout] = []
+        self._spans = _native.Spans([])
+        self._on_devices: list[int] = []
+
+    def take(self, values: list[Any]) -> Fingerprint:
+        """`values` are tensors of any kind, plain values, or containers of both."""
+        try:
+            return self._of(_Parts(values, trusts_plain_types=True))
+        except RuntimeError:
+            # A sparse tensor has no address, and an inference tensor no version.
+            return self._of(_Parts(values, trusts_plain_types=False))
+
+    def _of(self, parts: "_Parts") -> Fingerprint:
+        tensors = parts.arrays
+        places = [*map(_ADDRESS, tensors)], [*map(_SIZE, tensors)]
+        if places != self._places:
+            self._describe(tensors, places)
+        on_devices = _device_samples([tensors[n] for n in self._on_devices])
+        versions = compat.versions(parts.versioned)
+        return Fingerprint(self._layouts, versions, parts.others, self._spans.sample(), on_devices)
+
+    def _describe(self, tensors: list[torch.Tensor], places: tuple[list[int], list[int]]) -> None:
+        same = map(operator.eq, zip(*places, strict=True), zip(*self._places, strict=True))
+        kept = {n: self._layouts[n] for n, is_same in enumerate(same) if is_same}
+        layouts = [kept.get(n) or _layout_of(tensor) for n, tensor in enumerate(tensors)]
+        self._spans = _native.Spans([(it.address, it.host_bytes) for it in layouts])
+        self._on_devices = [
+            n
+            for n, (layout, size) in enumerate(zip(layouts, places[1], strict=True))
+            if size and not layout.host_bytes and layout.device.type != "meta"
+        ]
+        self._places, self._layouts = places, layouts
+
+
+def _layout_of(array: torch.Tensor) -> _Layout:
+    if not array.is_meta:
+        arrays.checked_storage(array, "")
+    host_bytes = arrays.span(array) * array.itemsize if is_in_host_memory(array) else 0
+    strides = array.stride()
+    return _Layout(array.data_ptr(), array.dtype, array.shape, strides, array.device, host_bytes)
+
+
+def is_in_host_memory(array: torch.Tensor) -> bool:
+    return array.is_cpu
+
+
+def _device_samples(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    by_kind = collections.defaultdict(list)
+    for tensor in tensors:
+        sample = sample_of(tensor.detach()).resolve_conj().resolve_neg()
+        by_kind[tensor.device, tensor.dtype].append(sample.view(arrays.bits_of(tensor.dtype)))
+    return [torch.cat(samples).view(torch.uint8) for samples in by_kind.values()]
+
+
+class _Parts:
+    """Takes values apart.
+
+    Attributes:
+        arrays: The plain tensors that hold their bits.
+        versioned: The tensors whose version counters count their changes.
+    """
+
+    def __init__(self, values: list[Any], trusts_plain_types: bool) -> None:
+        self.arrays: list[torch.Tensor] = []
+        self.versioned: list[torch.Tensor] = []
+        self.others: list[Any] = []
+        self._plain = _PLAIN if trusts_plain_types else frozenset()
+        self._add_all(values)
+
+    def _add_all(self, values: list[Any]) -> None:
+        types = set(map(type, values))
+        if DTensor in types and self._plain:
+            self.versioned += [it for it in values if type(it) is DTensor]
+            values = [local_tensor(it) if type(it) is DTensor else it for it in values]
+            types = set(map(type, values))
+        plain = values if types <= self._plain else [it for it in values if type(it) in self._plain]
+        self.arrays += plain
+        self.versioned += plain
+        for value in values if plain is not values else ():
+            if type(value) not in self._plain:
+                self._add(value)
+
+    def _add(self, value: Any) -> None:
+        if type(value) in SCALARS:
+            self.others.append(repr(value))
+        elif isinstance(value, torch.Tensor):
+            leaves = kinds.leaves(value)
+            self.versioned += (it for it in (value, *leaves) if not it.is_inference())
+            self.arrays += (array for leaf in leaves for array in _arrays_of(leaf))
+        elif isinstance(value, Mapping | list | tuple):
+            self._add_all([*value.values()] if isinstance(value, Mapping) else [*value])
+        else:
+            self.others.append(id(value))
+
+
+def _arrays_of(leaf: torch.Tensor) -> list[torch.Tensor]:
+    if leaf.layout is not torch.strided:
+        return [compat.sparse_values(leaf)]
+    if type(leaf) in _PLAIN or not _compat.has_own_operators(leaf):
+        return [leaf if type(leaf) in _PLAIN else leaf.as_subclass(torch.Tensor)]
+    inner = [it for it in vars(leaf).values() if isinstance(it, torch.Tensor)]
+    if not inner:
+        raise CheckpointError(f"a {type(leaf).__name__} does not show where its memory is")
+    return [array for it in inner for part in kinds.leaves(it) for array in _arrays_of(part)]

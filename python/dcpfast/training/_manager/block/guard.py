@@ -1,0 +1,134 @@
+"""All that one `with` block starts, and its part in each step and in the block's end."""
+
+import contextlib
+import os
+import secrets
+import threading
+import time
+from typing import Any, NamedTuple
+
+from dcpfast.training._manager.background import BackgroundSaver
+from dcpfast.training._manager.block import counters as keys
+from dcpfast.training._manager.block.counters import SharedCounters
+from dcpfast.training._manager.block.marks import Marker
+from dcpfast.training._manager.block.rescue import Rescue, RescueSettings
+from dcpfast.training._manager.block.responses import Scene
+from dcpfast.training._manager.block.signals import Listener
+from dcpfast.training._manager.block.stopping import StopAgreement
+from dcpfast.training._manager.block.updates import OptimizerSteps
+from dcpfast.training._manager.block.watchdog import Watchdog
+from dcpfast.training._manager.folder import RunFolder
+from dcpfast.training._manager.groups import PrivateRanks
+from dcpfast.training._state import wrapping
+from dcpfast.training._state.digests import digest_of
+from dcpfast.training._state.optimizers import NamedOptimizer
+from dcpfast.training._state.run import Run
+
+
+class Job(NamedTuple):
+    """The parts of a Checkpointer that outlast its blocks."""
+
+    run: Run
+    folder: RunFolder
+    ranks: PrivateRanks
+    saves: BackgroundSaver
+    updates: OptimizerSteps
+    marker: Marker | None
+    """None if rescues are off."""
+    signals: list[int]
+    deadline: float
+
+
+class Guard:
+    def __init__(self, job: Job, step: int) -> None:
+        self._job, self.process = job, os.getpid()
+        # First, so that a signal during the collectives below is heard.
+        self._listener = listener = Listener(job.signals, job.deadline)
+        try:
+            self._start(step)
+        except BaseException:
+            listener.close(None)
+            raise
+
+    def _start(self, step: int) -> None:
+        job, ranks = self._job, self._job.ranks
+        model, optimizers = ranks.run_on_each(job.run.mapped)
+        token, has_stages = ranks.decide(
+            lambda: _groups_digest(optimizers),
+            lambda digests: (secrets.token_hex(4), len(set(digests)) > 1),
+        )
+        job.folder.rescue_id = token
+        with contextlib.ExitStack() as undo:
+            job.updates.attach(model, _optimizers_of(job.run), self._wait_for_rescue)
+            undo.callback(job.updates.detach)
+            counters = SharedCounters(ranks.store_under(token), ranks.size)
+            undo.callback(counters.close)
+            self.stop = StopAgreement(counters, self._listener, ranks.size, step)
+            rescue = None
+            if job.marker is not None:
+                settings = RescueSettings(job.folder, ranks, token, has_stages, job.saves.is_safe)
+                rescue = Rescue(settings, job.marker, job.updates.gate)
+            events = threading.Event(), threading.Event()
+            self._scene = Scene(ranks, counters, self.stop, rescue, job.deadline / 6, *events)
+            self._watchdog = Watchdog(self._scene, self._listener)
+            undo.callback(self._watchdog.close)
+            self._undo = undo.pop_all()
+
+    def _wait_for_rescue(self) -> None:
+        """Holds an update back while a rescue reads the weights."""
+        gate = self._job.updates.gate
+        while not gate.acquire(timeout=self._job.deadline):
+            # After a stop signal, the process ends if the rescue makes no progress.
+            if not self.stop.is_asked():
+                return
+        gate.release()
+
+    def begin_leaving(self) -> None:
+        """Keeps the watchdog from ending the process: the main thread will exit or raise."""
+        self._scene.is_leaving.set()
+
+    def rescue(self) -> list[str]:
+        """Has every rank write its part, and waits for any save in flight. Returns what came of it.
+
+        With rescues off too, so that the other ranks do not wait for this one after a stop signal.
+        """
+        job, scene = self._job, self._scene
+        self.begin_leaving()
+        self._listener.ignores_workers = True
+        give_up = time.monotonic() + job.deadline
+        self.stop.is_asked()
+        mark = job.marker and job.marker.mark
+        scene.counters.announce(
+            keys.CRASHES, keys.CRASH_STEP, mark.step if mark else self.stop.step
+        )
+        response = self._watchdog.respond_to_crash(None)
+        while response.note is None or not job.saves.has_ended:
+            # After a stop signal the wait lasts while bytes are written, and then the process ends.
+            if not self.stop.is_asked() and time.monotonic() > give_up:
+                break
+            time.sleep(0.005)
+        note = response.note
+        if note is None and scene.rescue is not None:
+            note = f"no rescue: it took more than {job.deadline:g} seconds"
+        return [it for it in (note, job.saves.abandon()) if it]
+
+    def close(self, stop: SystemExit | None) -> None:
+        """`stop` is the exit that leaves the block after a stop signal."""
+        if self._scene.rescue is not None:
+            self._scene.rescue.is_abandoned = True
+        self._job.folder.rescue_id = None
+        try:
+            self._undo.close()
+        finally:
+            self._listener.close(stop)
+
+
+def _groups_digest(optimizers: list[NamedOptimizer]) -> bytes:
+    groups = (group for named in optimizers for group in named.groups)
+    return digest_of([[parameter.names[0] for parameter in group] for group in groups])
+
+
+def _optimizers_of(run: Run) -> list[Any]:
+    """Returns those at any depth of the `optimizer` argument."""
+    given = wrapping.list_optimizers(run.optimizer)
+    return [optimizer for outermost in given for optimizer in wrapping.all_within(outermost)]

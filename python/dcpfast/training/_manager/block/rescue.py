@@ -1,0 +1,150 @@
+"""Writes the last completed step from this rank's shards alone, with no collective."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from dcpfast._compat import training as compat
+from dcpfast._io.options import ReaderOptions
+from dcpfast.errors import CheckpointError
+from dcpfast.training._load.phases import Source
+from dcpfast.training._manager.block.marks import Marker, StepMark
+from dcpfast.training._manager.folder import RunFolder
+from dcpfast.training._manager.soundness import why_unsound
+from dcpfast.training._ranks import Ranks
+from dcpfast.training._save.writing import save_alone
+
+# The training thread may be running, and could swap the weights away and back during a rescue.
+_VERIFY_INTERVAL = 0.05
+
+
+class RescueSettings(NamedTuple):
+    """What is settled when a `with` block is entered, while collectives still work."""
+
+    folder: RunFolder
+    ranks: Ranks
+    rescue_id: str
+    has_stages: bool
+    is_safe: Callable[[int], bool]
+    """Whether a step needs no rescue."""
+
+
+class Outcome(NamedTuple):
+    step: int
+    refusal: str | None
+
+
+class Rescue:
+    """This rank's side of the rescues of one `with` block. Any thread may write.
+
+    Attributes:
+        is_abandoned: Once set, the shards are no longer watched, so nothing may be committed.
+    """
+
+    def __init__(self, settings: RescueSettings, marker: Marker, gate: threading.Lock) -> None:
+        self._settings, self._marker, self._gate = settings, marker, gate
+        self._folder, self._catalog = settings.folder, settings.folder.catalog
+        self._device = compat.accelerator()
+        self._refusals: dict[int, str | None] = {}
+        self.is_abandoned = False
+
+    def _name(self, step: int) -> str:
+        return self._folder.line.rescue_name(step, self._settings.rescue_id)
+
+    def write(self, needed_step: int | None = None) -> Outcome | None:
+        """Writes the marked step. Returns None if none has been since the last checkpoint."""
+        with self._gate:
+            mark = self._marker.mark
+            if self._settings.is_safe(0 if mark is None else mark.step) or mark is None:
+                return None
+            if mark.step not in self._refusals:
+                self._refusals[mark.step] = self._attempt(mark, needed_step)
+            return Outcome(mark.step, self._refusals[mark.step])
+
+    def is_whole(self, step: int) -> bool:
+        return self._catalog.committed_parts(self._name(step)) == self._settings.ranks.size
+
+    def conclude(self, step: int) -> None:
+        """On the first rank, checks a whole rescue, and then deletes those that it replaces."""
+        name = self._name(step)
+        if not self.is_whole(step):
+            return
+        if reason := why_unsound(Source(self._catalog.location(name), ReaderOptions())):
+            self._catalog.record_refusal(name, 0, reason)
+        else:
+            self._folder.end_rescue(name)
+
+    def describe(self, outcome: Outcome | None) -> str:
+        if outcome is None:
+            return "no rescue: no step was marked in this block since the last checkpoint"
+        step, name, size = outcome.step, self._name(outcome.step), self._settings.ranks.size
+        path = self._catalog.location(name)
+        if refusal := outcome.refusal or self._catalog.first_refusal(name):
+            return f"no rescue of step {step}: {refusal}"
+        if (parts := self._catalog.committed_parts(name)) < size:
+            return f"the rescue of step {step} in {path} has only {parts} of {size} parts"
+        return f"step {step} was rescued to {path}, and Checkpointer.resume() will take it"
+
+    def _attempt(self, mark: StepMark, needed_step: int | None) -> str | None:
+        """Returns the reason if the part was not committed."""
+        settings, name = self._settings, self._name(mark.step)
+        try:
+            if needed_step not in (None, mark.step):
+                raise CheckpointError(f"it had {mark.step} steps, and the failed one {needed_step}")
+            if self._device is not None and mark.event is not None:
+                # The training stream may be stuck behind a collective.
+                mark.event.synchronize()
+                compat.use_new_stream(self._device)
+            with self._verified_throughout(mark) as verify:
+                if settings.ranks.rank == 0:
+                    self._catalog.begin_rescue(self._folder.line)
+                save_alone(
+                    self._folder.destination(name),
+                    self._marker.snapshot(mark),
+                    settings.ranks,
+                    settings.has_stages,
+                    save_id=f"{settings.rescue_id}/{mark.step}",
+                    check=verify,
+                )
+        except Exception as error:
+            reason = str(error) if isinstance(error, CheckpointError) else repr(error)
+            try:
+                self._catalog.record_refusal(name, settings.ranks.rank, reason)
+            except OSError as failure:
+                reason += f" (and that could not be recorded: {failure})"
+            return reason
+        return None
+
+    @contextlib.contextmanager
+    def _verified_throughout(self, mark: StepMark) -> Iterator[Callable[[], None]]:
+        """Verifies the mark now and at intervals. Yields the last check, for before the commit."""
+        verify, is_over = self._marker.verifier(mark), threading.Event()
+        failures: list[Exception] = []
+
+        def repeat() -> None:
+            try:
+                if self._device is not None:
+                    compat.use_new_stream(self._device)
+                while not is_over.wait(_VERIFY_INTERVAL):
+                    verify()
+            except Exception as error:
+                failures.append(error)
+
+        def finish() -> None:
+            is_over.set()
+            thread.join()
+            if failures:
+                raise failures[0]
+            verify()
+            if self.is_abandoned:
+                raise CheckpointError("the rescue missed its deadline")
+
+        verify()
+        thread = threading.Thread(target=repeat, name="dcpfast-verify", daemon=True)
+        thread.start()
+        try:
+            yield finish
+        finally:
+            is_over.set()
+            thread.join()

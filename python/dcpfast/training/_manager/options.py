@@ -1,0 +1,74 @@
+"""Checks the arguments that only a Checkpointer takes."""
+
+import operator
+import signal
+from collections.abc import Iterable, Mapping
+from datetime import timedelta
+from typing import Any
+
+from dcpfast import _native
+from dcpfast._io.options import WriterOptions, parse_options
+from dcpfast.errors import CheckpointError, NotSupported
+
+_MAX_COUNT = (1 << 63) - 1
+# These cannot be caught, or come whenever a loader's worker ends.
+_NO_STOP_SIGNALS = (signal.SIGKILL, signal.SIGSTOP, signal.SIGCHLD)
+
+
+def checked_count(name: str, count: Any, others: str = "or None") -> int | None:
+    if count is not None and (type(count) is not int or count < 1):
+        raise CheckpointError(f"{name} must be a positive integer {others}, not {count!r}")
+    return count and min(count, _MAX_COUNT)
+
+
+def checked_every(every: Any) -> int | timedelta | None:
+    if isinstance(every, timedelta) and every > timedelta():
+        return every
+    return checked_count("every", every, "of steps, a positive timedelta, or None")
+
+
+def checked_deadline(deadline: Any) -> float:
+    seconds = deadline.total_seconds() if isinstance(deadline, timedelta) else deadline
+    if not isinstance(seconds, int | float) or not 0 < seconds < 1e6:
+        raise CheckpointError(f"deadline must be a positive number of seconds, not {deadline!r}")
+    return seconds
+
+
+def checked_signals(given: Any) -> list[int]:
+    is_one = isinstance(given, str) or not isinstance(given, Iterable)
+    numbers = [given] if is_one else list(given)
+    for number in numbers:
+        is_number = isinstance(number, int) and not isinstance(number, bool)
+        if not is_number or number not in signal.valid_signals() or number in _NO_STOP_SIGNALS:
+            raise CheckpointError(
+                "signals must be a list of signals that a job can be stopped with, such as "
+                f"[signal.SIGTERM, signal.SIGUSR1], and {number!r} is none"
+            )
+    return list(dict.fromkeys(numbers))
+
+
+def checked_writer_options(given: Mapping[str, Any] | None) -> WriterOptions:
+    options = parse_options(WriterOptions, given)
+    if options.stock_file_names or not options.shared_filesystem or not options.overwrite:
+        raise NotSupported(
+            "a Checkpointer's writer_options cannot have stock_file_names=True, "
+            "shared_filesystem=False or overwrite=False: its rescue, its retention and its "
+            "replacing of a damaged step need the defaults"
+        )
+    return options
+
+
+def check_tag(tag: Any) -> None:
+    if tag is not None:
+        is_text = isinstance(tag, str) and tag.isprintable()
+        if reason := _native.why_no_tag(tag) if is_text else "it must be a printable string":
+            raise CheckpointError(f"{tag!r:.80} cannot be a tag: {reason}")
+
+
+def checked_at(at: Any) -> int | str | None:
+    if at is None or (isinstance(at, str) and at.isprintable()):
+        return at
+    is_integer = hasattr(at, "__index__") and not isinstance(at, bool)
+    if not is_integer or not 0 <= operator.index(at) <= _MAX_COUNT:
+        raise CheckpointError(f"at must be a step, a tag or the name of a folder, not {at!r:.80}")
+    return operator.index(at)

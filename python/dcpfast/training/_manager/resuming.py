@@ -1,0 +1,113 @@
+"""Chooses the checkpoint to resume from, and loads it. A trainer may be saving meanwhile."""
+
+import warnings
+from typing import TYPE_CHECKING, NamedTuple
+
+from dcpfast import _native
+from dcpfast._io.options import ReaderOptions
+from dcpfast.errors import CheckpointError, CorruptCheckpoint, IncompleteCheckpoint, ResumeWarning
+from dcpfast.training._load.phases import LoadOptions, Source, load_run
+from dcpfast.training._manager.folder import RunFolder
+from dcpfast.training._manager.soundness import why_unsound
+from dcpfast.training._ranks import Ranks
+from dcpfast.training._state.run import Run
+from dcpfast.training.report import LoadReport
+
+if TYPE_CHECKING:
+    from dcpfast._native import Found, Search
+
+# How often a checkpoint may be deleted or replaced while it is loaded.
+_MAX_RACES = 50
+
+
+class Resumed(NamedTuple):
+    step: int
+    report: LoadReport | None
+    line: _native.Line
+
+
+class Resumption:
+    """One call of `resume`. Making it only looks, so an error there leaves the run as it was."""
+
+    def __init__(self, folder: RunFolder, ranks: Ranks, at: int | str | None) -> None:
+        self._folder, self._ranks, self._at = folder, ranks, at
+        self._rejected: dict[str, str] = {}
+        self._damage: CheckpointError | None = None
+        self._races = 0
+        self._search = self._searched()
+
+    def _searched(self) -> "Search":
+        def judge(wanted: list[int | str | None]) -> "Search":
+            if len(set(wanted)) > 1:
+                raise CheckpointError("the ranks passed different values of `at` to resume()")
+            return self._folder.catalog.search(self._at, set(self._rejected))
+
+        return self._ranks.decide(lambda: self._at, judge)
+
+    def load(self, run: Run, options: LoadOptions, reader_options: ReaderOptions) -> Resumed:
+        while (found := self._search["found"]) is not None:
+            source = Source(self._folder.catalog.location(found["name"]), reader_options)
+            if (report := self._attempt(found, source, run, options)) is not None:
+                self._folder.rejected.discard(found["name"])
+                report.notes += self._warn()
+                step = found["step"] if report.step is None else report.step
+                return Resumed(step, report, self._search["line"])
+        root, skipped = str(self._folder.path), self._warn()
+        if self._damage is not None or self._races:
+            message = f"{root}: none of its checkpoints loads. To start again, move them away"
+            kind = IncompleteCheckpoint if self._damage is None else type(self._damage)
+            raise kind("\n  ".join([message, *skipped]), root)
+        if self._search["mistake"] is not None:
+            raise CheckpointError(f"{root}: {self._search['mistake']}", root)
+        return Resumed(0, None, self._search["line"])
+
+    def _attempt(
+        self, found: "Found", source: Source, run: Run, options: LoadOptions
+    ) -> LoadReport | None:
+        """Returns None after moving on to the next checkpoint to try."""
+        reason = None
+        try:
+            if found["is_rescue"]:
+                reason = self._ranks.run_on_first(lambda: why_unsound(source))
+            if reason is None:
+                return load_run(lambda: source, run, options, self._ranks)
+        except CheckpointError as error:
+            if self._has_been_replaced(found):
+                return None
+            is_damage = isinstance(error, CorruptCheckpoint | IncompleteCheckpoint)
+            if self._at is not None or not is_damage:
+                raise
+            reason, self._damage = str(error), self._damage or error
+        if self._at is not None:
+            raise CheckpointError(f"{source.location}: {reason}", str(source.location))
+        self._rejected[found["name"]] = reason
+        self._folder.rejected.add(found["name"])
+        self._search = self._searched()
+        return None
+
+    def _has_been_replaced(self, found: "Found") -> bool:
+        """Whether the folder may have failed to load because a trainer has moved on."""
+        try:
+            self._search = self._searched()
+        except CheckpointError:
+            return False
+        if self._search["found"] == found:
+            return False
+        self._races += 1
+        if self._races > _MAX_RACES:
+            root = str(self._folder.path)
+            raise CheckpointError(
+                f"{root}: another job deletes its checkpoints faster than they load. Give that "
+                "job a higher `keep`, or have it tag the checkpoint",
+                root,
+            )
+        return True
+
+    def _warn(self) -> list[str]:
+        """Warns of what was passed over, and returns the warnings."""
+        skipped = [*self._search["unfinished"], *self._rejected.items()]
+        messages = [f"skipped {self._folder.catalog.location(it)}: {why}" for it, why in skipped]
+        messages += (f"{self._folder.path}: {doubt}" for doubt in self._search["doubts"])
+        for message in messages:
+            warnings.warn(message, ResumeWarning, stacklevel=4)
+        return messages

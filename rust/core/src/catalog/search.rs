@@ -1,0 +1,224 @@
+//! Finds the checkpoint to resume from. It changes nothing, and a trainer may be saving meanwhile.
+
+use std::cmp::Reverse;
+use std::time::SystemTime;
+
+use super::folders::Status;
+use super::names::{RECORD, misspelled_step, number};
+use super::{Catalog, Entry, Fork, Line, Listing, Names};
+use crate::engine::names::{METADATA, local_ranks, metadata};
+use crate::store::Location;
+use crate::{Error, Result};
+
+/// How many times the root is read, at most, until two readings agree.
+const MAX_READINGS: usize = 100;
+/// How many names a message lists.
+const SHOWN: usize = 8;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Wanted {
+    Newest,
+    Step(u64),
+    /// A tag, the name of a folder, or a step as text.
+    Named(String),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Found {
+    pub entry: Entry,
+    /// When its metadata was put, which tells it from a later save to the same folder.
+    pub committed: Option<SystemTime>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Search {
+    pub found: Option<Found>,
+    /// The line on which the run goes on. It is a new one unless `found` is the newest.
+    pub line: Line,
+    /// The newer entries that never finished, each with the reason.
+    pub unfinished: Vec<(Entry, String)>,
+    /// What may have been meant as a newer checkpoint, and is not taken for one.
+    pub doubts: Vec<String>,
+    /// Why a start at step 0 would be a mistake, if nothing was found.
+    pub mistake: Option<String>,
+}
+
+impl Catalog {
+    /// Folders that are named in `rejected` are passed over. Unless the newest is wanted, finding
+    /// nothing is an error.
+    pub fn search(&self, wanted: &Wanted, rejected: &Names) -> Result<Search> {
+        let mut last = None;
+        for _ in 0..MAX_READINGS {
+            let listing = self.listing()?;
+            let (newest, has_vanished) = self.newest(&listing, rejected)?;
+            // A trainer's next commit and its retention can both fall within one reading, which
+            // then finds neither the new checkpoint nor the old.
+            let is_sure = newest.found.is_some() && newest.unfinished.is_empty();
+            if !has_vanished && (is_sure || last.as_ref() == Some(&newest)) {
+                return self.narrow(&listing, newest, wanted);
+            }
+            last = Some(newest);
+        }
+        let problem = "its folders change faster than they can be read";
+        Err(Error::invalid(self.root.path(), problem).advise("Try again"))
+    }
+
+    /// Also returns whether a listed folder has gone since.
+    fn newest(&self, listing: &Listing, rejected: &Names) -> Result<(Search, bool)> {
+        let (record, number) = (&listing.record, self.current_line(listing)?);
+        if !record.knows(number) {
+            let problem =
+                format!("it is missing or stale: the run has checkpoints of line {number}");
+            return Err(Error::incomplete(self.root.join(RECORD).path(), problem)
+                .advise("Copy it along with the run's folders"));
+        }
+        let (line, is_in_history) = (record.line(number), record.history(number));
+        let mut search =
+            Search { found: None, line, unfinished: Vec::new(), doubts: Vec::new(), mistake: None };
+        let (mut has_vanished, mut foreign) = (false, Vec::new());
+        let is_candidate = |it: &&Entry| is_in_history(it) && !rejected.contains(&it.name);
+        for entry in listing.entries.iter().filter(is_candidate) {
+            match self.status(entry)? {
+                Status::Finished => {
+                    search.found = Some(self.found(entry));
+                    break;
+                }
+                Status::Unfinished => {
+                    let reason = self.why_unfinished(entry, &listing.entries)?;
+                    search.unfinished.push((entry.clone(), reason));
+                }
+                Status::Foreign => foreign.push(&*entry.name),
+                Status::Absent => has_vanished = true,
+            }
+        }
+        if let Some(Found { entry, .. }) = &search.found {
+            search.doubts.extend(self.misspelled(listing, entry.step.saturating_add(1)));
+        } else {
+            search.mistake = self.why_not_a_fresh_start(listing, &is_in_history)?;
+            search.doubts = self.other_contents(listing, &foreign);
+        }
+        Ok((search, has_vanished))
+    }
+
+    fn found(&self, entry: &Entry) -> Found {
+        let stat = self.location(entry).join(METADATA).stat();
+        Found { entry: entry.clone(), committed: stat.ok().map(|stat| stat.modified) }
+    }
+
+    fn why_not_a_fresh_start(
+        &self,
+        listing: &Listing,
+        is_in_history: impl Fn(&Entry) -> bool,
+    ) -> Result<Option<String>> {
+        let names = &listing.other_names;
+        if names.iter().any(|name| name == METADATA) || !local_ranks(names).is_empty() {
+            return Ok(Some(
+                "it is itself a checkpoint, and not a run's folder. Pass the folder above it, with \
+                 resume(at=) to choose a step; or load it with dcpfast.load, and use another root"
+                    .to_owned(),
+            ));
+        }
+        for entry in listing.entries.iter().filter(|entry| !is_in_history(entry)) {
+            if self.status(entry)? == Status::Finished {
+                return Ok(Some(format!(
+                    "its current line has no checkpoint, but steps that were set aside remain, \
+                     such as {}. Choose one with resume(at=), or move them away",
+                    entry.name
+                )));
+            }
+        }
+        Ok(self.misspelled(listing, 0))
+    }
+
+    /// Describes the newest checkpoint from `least` on whose name is almost one of the catalog's.
+    fn misspelled(&self, listing: &Listing, least: u64) -> Option<String> {
+        let steps = listing.other_names.iter().filter_map(|it| Some((misspelled_step(it)?, it)));
+        let newer = steps.filter(|&(step, _)| step >= least);
+        let (step, name) = newer.filter(|(_, it)| holds_a_checkpoint(&self.root.join(it))).max()?;
+        let right = Entry::of_step(listing.record.line, step).name;
+        Some(format!(
+            "{name:?} is a checkpoint, but is not named as a Checkpointer's are. To resume from \
+             it, rename it to {right}; otherwise move it away"
+        ))
+    }
+
+    /// Describes what a root holds although it has none of the run's checkpoints.
+    fn other_contents(&self, listing: &Listing, foreign: &[&str]) -> Vec<String> {
+        let names = listing.other_names.iter().map(|name| &**name);
+        let others: Vec<_> = names.filter(|it| holds_a_checkpoint(&self.root.join(it))).collect();
+        let kinds = [
+            (&others[..], "it has checkpoints that no Checkpointer named"),
+            (foreign, "it has steps' folders that hold only other files"),
+        ];
+        let present = kinds.into_iter().filter(|(names, _)| !names.is_empty());
+        present
+            .map(|(names, it)| format!("the run starts at 0, but {it}: {}", shown(names)))
+            .collect()
+    }
+
+    /// Turns the search for the newest checkpoint into that for the wanted one.
+    fn narrow(&self, listing: &Listing, newest: Search, wanted: &Wanted) -> Result<Search> {
+        let entry = match wanted {
+            Wanted::Newest => return Ok(newest),
+            Wanted::Step(step) => self.entry_of_step(listing, newest.line, *step)?,
+            Wanted::Named(name) => match (listing.record.tags.get(name), number(name.trim())) {
+                (Some(folder), _) => self.entry_named(listing, folder)?,
+                (None, Some(step)) => self.entry_of_step(listing, newest.line, step)?,
+                (None, None) => self.entry_named(listing, name.trim_end_matches('/'))?,
+            },
+        };
+        let line = if newest.found.is_some_and(|it| it.entry == *entry) {
+            newest.line
+        } else {
+            // The parts of a failed rescue may bear a number that was never recorded.
+            let used = listing.entries.iter().map(|it| it.line);
+            let last = used.chain(listing.record.forks.keys().copied()).max().unwrap_or(entry.line);
+            let too_many = || Error::invalid(self.root.path(), "it has too many lines");
+            let fork = Fork { line: entry.line, step: entry.step };
+            Line { number: last.checked_add(1).ok_or_else(too_many)?, fork: Some(fork) }
+        };
+        let found = Some(self.found(entry));
+        Ok(Search { found, line, unfinished: Vec::new(), doubts: Vec::new(), mistake: None })
+    }
+
+    /// The step in the history of `line`, or else in the latest line that has it.
+    fn entry_of_step<'a>(&self, listing: &'a Listing, line: Line, step: u64) -> Result<&'a Entry> {
+        let is_in_history = listing.record.history(line.number);
+        let mut entries: Vec<_> = listing.entries.iter().filter(|it| it.step == step).collect();
+        entries.sort_by_key(|entry| Reverse(is_in_history(entry)));
+        for entry in entries {
+            if self.status(entry)? == Status::Finished {
+                return Ok(entry);
+            }
+        }
+        Err(self.lacking(listing, &format!("of step {step}")))
+    }
+
+    fn entry_named<'a>(&self, listing: &'a Listing, name: &str) -> Result<&'a Entry> {
+        match listing.entries.iter().find(|entry| entry.name == name) {
+            Some(entry) if self.status(entry)? == Status::Finished => Ok(entry),
+            _ => Err(self.lacking(listing, &format!("named {name:?}"))),
+        }
+    }
+
+    fn lacking(&self, listing: &Listing, what: &str) -> Error {
+        let is_finished = |it: &&Entry| self.status(it).is_ok_and(|it| it == Status::Finished);
+        let finished = listing.entries.iter().filter(is_finished).take(SHOWN + 1);
+        let folders: Vec<_> = finished.map(|entry| &*entry.name).collect();
+        let tags: Vec<_> = listing.record.tags.keys().map(|tag| &**tag).collect();
+        let (folders, tags) = (shown(&folders), shown(&tags));
+        let problem = format!("it has no checkpoint {what}. Checkpoints: {folders}. Tags: {tags}");
+        Error::invalid(self.root.path(), problem)
+    }
+}
+
+/// An error counts as no, since the root may hold anything.
+fn holds_a_checkpoint(folder: &Location) -> bool {
+    [None, Some(0)].into_iter().any(|rank| folder.join(metadata(rank)).stat().is_ok())
+}
+
+fn shown(names: &[&str]) -> String {
+    let quoted: Vec<_> = names.iter().take(SHOWN).map(|name| format!("{name:?}")).collect();
+    let more = if names.len() > SHOWN { " and more" } else { "" };
+    if names.is_empty() { "none".to_owned() } else { quoted.join(", ") + more }
+}

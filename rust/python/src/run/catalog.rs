@@ -1,0 +1,194 @@
+//! The folders of a Checkpointer's run. Python refers to a folder by its name.
+
+use std::time::UNIX_EPOCH;
+
+use dcpfast_core::Error;
+use dcpfast_core::catalog::{self, Entry, Fork, Found, Names, Retention, Wanted};
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+use pyo3::types::PyString;
+
+use crate::errors::detached;
+use crate::location::{Context, Location};
+
+fn entry(name: &str) -> PyResult<Entry> {
+    Entry::parse(name).ok_or_else(|| PyValueError::new_err("it is not the name of a run's folder"))
+}
+
+#[pyclass(frozen, module = "dcpfast._native")]
+pub struct Line(catalog::Line);
+
+#[pymethods]
+impl Line {
+    #[new]
+    fn new(number: u32, fork: Option<(u32, u64)>) -> Self {
+        Self(catalog::Line { number, fork: fork.map(|(line, step)| Fork { line, step }) })
+    }
+
+    fn __getnewargs__(&self) -> (u32, Option<(u32, u64)>) {
+        (self.0.number, self.0.fork.map(|fork| (fork.line, fork.step)))
+    }
+
+    fn step_name(&self, step: u64) -> String {
+        Entry::of_step(self.0.number, step).name
+    }
+
+    fn rescue_name(&self, step: u64, id: &str) -> String {
+        Entry::of_rescue(self.0.number, step, id).name
+    }
+}
+
+#[derive(IntoPyObject)]
+struct FoundFolder {
+    name: String,
+    step: u64,
+    is_rescue: bool,
+    committed: Option<f64>,
+}
+
+impl From<Found> for FoundFolder {
+    fn from(Found { entry, committed }: Found) -> Self {
+        let committed = committed.and_then(|time| time.duration_since(UNIX_EPOCH).ok());
+        Self {
+            name: entry.name,
+            step: entry.step,
+            is_rescue: entry.rescue.is_some(),
+            committed: committed.map(|since| since.as_secs_f64()),
+        }
+    }
+}
+
+#[derive(IntoPyObject)]
+struct Search {
+    found: Option<FoundFolder>,
+    line: Line,
+    unfinished: Vec<(String, String)>,
+    doubts: Vec<String>,
+    mistake: Option<String>,
+}
+
+#[derive(FromPyObject)]
+enum At {
+    Step(u64),
+    Named(String),
+}
+
+#[derive(FromPyObject)]
+struct Spared {
+    rejected: Names,
+    in_use: Names,
+    rescue_id: Option<String>,
+}
+
+impl From<Spared> for catalog::Spared {
+    fn from(Spared { rejected, in_use, rescue_id }: Spared) -> Self {
+        Self { rejected, in_use, rescue_id }
+    }
+}
+
+fn failures(py: Python<'_>, work: impl FnOnce() -> Vec<Error> + Send) -> PyResult<Vec<String>> {
+    detached(py, || Ok(work().iter().map(ToString::to_string).collect()))
+}
+
+#[pyfunction]
+pub fn why_no_tag(tag: &str) -> Option<String> {
+    catalog::why_no_tag(tag)
+}
+
+#[pyclass(frozen, module = "dcpfast._native")]
+pub struct Catalog {
+    inner: catalog::Catalog,
+    retention: Retention,
+    root: Py<Location>,
+}
+
+#[pymethods]
+impl Catalog {
+    #[new]
+    #[pyo3(signature = (root, context, *, keep, keep_every))]
+    fn new(
+        root: Py<Location>,
+        context: &Context,
+        keep: Option<usize>,
+        keep_every: Option<u64>,
+    ) -> Self {
+        let inner = catalog::Catalog::new(context.0.clone(), root.get().inner.clone());
+        Self { inner, retention: Retention::new(keep, keep_every), root }
+    }
+
+    fn location(&self, name: &str) -> PyResult<Location> {
+        Ok(self.root.get().at(self.inner.location(&entry(name)?)))
+    }
+
+    fn search(&self, py: Python<'_>, at: Option<At>, rejected: Names) -> PyResult<Search> {
+        let wanted = match at {
+            None => Wanted::Newest,
+            Some(At::Step(step)) => Wanted::Step(step),
+            Some(At::Named(name)) => Wanted::Named(name),
+        };
+        let search = detached(py, || self.inner.search(&wanted, &rejected))?;
+        Ok(Search {
+            found: search.found.map(FoundFolder::from),
+            line: Line(search.line),
+            unfinished: search.unfinished.into_iter().map(|(it, why)| (it.name, why)).collect(),
+            doubts: search.doubts,
+            mistake: search.mistake,
+        })
+    }
+
+    fn saved_as(&self, py: Python<'_>, line: &Line, step: u64) -> PyResult<Option<String>> {
+        detached(py, || Ok(self.inner.saved_as(line.0, step)?.map(|entry| entry.name)))
+    }
+
+    fn begin_save(&self, py: Python<'_>, line: &Line, step: u64) -> PyResult<()> {
+        detached(py, || self.inner.begin_save(line.0, step))
+    }
+
+    fn confirm(&self, py: Python<'_>, line: &Line, name: &str, tag: Option<&str>) -> PyResult<()> {
+        let entry = entry(name)?;
+        detached(py, || self.inner.confirm(line.0, &entry, tag))
+    }
+
+    fn end_save(&self, py: Python<'_>, name: &str) -> PyResult<Vec<String>> {
+        let entry = entry(name)?;
+        failures(py, || Vec::from_iter(self.inner.end_save(&entry).err()))
+    }
+
+    fn begin_rescue(&self, py: Python<'_>, line: &Line) -> PyResult<()> {
+        detached(py, || self.inner.begin_rescue(line.0))
+    }
+
+    fn record_refusal(
+        &self,
+        py: Python<'_>,
+        name: &str,
+        rank: u32,
+        reason: &Bound<'_, PyString>,
+    ) -> PyResult<()> {
+        // A path in the reason may hold bytes that are not UTF-8.
+        let (rescue, reason) = (entry(name)?, reason.to_string_lossy());
+        detached(py, || self.inner.record_refusal(&rescue, rank, &reason))
+    }
+
+    fn first_refusal(&self, py: Python<'_>, name: &str) -> PyResult<Option<String>> {
+        let rescue = entry(name)?;
+        detached(py, || self.inner.first_refusal(&rescue))
+    }
+
+    fn committed_parts(&self, py: Python<'_>, name: &str) -> PyResult<usize> {
+        let rescue = entry(name)?;
+        detached(py, || self.inner.committed_parts(&rescue))
+    }
+
+    fn clear_dead_saves(&self, py: Python<'_>, spared: Spared) -> PyResult<Vec<String>> {
+        failures(py, || self.retention.clear_dead_saves(&self.inner, &spared.into()))
+    }
+
+    fn clear_rescues(&self, py: Python<'_>, line: &Line, spared: Spared) -> PyResult<Vec<String>> {
+        failures(py, || self.retention.clear_rescues(&self.inner, line.0, &spared.into()))
+    }
+
+    fn apply_retention(&self, py: Python<'_>, step: u64, spared: Spared) -> PyResult<Vec<String>> {
+        failures(py, || self.retention.apply(&self.inner, step, &spared.into()))
+    }
+}

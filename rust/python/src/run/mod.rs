@@ -1,0 +1,5 @@
+//! What only the Checkpointer uses.
+
+pub mod catalog;
+pub mod deadline;
+pub mod samples;
