@@ -14,7 +14,7 @@ INTEGRATIONS := $(foreach name,frameworks composer libraries,.venv-$(name)/.inst
 COMMANDS := $(or $(CARGO_TARGET_DIR),target)/release/dcpfast
 
 .PHONY: build test test-rust test-python test-model test-integrations test-compat test-package
-.PHONY: test-matrix lint format bench bench-subclasses demo demo-gpt2
+.PHONY: test-matrix soak lint format bench bench-subclasses demo demo-gpt2
 
 build: $(NATIVE) $(COMMANDS)
 
@@ -36,6 +36,9 @@ test-integrations: build $(INTEGRATIONS)
 test-matrix: build .venv-libraries/.installed
 	DCPFAST_ALL_CELLS=1 PYTHONPATH=python .venv-libraries/bin/pytest -n auto \
 		tests/integrations/libraries/test_matrix.py $(ARGS)
+
+soak: build
+	PYTHONPATH=tests $(RUN)/python tests/soak/run.py $(ARGS)
 
 # The abi3 wheel that the default Python built is what the oldest one installs.
 test-compat: export PYTHONPATH = tests

@@ -75,6 +75,18 @@ def member_tables(module: nn.Module) -> tuple[dict[str, Any], ...]:
     return module._parameters, module._modules
 
 
+def has_plain_state_dict(root: nn.Module) -> bool:
+    """Whether its state dict is made by torch's own code alone."""
+    methods = "state_dict", "_save_to_state_dict"
+    for module in root.modules():
+        hooks = [*module._state_dict_pre_hooks.values(), *module._state_dict_hooks.values()]
+        if any(getattr(type(module), it) is not getattr(nn.Module, it) for it in methods):
+            return False
+        if hooks or not vars(module).keys().isdisjoint(methods):
+            return False
+    return True
+
+
 def has_state_dict_hooks(optimizer: torch.optim.Optimizer) -> bool:
     return any(hooks for name, hooks in vars(optimizer).items() if name.endswith(_OPTIMIZER_HOOKS))
 

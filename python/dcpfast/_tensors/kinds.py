@@ -19,7 +19,7 @@ from dcpfast._compat import Boxed, DTensor, ShardedTensor
 from dcpfast._compat.dtensor import local_tensor, sharded_like
 from dcpfast._tensors.arrays import DTYPE_NAMES
 
-PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+PLAIN_TYPES: tuple[type, ...] = (torch.Tensor, torch.nn.Parameter)
 Replace = Callable[[torch.Tensor], torch.Tensor]
 
 

@@ -8,7 +8,7 @@ import torch
 
 from dcpfast._tensors import kinds
 from dcpfast._tensors.staging import Stager
-from dcpfast.training._state import schema, trees
+from dcpfast.training._state import generators, schema, trees
 from dcpfast.training._state.description import Description
 from dcpfast.training._state.model.mapping import Model
 from dcpfast.training._state.optimizers import NamedOptimizer, Settings, Taken
@@ -69,7 +69,10 @@ class Snapshot:
         run.check()
         model, optimizers = run.mapped()
         snapshot = cls.of_weights(run, model, model.tensors(), optimizers)
-        snapshot.state, snapshot.own = run.take_state(), run.take_own()
+        snapshot.state, snapshot.own = run.take_state(run.state), run.take_own()
+        if run.rng:
+            # Last, since an entry's state_dict may draw numbers.
+            snapshot.own[schema.RNG] = generators.capture()
         snapshot.step = step
         return snapshot
 

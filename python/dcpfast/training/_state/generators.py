@@ -12,14 +12,22 @@ from dcpfast.training._state.digests import digest_of
 
 
 def capture() -> dict[str, Any]:
-    """In types that load with `weights_only=True`."""
+    return loadable(capture_quickly(compat.accelerator()))
+
+
+def capture_quickly(device: torch.device | None) -> dict[str, Any]:
     states: dict[str, Any] = {"python": random.getstate(), "torch": torch.get_rng_state()}
     # NumPy imports its random module when it is first used, and until then has no stream.
     if (numpy_random := sys.modules.get("numpy.random")) is not None:
-        states["numpy"] = _without_arrays(numpy_random.get_state(legacy=False))
-    if (device := compat.accelerator()) is not None:
+        states["numpy"] = numpy_random.get_state(legacy=False)
+    if device is not None:
         states[device.type] = getattr(torch, device.type).get_rng_state(device)
     return states
+
+
+def loadable(states: dict[str, Any]) -> dict[str, Any]:
+    """Returns them in types that load with `weights_only=True`."""
+    return {name: _without_arrays(it) if name == "numpy" else it for name, it in states.items()}
 
 
 def _without_arrays(state: Any) -> Any:

@@ -147,13 +147,9 @@ def _check_no_strangers(holders: list[torch.Tensor], model: Model) -> None:
         )
 
 
-def settings_now(optimizers: Optimizers) -> dict[int, list[Settings]]:
+def settings_now(optimizers: list[Any]) -> dict[int, list[Settings]]:
     """Returns the settings of each group, by the id of its optimizer."""
-    return {
-        id(optimizer): [_without_members(group) for group in wrapping.groups_of(optimizer)]
-        for outermost in wrapping.list_optimizers(optimizers)
-        for optimizer in wrapping.all_within(outermost)
-    }
+    return {id(it): [*map(_without_members, wrapping.groups_of(it))] for it in optimizers}
 
 
 def _without_members(group: dict[str, Any]) -> Settings:

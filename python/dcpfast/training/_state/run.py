@@ -1,7 +1,7 @@
 """The live objects that make up a training run."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
@@ -9,7 +9,7 @@ from torch import nn
 
 from dcpfast._tensors import kinds
 from dcpfast.errors import CheckpointError
-from dcpfast.training._state import generators, loaders, schema, trees
+from dcpfast.training._state import loaders, schema, trees
 from dcpfast.training._state.model.mapping import Model
 from dcpfast.training._state.optimizers import NamedOptimizer, Optimizers, name_optimizers
 from dcpfast.training._state.trees import Tree
@@ -52,16 +52,17 @@ class Run:
         with loaders.left_unstarted(loaders.loaders_in(entries)):
             return {name: state_of(entry) for name, entry in entries.items()}
 
-    def take_state(self) -> dict[str, Tree]:
+    def take_state(self, names: Iterable[str]) -> dict[str, Tree]:
         for name in self.state:
             if (first := name.partition(".")[0]) in schema.TAKEN:
                 raise CheckpointError(
                     f"state has an entry {name!r}, but {first!r} is taken. Rename it", key=name
                 )
-        return {name: trees.split(state) for name, state in self.states_of(self.state).items()}
+        states = self.states_of({name: self.state[name] for name in names})
+        return {name: trees.split(state) for name, state in states.items()}
 
     def take_own(self) -> dict[str, Any]:
-        """What is this rank's alone. It is copied, so that it may be written later."""
+        """What is this rank's alone, but for the generators. It is a copy."""
         own = {}
         for name, state in self.states_of(self.per_rank).items():
             if any(map(kinds.is_distributed, trees.split(state).leaves.values())):
@@ -71,5 +72,4 @@ class Run:
             own[schema.per_rank(name)] = copied(state, f"per_rank[{name!r}]")
         if states := loaders.generator_states(self.loaders()):
             own[schema.LOADER_GENERATORS] = states
-        # Last, since an entry's state_dict may draw numbers.
-        return own | {schema.RNG: generators.capture()} if self.rng else own
+        return own

@@ -12,6 +12,7 @@ from dcpfast._tensors import kinds
 from dcpfast.errors import CheckpointError
 
 SCALARS = frozenset({type(None), bool, int, float, str})
+_LEAVES = SCALARS | {*kinds.PLAIN_TYPES}
 
 
 def is_stateful(entry: Any) -> bool:
@@ -23,7 +24,7 @@ def _children(entry: Any) -> Iterator[tuple[Any, Any]]:
     """Those that are, or might hold, a Stateful."""
     is_container = isinstance(entry, dict | list | tuple)
     items = entry.items() if isinstance(entry, dict) else enumerate(entry if is_container else ())
-    return ((key, inner) for key, inner in items if type(inner) not in SCALARS)
+    return ((key, inner) for key, inner in items if type(inner) not in _LEAVES)
 
 
 def statefuls(entry: Any, path: tuple[Any, ...] = ()) -> list[tuple[tuple[Any, ...], Any]]:

@@ -48,6 +48,11 @@ def list_optimizers(given: Any) -> list[Any]:
     return items
 
 
+def all_optimizers(given: Any) -> list[Any]:
+    """Returns those at any depth of the `optimizer` argument."""
+    return [it for outermost in list_optimizers(given) for it in all_within(outermost)]
+
+
 def groups_of(optimizer: Any) -> list[dict[str, Any]]:
     return list(getattr(optimizer, "param_groups", None) or ())
 

@@ -5,7 +5,7 @@ import os
 import secrets
 import threading
 import time
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from dcpfast.training._manager.background import BackgroundSaver
 from dcpfast.training._manager.block import counters as keys
@@ -59,7 +59,9 @@ class Guard:
         )
         job.folder.rescue_id = token
         with contextlib.ExitStack() as undo:
-            job.updates.attach(model, _optimizers_of(job.run), self._wait_for_rescue)
+            job.updates.attach(
+                model, wrapping.all_optimizers(job.run.optimizer), self._wait_for_rescue
+            )
             undo.callback(job.updates.detach)
             counters = SharedCounters(ranks.store_under(token), ranks.size)
             undo.callback(counters.close)
@@ -126,9 +128,3 @@ class Guard:
 def _groups_digest(optimizers: list[NamedOptimizer]) -> bytes:
     groups = (group for named in optimizers for group in named.groups)
     return digest_of([[parameter.names[0] for parameter in group] for group in groups])
-
-
-def _optimizers_of(run: Run) -> list[Any]:
-    """Returns those at any depth of the `optimizer` argument."""
-    given = wrapping.list_optimizers(run.optimizer)
-    return [optimizer for outermost in given for optimizer in wrapping.all_within(outermost)]
