@@ -56,7 +56,9 @@ def batches_from(start):
     firsts = ((step * world_size + rank) * BATCH for step in itertools.count(start))
     sampler = (range(first, first + BATCH) for first in firsts)
     # With a generator of its own, the loader draws no seed from the global one.
-    return DataLoader(Sequences(), batch_sampler=sampler, num_workers=2, generator=torch.Generator())
+    return DataLoader(
+        Sequences(), batch_sampler=sampler, num_workers=2, generator=torch.Generator()
+    )
 
 
 def say(*words):

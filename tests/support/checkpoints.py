@@ -82,6 +82,8 @@ def assert_same(found, expected, key="state"):
         assert found.keys() == expected.keys(), key
         for name in expected:
             assert_same(found[name], expected[name], f"{key}.{name}")
+    elif type(expected) is list and any(map(torch.is_tensor, expected)):
+        assert_same(dict(enumerate(found)), dict(enumerate(expected)), key)
     elif isinstance(expected, torch.Tensor):
         assert (found.dtype, found.shape) == (expected.dtype, expected.shape), key
         identical = bits(found) == bits(expected)

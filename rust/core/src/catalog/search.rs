@@ -95,7 +95,9 @@ impl Catalog {
             search.doubts.extend(self.misspelled(listing, entry.step.saturating_add(1)));
         } else {
             search.mistake = self.why_not_a_fresh_start(listing, &is_in_history)?;
-            search.doubts = self.other_contents(listing, &foreign);
+            if search.mistake.is_none() {
+                search.doubts = self.other_contents(listing, &foreign);
+            }
         }
         Ok((search, has_vanished))
     }

@@ -5,7 +5,6 @@ import functools
 import os
 import signal
 import threading
-import time
 import warnings
 from contextlib import nullcontext
 
@@ -17,16 +16,13 @@ import torch.distributed.checkpoint as dcp
 from dcpfast import Checkpointer, CheckpointError, ResumeWarning
 from dcpfast._io.save import Save
 from support.checkpoints import assert_same, listing, loaded_like
+from support.jobs import Crash, wait_for
 from support.ranks import DEADLINE, run_ranks, start_ranks
 from support.runs import STEPS, Case
 from support.training import FAMILIES, OLD_FSDP2, optimizer_state, weights
 
 CRASH_IN = 3
 """The step that fails. The last checkpoint is of two steps."""
-
-
-class Crash(Exception):
-    pass
 
 
 def crash(*_):
@@ -114,13 +110,6 @@ def resumed(root, kind, case=Case):
     assert run.state["step"] == start
     assert_same(weights(run.run(STEPS).model), expected, f"{root.name} under {kind}")
     return start, "\n".join(str(w.message) for w in caught if w.category is ResumeWarning)
-
-
-def wait_for(*files):
-    give_up = time.monotonic() + DEADLINE
-    while not all(file.exists() for file in files):
-        assert time.monotonic() < give_up, f"{files} never came"
-        time.sleep(0.01)
 
 
 def until_one_returns(tmp_path, world_size, job):
@@ -410,64 +399,3 @@ def test_a_compiled_optimizer_step_is_seen(tmp_path):
             step()
         crash()
     assert "optimizer.step() had run" in error.value.__notes__[0]
-
-
-@pytest.mark.parametrize("told", [{0, 1}, {1}], ids=["all ranks", "one rank"])
-def test_sigterm_ends_in_a_checkpoint(tmp_path, told):
-    def preempted(rank):
-        run = Case("fsdp1")
-        checkpointer = run.call(Checkpointer, tmp_path)
-        with pytest.raises(SystemExit) as stop, checkpointer:
-            run.run(1, checkpointer.step)
-            if rank in told:
-                os.kill(os.getpid(), signal.SIGTERM)
-            run.run(10**6, checkpointer.step)
-        assert (stop.value.code, signal.getsignal(signal.SIGTERM)) == (143, signal.SIG_DFL)
-        return run.state["step"]
-
-    def resuming(rank):
-        expected = weights(Case("fsdp1").run(last + 1).model)
-        run = Case("fsdp1", seed=1)
-        assert run.call(Checkpointer, tmp_path).resume() == last
-        assert_same(weights(run.run(last + 1).model), expected)
-
-    (last,) = set(run_ranks(2, preempted))
-    assert listing(tmp_path) == [f"step-{last:06}"]
-    run_ranks(2, resuming)
-
-
-def test_sigterm_in_a_step_that_does_not_end_leaves_a_rescue(tmp_path):
-    def stuck(rank):
-        run = Case("fsdp2")
-        with run.call(Checkpointer, tmp_path / "run", deadline=3) as checkpointer:
-            run.run(CRASH_IN, checkpointer.step)
-            (tmp_path / str(rank)).touch()
-            if rank == 1:
-                layer(run).register_full_backward_hook(lambda *_: time.sleep(DEADLINE))
-            run.run(STEPS, checkpointer.step)
-
-    with start_ranks(2, stuck) as job:
-        wait_for(tmp_path / "0", tmp_path / "1")
-        job.processes[0].terminate()
-        for process in job.processes:
-            process.join(DEADLINE)
-        assert [process.exitcode for process in job.processes] == [143, 143]
-    assert run_ranks(2, lambda rank: resumed(tmp_path / "run", "fsdp2")) == [(CRASH_IN, "")] * 2
-
-
-def test_sigterm_after_the_last_step_is_not_lost_and_a_workers_is_not_ours(tmp_path):
-    def job(rank):
-        run = Case("plain")
-        with run.call(Checkpointer, tmp_path) as checkpointer:
-            if not (worker := os.fork()):
-                time.sleep(DEADLINE)
-                os._exit(0)
-            os.kill(worker, signal.SIGTERM)
-            assert os.waitstatus_to_exitcode(os.waitpid(worker, 0)[1]) == -signal.SIGTERM
-            run.run(2, checkpointer.step)
-        assert listing(tmp_path) == []
-        with pytest.raises(SystemExit), checkpointer:
-            signal.raise_signal(signal.SIGTERM)
-        assert listing(tmp_path) == ["step-000002"]
-
-    run_ranks(1, job)

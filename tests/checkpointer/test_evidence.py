@@ -1,0 +1,216 @@
+"""A rescue is kept only if it is provably the last completed step, and a save would take it."""
+
+import contextlib
+import copy
+import functools
+import threading
+
+import pytest
+import torch
+import torch.distributed as dist
+from dcpfast import (
+    Checkpointer,
+)
+from dcpfast._tensors import kinds
+from dcpfast._tensors.kinds import local_tensors
+from dcpfast.training._manager.block import fingerprints
+from dcpfast.training._manager.block.rescue import Rescue
+from hypothesis import given, strategies
+from support.checkpoints import assert_same
+from support.jobs import (
+    Crash,
+    Job,
+    before_each_write,
+    wait_until,
+)
+from support.ranks import run_ranks
+from support.runs import Case
+from support.warned import warns_only
+from torch import nn
+from torch.optim.swa_utils import AveragedModel
+
+
+def moment(job):
+    return job.optimizer.state[job.model.weight]["exp_avg"]
+
+
+def restart_the_moments(job):
+    saved = copy.deepcopy(job.optimizer.state_dict())
+    saved["state"][0]["exp_avg"].zero_()
+    job.optimizer.load_state_dict(saved)
+
+
+CHANGES = {
+    "a parameter": [
+        lambda job: job.model.half(),
+        lambda job: job.model.bfloat16().float(),
+        lambda job: nn.utils.vector_to_parameters(torch.ones(64 * 65), job.model.parameters()),
+        lambda job: job.model.weight.data.mul_(0.999),
+        lambda job: job.model.weight.data[32:].zero_(),
+        lambda job: job.model.weight.detach()[5, 7].zero_(),
+        lambda job: setattr(job.model.weight, "data", job.model.weight.data.t()),
+        lambda job: job.model.weight.untyped_storage().resize_(0),
+    ],
+    "the optimizer's state": [
+        lambda job: moment(job).data.zero_(),
+        lambda job: job.optimizer.state[job.model.bias]["step"].data.zero_(),
+        lambda job: job.optimizer.state.clear(),
+        restart_the_moments,
+    ],
+}
+
+
+@pytest.mark.parametrize("is_on_the_host", [True, False], ids=["native", "by torch"])
+def test_a_change_that_no_hook_sees_makes_the_rescue_fall_back(
+    tmp_path, monkeypatch, is_on_the_host
+):
+    monkeypatch.setattr(fingerprints, "is_in_host_memory", lambda _: is_on_the_host)
+    assert "step 3 was rescued" in Job(tmp_path / "control", width=64).notes_after(3)
+    for number, (what, change) in enumerate((k, it) for k, v in CHANGES.items() for it in v):
+        job, reason = Job(tmp_path / str(number), width=64, every=2), f"{what} had been changed"
+        assert reason in job.notes_after(3, functools.partial(change, job)), number
+        with warns_only(reason):
+            assert Job(tmp_path / str(number), width=64).checkpointer.resume() == 2
+
+
+@pytest.mark.parametrize("kind", ["fsdp1", "fsdp1-flat", "fsdp2"])
+def test_one_ranks_shard_is_changed_through_data(tmp_path, kind):
+    def job(rank):
+        run = Case(kind)
+        with pytest.raises(Crash) as error, run.call(Checkpointer, tmp_path) as checkpointer:
+            run.run(2, checkpointer.step)
+            for weight in run.model.parameters() if rank else ():
+                local_tensors(weight)[0].data.add_(1)
+            dist.barrier()
+            raise Crash
+        assert "a parameter had been changed" in error.value.__notes__[0]
+
+    run_ranks(2, job)
+
+
+def test_weights_that_are_swapped_out_and_back_during_the_write_are_noticed(tmp_path):
+    def job(rank):
+        def swap(*_):
+            kept = job.model.weight.data.clone()
+            job.model.weight.data.zero_()
+            wait_until(lambda: "dcpfast-verify" not in [it.name for it in threading.enumerate()])
+            job.model.weight.data.copy_(kept)
+
+        before_each_write(swap)
+        job = Job(tmp_path)
+        assert "a parameter had been changed" in job.notes_after(1)
+
+    run_ranks(1, job)
+
+
+def test_weights_that_move_at_every_step_are_rescued(tmp_path):
+    job = Job(tmp_path)
+    with contextlib.suppress(Crash), job.checkpointer:
+        for dtype in (torch.float64, torch.float32, torch.float32):
+            job.update()
+            job.model.weight.data = job.model.weight.data.to(dtype).float().clone()
+            job.checkpointer.step()
+        raise Crash
+    assert Job(tmp_path).checkpointer.resume() == 3
+
+
+@given(strategies.integers(1, 5000), strategies.integers(0, 3))
+def test_a_sample_lies_within_its_tensor_and_covers_both_ends(size, offset):
+    memory = torch.zeros(size + 8, dtype=torch.uint8)
+    inner = memory[offset:][:size].data
+    take = functools.partial(fingerprints.Fingerprinter().take, [inner])
+    before = take()
+    memory.data[:offset] = memory.data[offset + size :] = 1
+    assert take().matches(before)
+    for end in (0, -1):
+        inner.data[end] = 1
+        assert not take().matches(before)
+        inner.data[end] = 0
+
+
+def layers(count, width):
+    return nn.Sequential(*(nn.Linear(width, width) for _ in range(count)))
+
+
+LARGE_ENTRIES = {
+    "a tensor": lambda: torch.rand((1 << 18) + 1),
+    "in a tuple": lambda: {"decay": 0.9, "shadow": (torch.rand(1 << 19), 1)},
+    "many small": lambda: {str(n): torch.rand(1 << 18) for n in range(17)},
+    "a module": lambda: AveragedModel(layers(2, 600)),
+}
+
+
+def tensors_in(entry):
+    if isinstance(entry, nn.Module):
+        return [*entry.parameters()]
+    return [it for it in torch.utils._pytree.tree_leaves(entry) if torch.is_tensor(it)]
+
+
+@pytest.mark.parametrize("name", LARGE_ENTRIES)
+def test_a_large_entry_is_not_copied_and_must_not_change(tmp_path, monkeypatch, name):
+    def copy_of(tensor):
+        assert tensor.nbytes < 1 << 20
+        return tensor.detach().clone()
+
+    monkeypatch.setattr(kinds, "copy_of", copy_of)
+    entry, fresh = LARGE_ENTRIES[name](), {"average": LARGE_ENTRIES[name]()}
+    assert "step 2 was rescued" in Job(tmp_path / "a", state={"average": entry}).notes_after(2)
+    notes = Job(tmp_path / "b", state={"average": entry}).notes_after(
+        2, lambda: tensors_in(entry)[0].data.neg_()
+    )
+    assert "a tensor in state['average'] that is too large to copy had been changed" in notes
+    monkeypatch.undo()
+    tensors_in(entry)[0].data.neg_()
+    assert Job(tmp_path / "a", state=fresh).checkpointer.resume() == 2
+    assert_same(tensors_in(fresh["average"]), tensors_in(entry))
+
+
+@pytest.mark.parametrize(("size", "is_rescued"), [(1 << 18, True), ((1 << 18) + 1, False)])
+def test_a_buffer_is_copied_up_to_one_mebibyte(tmp_path, size, is_rescued):
+    job = Job(tmp_path)
+    job.model.register_buffer("queue", torch.zeros(size))
+    notes = job.notes_after(2, lambda: job.model.queue.add_(1))
+    assert ("was rescued" if is_rescued else "a buffer that is too large to copy") in notes
+
+
+def test_an_entry_of_small_tensors_is_rescued_as_it_was_marked(tmp_path):
+    def state():
+        return {"table": {"a": torch.zeros(2)}, "rows": [torch.zeros(2)], "norm": nn.BatchNorm1d(2)}
+
+    live = state()
+    job = Job(tmp_path, state=live)
+    changes = [
+        lambda: live["table"]["a"].add_(1),
+        lambda: live["norm"](torch.rand(3, 2)),
+        lambda: live["table"].update(b=live["table"].pop("a")),
+        lambda: live["rows"].append(torch.ones(1)),
+        lambda: setattr(live["norm"], "running_mean", torch.rand(2)),
+    ]
+    for change in changes:
+        with contextlib.suppress(Crash), job.checkpointer:
+            job.train(1)
+            change()
+            expected = copy.deepcopy(live | {"norm": live["norm"].state_dict()})
+            job.train(1)
+            live["norm"](torch.rand(3, 2))
+            live["rows"][0] += 1
+            raise Crash
+        found = state()
+        Job(tmp_path, state=found).checkpointer.resume()
+        assert_same(found | {"norm": found["norm"].state_dict()}, expected)
+
+
+@pytest.mark.parametrize("is_concluded", [True, False], ids=["at the crash", "at the resume"])
+@pytest.mark.parametrize("problem", ["'loss' differs between ranks", "no weight in common"])
+def test_a_rescue_that_a_save_would_refuse_is_not_resumed(tmp_path, problem, is_concluded):
+    def job(rank):
+        if not is_concluded:
+            Rescue.conclude = lambda *_: None
+        differs = "loss" in problem
+        options = {"state": {"loss": rank * differs}, "width": 32}
+        notes = Job(tmp_path, seed=0 if differs else rank, **options).notes_after(1, dist.barrier)
+        assert (problem in notes) == is_concluded
+        with warns_only(f"skipped .*{problem}"):
+            assert Job(tmp_path, **options).checkpointer.resume() == 0
+
+    run_ranks(2, job)

@@ -1,0 +1,156 @@
+"""Tags, and resuming from an earlier step."""
+
+import pytest
+from dcpfast import (
+    CheckpointError,
+    CorruptCheckpoint,
+)
+from dcpfast._io.save import Save
+from support import checkpoints
+from support.checkpoints import listing
+from support.jobs import (
+    Job,
+    contents,
+    data_files,
+    steps_in,
+    weights_after,
+)
+from support.ranks import run_ranks
+from support.warned import warns_only
+
+
+def spiked(root, **options):
+    """Six steps, of which the even ones are saved."""
+    job = Job(root, every=2, **options).train(6)
+    job.checkpointer.close()
+    return job
+
+
+def gone_back(root, at, **options):
+    """It trains in another way from there on, so that the two lines differ."""
+    job = Job(root, seed=1, **options)
+    job.start = job.checkpointer.resume(at=at)
+    job.optimizer.param_groups[0]["lr"] = 0.01
+    return job
+
+
+def resumed(root, at=None):
+    job = Job(root, seed=2)
+    with warns_only():
+        return job.checkpointer.resume(at=at), job.weights()
+
+
+def test_looking_changes_nothing(tmp_path):
+    old = spiked(tmp_path)
+    before = contents(tmp_path)
+    job = gone_back(tmp_path, 2, keep=1)
+    assert (job.start, job.weights()) == (2, weights_after(2, tmp_path))
+    with job.checkpointer:
+        job.train(3)
+    assert contents(tmp_path) == before
+    assert resumed(tmp_path) == (6, old.weights())
+
+
+def test_a_plain_resume_follows_the_new_line_and_the_old_steps_stay(tmp_path):
+    def job(rank):
+        old = spiked(tmp_path)
+        new = gone_back(tmp_path, 2, every=1, keep=1).train(2)
+        new.checkpointer.wait()
+        assert listing(tmp_path) == [
+            "dcpfast-run.json",
+            "step-000004",
+            "step-000004-line2",
+            "step-000006",
+        ]
+        assert resumed(tmp_path) == resumed(tmp_path, 4) == (4, new.weights())
+        assert resumed(tmp_path, 6) == (6, old.weights())
+        assert resumed(tmp_path, "step-000004") == (4, weights_after(4, tmp_path))
+
+        again = gone_back(tmp_path, None, every=1, keep=1).train(4)
+        again.checkpointer.wait()
+        assert steps_in(tmp_path) == [4, 6, 8]
+        assert resumed(tmp_path) == (8, again.weights())
+
+    run_ranks(2, job)
+
+
+def test_a_rescue_starts_the_new_line_too(tmp_path):
+    spiked(tmp_path)
+    job = gone_back(tmp_path, 2, keep=1)
+    assert "-line2, and Checkpointer.resume() will take it" in job.notes_after(1)
+    assert resumed(tmp_path) == (3, job.weights())
+    assert steps_in(tmp_path) == [2, 4, 6]
+
+
+def test_a_save_that_fails_does_not_change_lines(tmp_path, monkeypatch):
+    old = spiked(tmp_path)
+    monkeypatch.setattr(Save, "commit", lambda *_: 1 / 0)
+    with pytest.raises(CheckpointError, match="ZeroDivisionError"):
+        gone_back(tmp_path, 2, every=1, keep=1).train(1).checkpointer.wait()
+    assert resumed(tmp_path) == (6, old.weights())
+
+
+def test_saving_the_step_itself_changes_lines_and_writes_no_data(tmp_path):
+    spiked(tmp_path)
+    before, checkpointer = data_files(tmp_path), Job(tmp_path).checkpointer
+    checkpointer.resume(at=4)
+    checkpointer.save()
+    checkpointer.wait()
+    assert data_files(tmp_path) == before
+    assert resumed(tmp_path) == (4, weights_after(4, tmp_path))
+
+
+def test_a_running_job_goes_back_inside_its_block(tmp_path):
+    job = Job(tmp_path, every=2, keep=3)
+    with job.checkpointer:
+        job.train(6)
+        assert job.checkpointer.resume(at=2) == 2
+        job.train(2)
+    assert resumed(tmp_path) == (4, weights_after(4, tmp_path))
+
+
+@pytest.mark.parametrize("tag", ["best", 'val/loss = 0.5 "é" ../x'])
+def test_a_tag_is_kept_until_it_moves(tmp_path, tag):
+    job = Job(tmp_path, every=1, keep=1)
+    for steps, kept in [(2, [2, 4]), (1, [5, 7])]:
+        job.train(steps).checkpointer.save(tag=tag)
+        expected = job.weights()
+        job.train(2).checkpointer.wait()
+        assert steps_in(tmp_path) == kept
+        assert resumed(tmp_path, tag) == (kept[0], expected)
+
+
+def test_what_does_not_exist_is_an_error_that_leaves_the_run_as_it_was(tmp_path):
+    job = Job(tmp_path, every=2).train(2)
+    job.checkpointer.save(tag="best")
+    for at in (3, 0, "bset", "../other"):
+        with pytest.raises(CheckpointError, match=r'Checkpoints: "step-000002"\. Tags: "best"'):
+            job.checkpointer.resume(at=at)
+    for at in (-1, 2.0, True, 1 << 64, "\0"):
+        with pytest.raises(CheckpointError, match="at must be a step"):
+            job.checkpointer.resume(at=at)
+    for tag in ("", " ", "12", "step-000012", "x" * 2000, "a\nb", 7):
+        with pytest.raises(CheckpointError, match="cannot be a tag"):
+            job.checkpointer.save(tag=tag)
+    job.train(2).checkpointer.wait()
+    assert resumed(tmp_path, "4") == (4, job.weights())
+
+
+def test_a_step_that_was_asked_for_has_no_fallback(tmp_path):
+    spiked(tmp_path, width=64)
+    checkpoints.damage(tmp_path / "step-000004", "model.weight")
+    with pytest.raises(CorruptCheckpoint):
+        Job(tmp_path, width=64).checkpointer.resume(at=4)
+
+
+def test_ranks_must_ask_for_the_same(tmp_path):
+    def job(rank):
+        spiked(tmp_path)
+        checkpointer = Job(tmp_path).checkpointer
+        with pytest.raises(CheckpointError, match="different values of `at`"):
+            checkpointer.resume(at=2 + 2 * rank)
+        checkpointer.resume()
+        with pytest.raises(CheckpointError, match="different tags"):
+            checkpointer.save(tag=None if rank else "best")
+
+    run_ranks(2, job)
