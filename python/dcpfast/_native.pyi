@@ -3,7 +3,7 @@
 A *row* is one stored thing: a chunk of a tensor, or a non-tensor value.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, Literal, TypeAlias, TypedDict, final, type_check_only
@@ -273,6 +273,7 @@ class Catalog:
     def location(self, name: str) -> Location: ...
     def search(self, at: int | str | None, rejected: set[str]) -> Search: ...
     def saved_as(self, line: Line, step: int) -> str | None: ...
+    def line_that_spares_tags(self, line: Line, step: int, tag: str | None) -> Line: ...
     def begin_save(self, line: Line, step: int) -> None: ...
     def confirm(self, line: Line, name: str, tag: str | None) -> None: ...
     def end_save(self, name: str) -> list[str]: ...
@@ -304,6 +305,9 @@ class Deadline:
     def take_signals(self) -> bytes:
         """Returns the numbers of all signals that have arrived since the last call."""
     def close(self) -> None: ...
+
+def call_on_main_thread(function: Callable[[], object]) -> None:
+    """Has the main thread call it before its next bytecode. What it raises is raised there."""
 
 def completed_writes() -> int:
     """Grows while any save of this process makes progress."""

@@ -1,5 +1,6 @@
 """Saves in the background: when they start, and what they report."""
 
+import asyncio
 import gc
 import logging
 import signal
@@ -217,8 +218,9 @@ def test_two_groups_of_ranks_keep_a_run_each(tmp_path):
         {"signals": None},
         {"signals": [1000]},
         {"on_commit": "upload"},
+        {"on_commit": asyncio.sleep},
+        {"process_group": [0, 1]},
     ],
-    ids=str,
 )
 def test_bad_options_are_refused(tmp_path, option):
     with pytest.raises(CheckpointError, match=f"^{next(iter(option))} must be a "):

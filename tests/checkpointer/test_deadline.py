@@ -5,10 +5,8 @@ import logging
 import multiprocessing
 import os
 import signal
-import socket
 import threading
 import time
-from datetime import timedelta
 
 import pytest
 import torch.distributed as dist
@@ -72,8 +70,9 @@ def test_the_process_exits_whatever_hangs(tmp_path, hang, goes_on):
 @pytest.mark.parametrize("frozen", ["a peer", "the store"])
 def test_the_others_exit_when_a_host_freezes(tmp_path, frozen):
     def host():
-        store = dist.TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener.fileno())
-        store.wait(["never"], timedelta(seconds=DEADLINE))
+        store = dist.TCPStore("127.0.0.1", 0, is_master=True)
+        ports.put(store.port)
+        time.sleep(DEADLINE)
 
     def training(rank):
         dist.destroy_process_group()
@@ -86,10 +85,10 @@ def test_the_others_exit_when_a_host_freezes(tmp_path, frozen):
                 job.train(1)
                 (tmp_path / str(rank)).touch()
 
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        port = listener.getsockname()[1]
-        store_host = multiprocessing.get_context("fork").Process(target=host)
-        store_host.start()
+    fork = multiprocessing.get_context("fork")
+    ports, store_host = fork.SimpleQueue(), fork.Process(target=host)
+    store_host.start()
+    port = ports.get()
     try:
         with start_ranks(2, exiting(training)) as started:
             wait_for(tmp_path / "0", tmp_path / "1")

@@ -1,5 +1,9 @@
 """Tags, and resuming from an earlier step."""
 
+import os
+import signal
+import time
+
 import pytest
 from dcpfast import (
     CheckpointError,
@@ -10,6 +14,7 @@ from support import checkpoints
 from support.checkpoints import listing
 from support.jobs import (
     Job,
+    before_each_write,
     contents,
     data_files,
     steps_in,
@@ -154,3 +159,68 @@ def test_ranks_must_ask_for_the_same(tmp_path):
             checkpointer.save(tag=None if rank else "best")
 
     run_ranks(2, job)
+
+
+def test_a_tagged_checkpoint_is_not_replaced_by_other_weights(tmp_path):
+    def job(rank):
+        job = Job(tmp_path, every=2, keep=1).train(2)
+        job.checkpointer.save(tag="best")
+        best = job.weights()
+        for scale in (0.5, 0.0):
+            job.model.weight.data *= scale
+            job.checkpointer.save(tag="pruned")
+        job.checkpointer.wait()
+        assert listing(tmp_path) == ["dcpfast-run.json", "step-000002", "step-000002-line2"]
+        assert resumed(tmp_path, "best") == (2, best)
+        assert (
+            resumed(tmp_path)
+            == resumed(tmp_path, job.checkpointer.stats.path)
+            == (2, [[0] * 4] * 4)
+        )
+
+    run_ranks(2, job)
+
+
+def test_a_trainer_whose_line_another_job_has_left_is_told(tmp_path):
+    trainer = Job(tmp_path, every=2).train(4)
+    trainer.checkpointer.wait()
+    other = gone_back(tmp_path, 2).checkpointer
+    other.save(tag="best")
+    other.wait()
+    with pytest.raises(CheckpointError, match="another job has gone back"):
+        trainer.train(2).checkpointer.wait()
+
+
+def test_a_step_that_only_the_abandoned_line_has_is_loaded_with_a_warning(tmp_path):
+    spiked(tmp_path)
+    gone_back(tmp_path, 2, every=5).train(3).checkpointer.wait()
+    with warns_only("step-000004 was loaded, which had been set aside"):
+        assert Job(tmp_path).checkpointer.resume(at=4) == 4
+
+
+def test_later_rescues_are_set_aside_too(tmp_path):
+    spiked(tmp_path)
+    for _ in range(2):
+        gone_back(tmp_path, None).notes_after(1)
+    gone_back(tmp_path, 2, every=1, keep=5).train(1).checkpointer.wait()
+    assert len(list(tmp_path.glob("rescue-*"))) == 2
+
+
+def test_resume_waits_for_a_save_that_ctrl_c_left_in_flight(tmp_path):
+    def job(rank):
+        def interrupt(save, _):
+            if save.path.name == "step-000004":
+                time.sleep(0.2)
+                os.kill(os.getpid(), signal.SIGINT)
+                time.sleep(0.2)
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        before_each_write(interrupt)
+        job = Job(tmp_path, every=2)
+        with pytest.raises(KeyboardInterrupt):
+            job.train(10**6)
+        assert job.checkpointer.resume(at=2) == 2
+        job.checkpointer.wait()
+        assert listing(tmp_path) == ["step-000002", "step-000004"]
+
+    run_ranks(1, job)

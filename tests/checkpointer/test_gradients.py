@@ -1,6 +1,7 @@
 """With several optimizers, gradients that one has yet to use are never dropped silently."""
 
 import contextlib
+import signal
 from datetime import timedelta
 
 import pytest
@@ -11,8 +12,10 @@ from dcpfast import (
 )
 from support.jobs import (
     Crash,
+    Job,
     steps_in,
 )
+from support.ranks import run_ranks
 from support.warned import warns_only
 
 
@@ -50,7 +53,7 @@ def test_a_save_by_the_clock_waits_for_the_update(tmp_path):
     with run.checkpointer:
         run.accumulate(range(5))
     assert steps_in(tmp_path) == [2, 4]
-    with warns_only("step 5 will not resume exactly"):
+    with warns_only("step 5 may not resume exactly"):
         run.checkpointer.save()
     run.checkpointer.wait()
 
@@ -74,7 +77,7 @@ def test_gradients_that_an_idle_optimizer_has_used_are_no_obstacle(tmp_path, cle
 def test_gradients_that_come_after_an_update_are_saved_over_with_a_warning(tmp_path):
     """As in a GAN, where the generator's backward also reaches the discriminator."""
     run = TwoOptimizers(tmp_path, every=1)
-    with warns_only("computed after their optimizer's update"), run.checkpointer:
+    with warns_only("their optimizer has not used"), run.checkpointer:
         for _ in range(2):
             for optimizer in (run.slow, run.fast):
                 optimizer.zero_grad()
@@ -82,3 +85,45 @@ def test_gradients_that_come_after_an_update_are_saved_over_with_a_warning(tmp_p
                 optimizer.step()
             run.checkpointer.step()
     assert steps_in(tmp_path) == [1, 2]
+
+
+@pytest.mark.parametrize("discards", ["at each step", "at its turn", "never"])
+def test_an_idle_optimizer_that_never_uses_its_gradients_stops_no_save(tmp_path, discards):
+    run = TwoOptimizers(tmp_path, every=10)
+    with warns_only("has not used"), contextlib.suppress(Crash), run.checkpointer:
+        for step in range(23):
+            is_its_turn = discards == "at its turn" and step % 6 == 5
+            for optimizer in (run.fast, run.slow)[
+                : 1 + (is_its_turn or discards == "at each step")
+            ]:
+                optimizer.zero_grad()
+            run.backward()
+            (run.slow if is_its_turn else run.fast).step()
+            run.checkpointer.step()
+        raise Crash
+    assert steps_in(tmp_path) == [17 if discards == "never" else 10, 20]
+    assert TwoOptimizers(tmp_path).checkpointer.resume() == 23
+
+
+@pytest.mark.parametrize("is_the_models", [True, False])
+def test_an_optimizer_in_state_is_watched_too(tmp_path, is_the_models):
+    run = TwoOptimizers(tmp_path / "unused")
+    state = {"slow": run.slow} | ({} if is_the_models else {"head": run.model[1]})
+    model = run.model if is_the_models else run.model[0]
+    run.checkpointer = Checkpointer(tmp_path, model, run.fast, state=state, every=1)
+    with pytest.raises(CheckpointError, match="step 3 cannot be saved"), run.checkpointer:
+        run.accumulate(range(3))
+    assert steps_in(tmp_path) == [2]
+
+
+def test_a_stop_at_the_blocks_end_keeps_the_last_update(tmp_path):
+    def job(rank):
+        job = Job(tmp_path)
+        with pytest.raises(SystemExit, match="143"), job.checkpointer:
+            job.train(1)
+            signal.raise_signal(signal.SIGTERM)
+            job.model(torch.ones(4)).sum().backward()
+            job.checkpointer.step()
+
+    run_ranks(2, job)
+    assert Job(tmp_path).checkpointer.resume() == 1

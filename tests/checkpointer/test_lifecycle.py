@@ -256,3 +256,13 @@ def test_the_manual_has_the_state_machine():
         for source in sources
         if source is not target
     }
+
+
+def test_an_upload_may_outlast_the_jobs_timeout(tmp_path):
+    def main(rank):
+        join(tmp_path, rank, 2, timeout=2)
+        job = Job(tmp_path / "run", every=1, on_commit=lambda *_: time.sleep(2.5))
+        with job.checkpointer:
+            job.train(2)
+
+    assert forked(2, main) == [0, 0]

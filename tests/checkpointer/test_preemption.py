@@ -18,9 +18,11 @@ import torch.distributed as dist
 from dcpfast import (
     Checkpointer,
 )
+from dcpfast.training._manager.block.watchdog import Watchdog
 from support.checkpoints import assert_same, listing
 from support.jobs import (
     Job,
+    before_each_write,
     exiting,
     statuses,
     wait_for,
@@ -147,7 +149,7 @@ def test_the_whole_group_is_signalled_at_any_line(tmp_path):
     for line in [*range(0, count, count // 24), count - 2]:
         with start_ranks(1, exiting(preempted), tmp_path / str(line), line) as started:
             assert statuses(started) == [143], line
-        assert_resumes(tmp_path / str(line), 3)
+        assert_resumes(tmp_path / str(line), 3, 4)
 
 
 @pytest.mark.parametrize("steps_in_it", [0, 1])
@@ -230,3 +232,64 @@ def test_the_last_save_does_not_wait_for_an_upload_or_delete_what_it_reads(tmp_p
         return seen
 
     assert run_ranks(1, job) == [[(2, True), (3, True)]]
+
+
+def test_the_main_thread_cannot_swap_the_weights_while_they_are_rescued(tmp_path):
+    def validating(rank):
+        def note_the_batches(*_):
+            before = len(batches_done)
+            time.sleep(0.2)
+            (tmp_path / f"{len(batches_done) - before} batches during the write").touch()
+
+        before_each_write(note_the_batches)
+        job, batches_done = Job(tmp_path, deadline=1.5), []
+        with job.checkpointer:
+            job.train(2)
+            signal.raise_signal(signal.SIGTERM)
+            while True:
+                batches_done.append(time.sleep(0.001))
+
+    with start_ranks(1, exiting(validating)) as started:
+        assert statuses(started) == [143]
+    assert listing(tmp_path)[0] == "0 batches during the write"
+    assert_resumes(tmp_path, 2)
+
+
+def test_a_step_that_does_not_end_cuts_no_save_short(tmp_path):
+    def stuck(rank):
+        before_each_write(lambda save, _: time.sleep(1.5 * save.path.name.startswith("step")))
+        job = Job(tmp_path, deadline=3, on_commit=lambda *_: (tmp_path / "uploaded").touch())
+        with job.checkpointer:
+            job.train(1).checkpointer.save(tag="best")
+            job.train(1)
+            dist.barrier()
+            signal.raise_signal(signal.SIGTERM)
+            time.sleep(DEADLINE)
+
+    with start_ranks(2, exiting(stuck)) as started:
+        assert statuses(started) == [143, 143]
+    assert Job(tmp_path).checkpointer.resume(at="best") == 1 and (tmp_path / "uploaded").exists()
+    assert_resumes(tmp_path, 2)
+
+
+@pytest.mark.parametrize("moment", ["during on_commit", "after the vote"])
+def test_a_signal_while_the_block_ends(tmp_path, moment):
+    def job(rank):
+        def send(*_):
+            time.sleep(0.2)
+            os.kill(os.getpid(), signal.SIGUSR1)
+
+        def upload(step, _):
+            if step == 2 and moment == "during on_commit":
+                send()
+                time.sleep(0.1)
+
+        if moment == "after the vote":
+            close = Watchdog.close
+            Watchdog.close = lambda self: close(self) or send()
+        job = Job(tmp_path, every=2, signals=signal.SIGUSR1, on_commit=upload)
+        with pytest.raises(SystemExit, match="143"), job.checkpointer:
+            job.train(3)
+
+    run_ranks(1 if moment == "after the vote" else 2, job)
+    assert_resumes(tmp_path, 3)

@@ -109,6 +109,9 @@ def test_a_root_that_is_a_checkpoint_is_never_a_fresh_start(tmp_path):
     for name in listing(tmp_path):
         with pytest.raises(CheckpointError, match="is itself a checkpoint"):
             Job(tmp_path / name).checkpointer.resume()
+    (tmp_path / "step-000002/.metadata").unlink()
+    with pytest.raises(CheckpointError, match="is itself a checkpoint"):
+        Job(tmp_path / "step-000002").checkpointer.resume()
 
 
 def test_a_fresh_start_names_what_else_is_in_the_root(tmp_path):

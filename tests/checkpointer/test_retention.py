@@ -24,6 +24,7 @@ from support.jobs import (
 )
 from support.ranks import DEADLINE, run_ranks, start_ranks
 from support.runs import Case
+from support.subclasses import Quantized
 from support.warned import warns_only
 
 
@@ -162,3 +163,63 @@ def test_a_step_is_written_again_if_and_only_if_it_has_changed(tmp_path, kind):
         assert len(calls) == (0 if rank else len(changes))
 
     run_ranks(2, job)
+
+
+class Scaled(Quantized):
+    """Its scale is no tensor, and no load allows its class."""
+
+    @staticmethod
+    def __new__(cls, codes, scale):
+        return super().__new__(cls, codes, None)
+
+    def __init__(self, codes, scale):
+        self.codes, self.scale = codes, scale
+
+    def __tensor_flatten__(self):
+        return ["codes"], self.scale
+
+    @staticmethod
+    def __tensor_unflatten__(inner, scale, size, strides):
+        return Scaled(inner["codes"], scale)
+
+
+def sparse(columns):
+    return torch.sparse_coo_tensor([[0, 1], columns], [1.0, 0.0], (2, 2), check_invariants=True)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_every_kind_of_tensor_is_compared_in_full(tmp_path):
+    codes = torch.ones(2, 2, dtype=torch.int8)
+    values = [
+        lambda: Scaled(codes.clone(), 1.0),
+        lambda: Scaled(codes.clone(), 5.0),
+        lambda: Scaled(codes * 2, 5.0),
+        lambda: torch.full((2, 2), 10.0),
+        lambda: sparse([0, 0]),
+        lambda: sparse([0, 1]),
+        lambda: sparse([0, 1]).to_sparse_csr(),
+        lambda: torch.zeros(2, 2),
+        lambda: -torch.zeros(2, 2),
+        lambda: torch.zeros(0, 2),
+        lambda: torch.zeros(()),
+    ]
+    state = {}
+    checkpointer = Job(tmp_path, state=state).checkpointer
+    for number, make in enumerate(values):
+        for is_new in (True, False):
+            state["value"], before = make(), data_files(tmp_path)
+            checkpointer.save()
+            checkpointer.wait()
+            assert (data_files(tmp_path) != before) == is_new, number
+
+
+def test_a_rescue_that_did_not_load_stays_until_it_is_outdated(tmp_path):
+    Job(tmp_path, every=2).notes_after(5)
+    (rescue,) = tmp_path.glob("rescue-*")
+    checkpoints.flip_bit(rescue / "__0.metadata", 100)
+    job = Job(tmp_path, every=2, keep=1)
+    with warns_only("skipped .*rescue-"):
+        assert job.checkpointer.resume() == 4
+    assert job.train(1) and rescue.exists()
+    job.train(1).checkpointer.wait()
+    assert listing(tmp_path) == ["step-000006"]

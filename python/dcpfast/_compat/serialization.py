@@ -36,6 +36,11 @@ def is_weights_only_forced() -> bool:
     return os.getenv("TORCH_FORCE_WEIGHTS_ONLY_LOAD", "").lower() in ("1", "y", "yes", "true")
 
 
+def archive_members(record: bytes, names: list[str]) -> list[bytes]:
+    with torch.serialization._open_zipfile_reader(io.BytesIO(record)) as archive:
+        return [archive.get_record(name) for name in names]
+
+
 def load_archive(source: io.BytesIO | Path, map_location: Any, unpickler: type) -> Any:
     """Loads a zip with our unpickler. The storages of a file are mapped, not read.
 

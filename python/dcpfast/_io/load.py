@@ -43,7 +43,7 @@ class Load:
     ) -> None:
         self.path, self.checkpoint, self.stats, self._options = path, checkpoint, stats, options
         self._broken_keys: set[str] | None = None
-        self._records = Records(checkpoint, self._read_record, path, weights_only)
+        self._records = Records(checkpoint, self.read_record, path, weights_only)
         self._casts = LossyCasts()
         self.wrappers = WrapperReader(self._records, self._read)
 
@@ -114,7 +114,7 @@ class Load:
             reader.read_tensors(reads)
         self.stats.bytes += reader.bytes
 
-    def _read_record(self, row: int) -> bytes:
+    def read_record(self, row: int) -> bytes:
         with self._core(self.checkpoint, []) as core:
             return core.read_records([row])[0]
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from dcpfast import _compat, _native
+from dcpfast._compat.serialization import archive_members
 from dcpfast._io.native import Piece, Subclass
 from dcpfast._tensors import arrays, kinds, ring
 from dcpfast._tensors.devices import Copies, Fence
@@ -187,6 +188,18 @@ class RankWriter:
         self._send_copied()
         self._core.wait(self._last_batch)
         self._serialized = 0
+
+
+def is_record_of(record: bytes, tensor: torch.Tensor) -> bool:
+    """Whether writing a chunk that is no array would give this record. Nothing is unpickled."""
+    if not kinds.is_wrapper(tensor):
+        return record == serialized(_compact(tensor)).getvalue()
+    twin = kinds.with_leaves(tensor, lambda leaf: leaf)
+    if (parts := pickled(twin)) is None:
+        return record == serialized(kinds.with_leaves(twin, _compact)).getvalue()
+    names = ["data.pkl", *(f"data/{n}" for n in range(len(parts.storages)))]
+    pickle, *storages = archive_members(record, names)
+    return pickle == parts.pickle and all(map(arrays.has_bytes, parts.storages, storages))
 
 
 def _compact(tensor: torch.Tensor) -> torch.Tensor:

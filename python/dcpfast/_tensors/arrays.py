@@ -1,5 +1,6 @@
 """The memory of plain strided tensors: checks it, and cuts it into pieces."""
 
+import ctypes
 import functools
 import itertools
 import math
@@ -68,6 +69,15 @@ def span(array: torch.Tensor) -> int:
     if array.is_contiguous() or not array.numel():
         return array.numel()
     return 1 + sum((n - 1) * s for n, s in zip(array.shape, array.stride(), strict=True))
+
+
+def has_bytes(array: torch.Tensor, expected: bytes) -> bool:
+    """Whether these are its row-major bytes."""
+    array = array.resolve_conj().resolve_neg().cpu().contiguous()
+    return array.nbytes == len(expected) and (
+        not expected
+        or (ctypes.c_char * array.nbytes).from_address(array.data_ptr()).raw == expected
+    )
 
 
 def has_dense_rows(array: torch.Tensor) -> bool:

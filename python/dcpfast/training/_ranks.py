@@ -16,6 +16,10 @@ _Verdict = TypeVar("_Verdict")
 
 class Ranks:
     def __init__(self, group: dist.ProcessGroup | None = None) -> None:
+        if isinstance(group, str | list | tuple | range):
+            raise CheckpointError(
+                f"process_group must be a group from torch.distributed.new_group, not {group!r:.80}"
+            )
         joined = dist.is_available() and dist.is_initialized()
         self.group = group
         self.rank = dist.get_rank(group) if joined else 0

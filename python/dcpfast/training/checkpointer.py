@@ -20,10 +20,11 @@ from dcpfast.training._load.entries import OnWorldChange
 from dcpfast.training._load.phases import LoadOptions
 from dcpfast.training._manager import options
 from dcpfast.training._manager.background import BackgroundSaver, OnCommit
+from dcpfast.training._manager.block.gradients import Verdict
 from dcpfast.training._manager.block.guard import Guard, Job
 from dcpfast.training._manager.block.marks import Marker
 from dcpfast.training._manager.block.signals import EXIT_STATUS
-from dcpfast.training._manager.block.updates import Gradients, OptimizerSteps
+from dcpfast.training._manager.block.updates import OptimizerSteps
 from dcpfast.training._manager.folder import RunFolder
 from dcpfast.training._manager.groups import PrivateRanks
 from dcpfast.training._manager.resuming import Resumption
@@ -38,6 +39,14 @@ __all__ = ["Checkpointer"]
 
 # The bits of what the first rank tells the others at a step.
 _SAVE_HAS_SETTLED, _TIME_IS_UP = 1, 2
+# The votes at the block's end.
+_IS_IN_CALLBACK, _IS_STOPPING = 1, 2
+_UNSAVABLE = (Verdict.IN_DOUBT, Verdict.ACCUMULATING)
+_GRADIENTS_ARE_LEFT = (
+    "it left gradients that no update has used, and a checkpoint has none. Under gradient "
+    "accumulation, call Checkpointer.step() once for each update. To skip an update, or to drop an "
+    "idle optimizer's gradients, call zero_grad() before it"
+)
 
 
 class Checkpointer:
@@ -100,8 +109,7 @@ class Checkpointer:
             options.checked_count("keep_every", keep_every),
         )
         stopping = options.checked_signals(signals), options.checked_deadline(deadline)
-        if on_commit is not None and not callable(on_commit):
-            raise CheckpointError(f"on_commit must be a function or None, not {on_commit!r}")
+        options.check_on_commit(on_commit)
         self._reader_options = parse_options(ReaderOptions, reader_options)
         folder = RunFolder(locate(root), options.checked_writer_options(writer_options), *retention)
         run = Run.of(model, optimizer, state, per_rank, rng=True)
@@ -120,18 +128,19 @@ class Checkpointer:
         self._stop: SystemExit | None = None
         self._step = 0
         self._last_save_at = time.monotonic()
-        self._has_cleared_debris = self._has_checked_late_gradients = False
+        self._has_cleared_debris = self._is_save_owed = False
+        self._has_looked_at_waived = self._has_warned_of_waived = False
         self.report: LoadReport | None = None
 
     @property
     def stats(self) -> SaveStats | None:
-        """The figures of the last save that was committed."""
+        """The figures of the last save that wrote a checkpoint."""
         return self._job.saves.stats
 
     def resume(
         self,
         *,
-        at: int | str | None = None,
+        at: int | PathLike | None = None,
         strict: bool = True,
         weights_only: bool = True,
         on_world_change: OnWorldChange = None,
@@ -142,7 +151,7 @@ class Checkpointer:
         `ResumeWarning`. It changes nothing on disk.
 
         Args:
-            at: A step, a tag or a folder's name, to load in place of the newest. Once the run
+            at: A step, a tag, or a folder's name or path, to load in place of the newest. Once the run
                 saves from there, the later steps are set aside, and are not deleted.
             strict, weights_only, on_world_change: As for `dcpfast.load`.
 
@@ -154,7 +163,7 @@ class Checkpointer:
         machine.check("resume")
         check_between_steps(job.run.model, "Checkpointer.resume")
         job.saves.collect()
-        resumption = Resumption(job.folder, job.ranks, options.checked_at(at))
+        resumption = Resumption(job.folder, job.ranks, options.checked_at(at, job.folder.path))
         has_trained = self._step > 0 or machine.has_trained
         # A load that fails can leave anything in the weights.
         machine.fire(Event.LOAD)
@@ -174,7 +183,6 @@ class Checkpointer:
                 optimizer.zero_grad()
         self._step, self.report, job.folder.line = resumed
         job.saves.committed, self._last_save_at = self._step, time.monotonic()
-        job.updates.end_step()
         machine.fire(Event.LOADED)
         if self._guard is not None:
             self._guard.stop.note_step(self._step, is_progress=True)
@@ -198,34 +206,44 @@ class Checkpointer:
             self._has_cleared_debris = True
             if self._job.ranks.rank == 0:
                 self._job.folder.clear_debris()
-        is_time_up = self._share_news()
-        if guard is not None and guard.stop.is_time_to_stop() and not self._is_accumulating():
-            self._save_and_exit(guard)
-        if isinstance(every, int) and self._step % every == 0:
-            self.save()
-        elif is_time_up and not self._is_accumulating():
-            self._start_save(None)
+        self._is_save_owed |= self._share_news()
+        is_stopping = guard is not None and guard.stop.is_time_to_stop()
+        if guard and is_stopping and (verdict := self._gradient_verdict()) not in _UNSAVABLE:
+            self._save_and_exit(guard, verdict)
+        is_due = isinstance(every, int) and self._step % every == 0
+        if is_due or self._is_save_owed:
+            check_between_steps(self._job.run.model, "Checkpointer.save")
+            verdict = self._gradient_verdict()
+            self._is_save_owed = verdict in _UNSAVABLE
+            if not self._is_save_owed or (is_due and verdict is Verdict.ACCUMULATING):
+                self._save(None, verdict)
 
     def _mark(self, guard: Guard) -> None:
         job = self._job
-        job.updates.end_step()
-        unused = job.updates.unused_gradients()
-        is_whole = not unused or (job.updates.had_an_update and Gradients.are_all_zero(unused))
+        left = job.updates.gradients.end_step()
+        is_whole = not (left.needed or left.in_doubt)
         self._machine.fire(Event.STEP if is_whole else Event.STEP_WITH_GRADIENTS)
         # With no update since, the last mark still holds, and it loses no gradients.
         if is_whole and job.marker is not None:
             job.marker.take(self._step)
         guard.stop.note_step(self._step, is_progress=is_whole)
-        if not self._has_checked_late_gradients and (late := job.updates.late_gradients()):
-            self._has_checked_late_gradients = True
-            if Gradients.of(late) == Gradients.ACCUMULATING:
-                warnings.warn(
-                    "some gradients were computed after their optimizer's update and before "
-                    "Checkpointer.step(). No checkpoint has them, so a resumed run is exact only "
-                    "if the next step discards them. Call zero_grad() before step() to say so",
-                    ResumeWarning,
-                    stacklevel=3,
-                )
+        if left.waived and not self._has_looked_at_waived:
+            self._has_looked_at_waived = True
+            self._warn_of_waived_gradients()
+
+    def _warn_of_waived_gradients(self) -> None:
+        """It reads their values, so it runs only at the first step that has any, and at saves."""
+        if self._has_warned_of_waived or not self._has_looked_at_waived:
+            return
+        if Verdict.of(self._job.updates.gradients.leftovers().waived) is Verdict.ACCUMULATING:
+            self._has_warned_of_waived = True
+            warnings.warn(
+                f"step {self._step} left gradients that their optimizer has not used. No checkpoint "
+                "has them, so a resumed run is exact only if the loop discards them before that "
+                "optimizer's next update. Call its zero_grad() before Checkpointer.step() to say so",
+                ResumeWarning,
+                stacklevel=1,
+            )
 
     def _forget_mark(self) -> None:
         if self._job.marker is not None:
@@ -243,16 +261,16 @@ class Checkpointer:
         elif not saves.is_uncollected:
             return False
         news = self._job.ranks.from_first(news)
-        if news & _SAVE_HAS_SETTLED:
+        if news & _SAVE_HAS_SETTLED and saves.is_uncollected:
             saves.collect()
         return bool(news & _TIME_IS_UP)
 
-    def _is_accumulating(self) -> bool:
+    def _gradient_verdict(self) -> Verdict:
         """Whether the last step left gradients that a later update will use. The ranks vote."""
-        own = Gradients.NONE
+        own = Verdict.NONE
         if self._machine.state is State.ACCUMULATING:
-            own = Gradients.of(self._job.updates.unused_gradients())
-        return self._job.ranks.highest(own) == Gradients.ACCUMULATING
+            own = self._job.updates.gradients.leftovers().verdict()
+        return Verdict(self._job.ranks.highest(own))
 
     def save(self, *, tag: str | None = None) -> None:
         """Start saving the last completed step, once the save before it has ended.
@@ -265,20 +283,19 @@ class Checkpointer:
         """
         self._machine.check("save")
         options.check_tag(tag)
+        # First, since after a crash the other ranks may not be able to vote.
         check_between_steps(self._job.run.model, "Checkpointer.save")
-        if self._is_accumulating():
-            problem = (
-                "it left gradients that no update has used, and a checkpoint has none. Under "
-                "gradient accumulation, call Checkpointer.step() once for each update. To skip an "
-                "update, or to drop an idle optimizer's gradients, call zero_grad() before it"
-            )
-            if self._guard is not None:
-                raise CheckpointError(f"step {self._step} cannot be saved: {problem}")
-            warnings.warn(f"step {self._step} will not resume exactly: {problem}", ResumeWarning, 2)
-        self._start_save(tag)
+        self._save(tag, self._gradient_verdict())
 
-    def _start_save(self, tag: str | None) -> None:
-        self._has_cleared_debris, self._last_save_at = True, time.monotonic()
+    def _save(self, tag: str | None, verdict: Verdict) -> None:
+        if verdict is Verdict.ACCUMULATING and self._guard is not None:
+            raise CheckpointError(f"step {self._step} cannot be saved: {_GRADIENTS_ARE_LEFT}")
+        if verdict in _UNSAVABLE:
+            message = f"step {self._step} may not resume exactly: {_GRADIENTS_ARE_LEFT}"
+            warnings.warn(message, ResumeWarning, stacklevel=3)
+        self._warn_of_waived_gradients()
+        self._has_cleared_debris, self._is_save_owed = True, False
+        self._last_save_at = time.monotonic()
         is_urgent = self._machine.state is State.STOPPING
         self._job.saves.start(self._job.run, self._step, tag, is_urgent)
 
@@ -331,24 +348,45 @@ class Checkpointer:
                 if error is not None and error is not self._stop:
                     self._after_failure(guard, error)
             finally:
-                self._guard, stop, self._stop = None, self._stop, None
-                self._job.saves.free_buffers()
-                guard.close(stop)
+                self._close_block(guard)
+
+    def _close_block(self, guard: Guard) -> None:
+        self._guard, stop, self._stop = None, self._stop, None
+        is_late = False
+        try:
+            guard.stop_watching()
+            is_late = stop is None and guard.has_heard
+            # The ranks have voted, so only one that is alone can still save.
+            if is_late and self._job.ranks.size == 1 and self._machine.state is State.READY:
+                self.save()
+                self.wait()
+        finally:
+            stop = SystemExit(EXIT_STATUS) if is_late else stop
+            self._job.saves.free_buffers()
+            guard.close(stop)
+        if stop is not None and is_late:
+            raise stop
 
     def _finish(self, guard: Guard) -> None:
-        self._job.saves.collect()
-        if self._job.ranks.highest(guard.stop.is_asked()):
-            self._save_and_exit(guard)
-        self.wait()
+        job, vote = self._job, _IS_IN_CALLBACK
+        job.saves.collect()
+        while vote == _IS_IN_CALLBACK:
+            own = _IS_IN_CALLBACK * job.saves.is_in_callback(0.05)
+            vote = job.ranks.highest(_IS_STOPPING if guard.stop.is_asked() else own)
+        if vote != _IS_STOPPING:
+            self.wait()
+            return
+        self._save_and_exit(guard, self._gradient_verdict())
 
-    def _save_and_exit(self, guard: Guard) -> None:
+    def _save_and_exit(self, guard: Guard, verdict: Verdict) -> None:
         saves = self._job.saves
         guard.begin_leaving()
         self._machine.fire(Event.STOP)
         try:
             saves.collect()
             if saves.committed != self._step:
-                self.save()
+                self._machine.check("save")
+                self._save(None, verdict)
                 saves.collect()
         finally:
             self._machine.fire(Event.STOPPED)

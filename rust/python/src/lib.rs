@@ -35,6 +35,8 @@ mod _native {
     #[pymodule_export]
     use crate::run::deadline::{Deadline, completed_writes};
     #[pymodule_export]
+    use crate::run::main_thread::call_on_main_thread;
+    #[pymodule_export]
     use crate::run::samples::Spans;
     #[pymodule_export]
     use crate::table::{Overlap, Properties, Record, Table, TableEntry};

@@ -1,6 +1,7 @@
 """Writes one save at a time on a background thread, while training goes on."""
 
 import atexit
+import functools
 import multiprocessing.util
 import os
 import threading
@@ -106,6 +107,8 @@ class BackgroundSaver:
             snapshots.append(Snapshot.of(run, step).staged(self._stager))
             return tag
 
+        while not is_urgent and self._control.from_first(self.is_in_callback(0.5)):
+            continue
         self.is_uncollected = False
         self._control.decide(stage, _check_same_tag)
         if not self._folder.options.cache_staged_state_dict:
@@ -124,10 +127,9 @@ class BackgroundSaver:
 
     def collect(self) -> None:
         """Waits for the commit, and raises the save's error on every rank."""
-        if self.is_uncollected:
-            self.is_uncollected = False
-            self._control.run_on_each(lambda: self._wait(for_callback=False))
-            self._warn(self._job)
+        self.is_uncollected = False
+        self._control.run_on_each(lambda: self._wait(for_callback=False))
+        self._warn(self._job)
 
     # These concern this rank alone.
 
@@ -138,6 +140,16 @@ class BackgroundSaver:
     @property
     def has_ended(self) -> bool:
         return self._job is None or self._job.ended.is_set()
+
+    def is_in_callback(self, timeout: float) -> bool:
+        """Waits for the commit, and then up to `timeout` for `on_commit`.
+
+        The ranks ask in rounds, since one collective that waited for an upload could time out.
+        """
+        if (job := self._job) is None or self._on_commit is None:
+            return False
+        job.settled.wait()
+        return not job.ended.wait(timeout)
 
     def wait(self) -> None:
         """Waits for the commit and for `on_commit`, or raises the save's error."""
@@ -229,20 +241,25 @@ class BackgroundSaver:
         """Returns the checkpoint's path, unless the step was saved already and is unchanged."""
         folder, writers, step = self._folder, self._writers, job.step
         assert job.snapshot is not None
-        name = folder.line.step_name(step)
-        planned = PlannedSave(folder.destination(name), job.snapshot, writers)
-        twin = writers.run_on_first(lambda: folder.catalog.saved_as(folder.line, step))
+        name, snapshot = folder.line.step_name(step), job.snapshot
+        planned = PlannedSave(folder.destination(name), snapshot, writers)
+        twin = writers.run_on_first(lambda: folder.prepare_save(step))
         if twin is not None and planned.is_same_as(folder.catalog.location(twin)):
             writers.run_on_first(lambda: folder.end_save(twin, step, job.tag))
             self.committed = step
             return None
-        writers.run_on_first(lambda: folder.begin_save(step))
+        if twin == name:
+            spared = functools.partial(
+                folder.catalog.line_that_spares_tags, folder.line, step, job.tag
+            )
+            folder.line = writers.run_on_first(spared)
+            if (name := folder.line.step_name(step)) != twin:
+                planned = PlannedSave(folder.destination(name), snapshot, writers)
+        writers.run_on_first(lambda: folder.catalog.begin_save(folder.line, step))
         saved = planned.write()
         path, seconds = saved.save.path, time.perf_counter() - job.started
-        job.warnings, self.stats = (
-            saved.warnings,
-            SaveStats(step, path, saved.bytes, job.stall, seconds),
-        )
+        job.warnings = saved.warnings
+        self.stats = SaveStats(step, path, saved.bytes, job.stall, seconds)
         logger.info("saved to %s: %s; %s I/O", path, self.stats, saved.save.stats.io_mode)
         writers.run_on_first(lambda: folder.end_save(name, step, job.tag))
         self.committed = step

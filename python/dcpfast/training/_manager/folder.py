@@ -49,9 +49,10 @@ class RunFolder:
         _log(self.catalog.clear_dead_saves(self._spared()))
         self._clear_rescues()
 
-    def begin_save(self, step: int) -> None:
+    def prepare_save(self, step: int) -> str | None:
+        """Returns the name of the checkpoint that the run has of this step already, if any."""
         self.clear_debris()
-        self.catalog.begin_save(self.line, step)
+        return self.catalog.saved_as(self.line, step)
 
     def end_save(self, name: str, step: int, tag: str | None) -> None:
         self.catalog.confirm(self.line, name, tag)

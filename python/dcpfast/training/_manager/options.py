@@ -1,9 +1,13 @@
 """Checks the arguments that only a Checkpointer takes."""
 
+import contextlib
+import inspect
 import operator
+import os
 import signal
 from collections.abc import Iterable, Mapping
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 from dcpfast import _native
@@ -65,10 +69,20 @@ def check_tag(tag: Any) -> None:
             raise CheckpointError(f"{tag!r:.80} cannot be a tag: {reason}")
 
 
-def checked_at(at: Any) -> int | str | None:
+def checked_at(at: Any, root: Path) -> int | str | None:
+    if isinstance(at, os.PathLike | str) and (path := Path(at).absolute()).parent == root:
+        # A text with no slash may be a tag, whatever the working directory is.
+        at = path.name if os.sep in os.fspath(at) or not isinstance(at, str) else at
     if at is None or (isinstance(at, str) and at.isprintable()):
         return at
-    is_integer = hasattr(at, "__index__") and not isinstance(at, bool)
-    if not is_integer or not 0 <= operator.index(at) <= _MAX_COUNT:
-        raise CheckpointError(f"at must be a step, a tag or the name of a folder, not {at!r:.80}")
-    return operator.index(at)
+    with contextlib.suppress(TypeError):
+        if 0 <= operator.index(at) <= _MAX_COUNT and not isinstance(at, bool):
+            return operator.index(at)
+    raise CheckpointError(f"at must be a step, a tag or a folder in {root}, not {at!r:.200}")
+
+
+def check_on_commit(on_commit: Any) -> None:
+    if on_commit is not None and (
+        not callable(on_commit) or inspect.iscoroutinefunction(on_commit)
+    ):
+        raise CheckpointError(f"on_commit must be a plain function or None, not {on_commit!r}")

@@ -12,7 +12,7 @@ from dcpfast._io.load import Load, open_checkpoint
 from dcpfast._io.options import ReaderOptions, WriterOptions
 from dcpfast._io.reading import Read
 from dcpfast._io.unpickling import unpickled
-from dcpfast._io.writing import Write, serialized
+from dcpfast._io.writing import Write, is_record_of, serialized
 from dcpfast._tensors import arrays, kinds
 from dcpfast._tensors.shards import Box, Shard
 from dcpfast.stats import ReadStats, logger
@@ -61,15 +61,23 @@ class _Stored:
         self._load.check_keys(write.key for write in writes)
         reads: list[Read] = []
         pairs: list[tuple[torch.Tensor, torch.Tensor]] = []
-        size = 0
+        size, not_plain = 0, self._load.checkpoint.archived_keys()
         for write in writes:
-            assert write.owner is not None
+            assert write.owner is not None and write.tensor is not None and write.box is not None
             number, entry = self.entries[write.key]
             kind = entry.properties and entry.properties.dtype, tuple(entry.shape)
             if kind != (arrays.short_name(write.owner.dtype), tuple(write.owner.shape)):
                 return False
-            for box, live in _pieces(write):
-                room = kinds.with_leaves(live, torch.zeros_like)
+            tensor = kinds.unwrapped(write.tensor)
+            if not kinds.is_array(tensor):
+                row = self._load.checkpoint.find(write.key, write.box.offsets, None)
+                if not is_record_of(self._load.read_record(row.number), tensor):
+                    return False
+                continue
+            if write.key in not_plain:
+                return False
+            for box, live in _pieces(tensor, write.box.offsets):
+                room = torch.empty(live.shape, dtype=live.dtype, device="cpu")
                 reads += self._load.reads_into(write.key, number, [Shard(box, room)])
                 pairs.append((live, room))
                 size += live.numel() * live.itemsize
@@ -84,15 +92,11 @@ class _Stored:
         return all(kinds.have_equal_bits(*pair) for pair in pairs)
 
 
-def _pieces(write: Write) -> Iterator[tuple[Box, torch.Tensor]]:
-    assert write.box is not None and write.tensor is not None
-    start, tensor = write.box.offsets, kinds.unwrapped(write.tensor)
-    if not kinds.is_array(tensor):
-        yield Box(start, write.box.sizes), tensor
-    elif tensor.numel():
-        for offsets, sizes in arrays.pieces(tensor.shape, _BATCH_BYTES // tensor.itemsize):
+def _pieces(array: torch.Tensor, start: torch.Size) -> Iterator[tuple[Box, torch.Tensor]]:
+    for offsets, sizes in arrays.pieces(array.shape, _BATCH_BYTES // array.itemsize):
+        if 0 not in sizes:
             at = torch.Size(a + b for a, b in zip(start, offsets, strict=True))
-            yield Box(at, torch.Size(sizes)), arrays.narrow(tensor, offsets, sizes)
+            yield Box(at, torch.Size(sizes)), arrays.narrow(array, offsets, sizes)
 
 
 def _are_equal(first: Any, second: Any) -> bool:
@@ -108,5 +112,5 @@ def _are_equal(first: Any, second: Any) -> bool:
     if kind in (list, tuple):
         return len(first) == len(second) and all(map(_are_equal, first, second))
     if isinstance(first, torch.Tensor):
-        return kinds.have_equal_bits(first, second)
+        return kinds.is_array(first) and kinds.have_equal_bits(first, second)
     return pickle.dumps(first) == pickle.dumps(second)

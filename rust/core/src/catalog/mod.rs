@@ -19,10 +19,10 @@ pub use record::{Fork, Line, why_no_tag};
 pub use retention::{Retention, Spared};
 pub use search::{Found, Search, Wanted};
 
-use crate::Result;
 use crate::engine::Context;
 use crate::engine::names::local_ranks;
 use crate::store::{Deletion, Location, PutMode};
+use crate::{Error, Result};
 use folders::Status;
 use names::MARKER;
 use record::Record;
@@ -80,6 +80,15 @@ impl Catalog {
         Ok(line)
     }
 
+    fn new_line(&self, listing: &Listing, start: &Entry) -> Result<Line> {
+        // The parts of a failed rescue may bear a number that was never recorded.
+        let used = listing.entries.iter().map(|it| it.line);
+        let last = used.chain(listing.record.forks.keys().copied()).fold(start.line, u32::max);
+        let too_many = || Error::invalid(self.root.path(), "it has too many lines");
+        let fork = Fork { line: start.line, step: start.step };
+        Ok(Line { number: last.checked_add(1).ok_or_else(too_many)?, fork: Some(fork) })
+    }
+
     /// The ordinary checkpoint of `step` that a run on `line` has already, if any. It may be the
     /// one that the line starts from.
     pub fn saved_as(&self, line: Line, step: u64) -> Result<Option<Entry>> {
@@ -90,6 +99,18 @@ impl Catalog {
             }
         }
         Ok(None)
+    }
+
+    /// The line for a save that would replace the checkpoint of `step`. It is a new one if a tag
+    /// other than `tag` names that checkpoint, which then stays as it is.
+    pub fn line_that_spares_tags(&self, line: Line, step: u64, tag: Option<&str>) -> Result<Line> {
+        let (listing, entry) = (self.listing()?, Entry::of_step(line.number, step));
+        let mut others = listing.record.tags.iter().filter(|(it, _)| Some(it.as_str()) != tag);
+        if others.any(|(_, name)| *name == entry.name) {
+            self.new_line(&listing, &entry)
+        } else {
+            Ok(line)
+        }
     }
 
     /// Marks a step's folder as unfinished, and clears away what dead saves left in it. This must
@@ -106,7 +127,7 @@ impl Catalog {
     /// Records a committed checkpoint or rescue: `line` is the current one, and `tag` names `entry`.
     pub fn confirm(&self, line: Line, entry: &Entry, tag: Option<&str>) -> Result<()> {
         self.update_record(line, |record| {
-            record.line = record.line.max(line.number);
+            record.line = line.number;
             record.tags.extend(tag.map(|tag| (tag.to_owned(), entry.name.clone())));
         })
     }

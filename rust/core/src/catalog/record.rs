@@ -136,6 +136,16 @@ impl Catalog {
             return Err(Error::invalid(location.path(), problem)
                 .advise("Give each job that saves a root of its own"));
         }
+        if old.line > line.number {
+            let problem = format!(
+                "another job has gone back and saved, so the current line is now {}, and this \
+                 job's checkpoints are set aside",
+                old.line
+            );
+            return Err(Error::invalid(location.path(), problem).advise(
+                "To go on from this job's last checkpoint, pass its folder to resume(at=)",
+            ));
+        }
         change(&mut new);
         if new == old {
             return Ok(());

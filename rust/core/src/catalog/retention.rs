@@ -63,12 +63,16 @@ impl Retention {
         })
     }
 
-    /// Deletes every rescue but the newest whole one. `line` is the one that the job is on.
+    /// Deletes the rescues that failed, and those older than the newest that is whole. `line` is the
+    /// one that the job is on.
     pub fn clear_rescues(&self, catalog: &Catalog, line: Line, spared: &Spared) -> Vec<Error> {
         self.in_a_pass(catalog, spared, |pass| {
-            let (is_in_history, mut newest) = (pass.history(), None::<Entry>);
             // Until the job's line has a checkpoint, it stands on the one that it started from.
             let start = line.fork.filter(|_| line.number > pass.current_line);
+            let mut record = pass.listing.record.clone();
+            record.forks.extend(start.map(|fork| (line.number, fork)));
+            let is_in_history = record.history(line.number.max(pass.current_line));
+            let mut newest = None::<Entry>;
             pass.visit(|entry| {
                 if entry.rescue.is_none()
                     || !(is_in_history(entry) || pass.is_of_an_empty_line(entry))
@@ -81,19 +85,12 @@ impl Retention {
                     (Status::Unfinished, _) if entry.rescue != spared.rescue_id => {
                         pass.delete(entry)
                     }
-                    (Status::Finished, _) if pass.is_rejected(entry) => {
-                        // The job stays on its line, even if this is the line's only folder.
-                        if entry.line == line.number {
-                            catalog.confirm(line, entry, None)?;
-                        }
-                        pass.delete(entry)
-                    }
                     (Status::Finished, Some(newest)) => {
                         // Its ranks may have been killed between their commits and their syncs.
                         catalog.location(newest).delete(&[] as &[&str], Deletion::Durable)?;
                         pass.delete(entry)
                     }
-                    (Status::Finished, None) => {
+                    (Status::Finished, None) if !pass.is_rejected(entry) => {
                         newest = catalog.is_own_checkpoint(entry)?.then(|| entry.clone());
                         Ok(())
                     }
@@ -101,7 +98,7 @@ impl Retention {
                         lock(&self.ignored).insert(entry.name.clone());
                         Ok(())
                     }
-                    (Status::Unfinished | Status::Absent, _) => Ok(()),
+                    _ => Ok(()),
                 }
             })
         })

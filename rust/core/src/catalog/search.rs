@@ -4,9 +4,9 @@ use std::cmp::Reverse;
 use std::time::SystemTime;
 
 use super::folders::Status;
-use super::names::{RECORD, misspelled_step, number};
-use super::{Catalog, Entry, Fork, Line, Listing, Names};
-use crate::engine::names::{METADATA, local_ranks, metadata};
+use super::names::{FIRST_LINE, RECORD, misspelled_step, number};
+use super::{Catalog, Entry, Line, Listing, Names};
+use crate::engine::names::{METADATA, is_data_file, local_ranks, metadata};
 use crate::store::Location;
 use crate::{Error, Result};
 
@@ -113,7 +113,9 @@ impl Catalog {
         is_in_history: impl Fn(&Entry) -> bool,
     ) -> Result<Option<String>> {
         let names = &listing.other_names;
-        if names.iter().any(|name| name == METADATA) || !local_ranks(names).is_empty() {
+        if names.iter().any(|name| name == METADATA || is_data_file(name))
+            || !local_ranks(names).is_empty()
+        {
             return Ok(Some(
                 "it is itself a checkpoint, and not a run's folder. Pass the folder above it, with \
                  resume(at=) to choose a step; or load it with dcpfast.load, and use another root"
@@ -128,6 +130,12 @@ impl Catalog {
                     entry.name
                 )));
             }
+        }
+        if listing.record.line > FIRST_LINE || !listing.record.tags.is_empty() {
+            return Ok(Some(format!(
+                "it has no checkpoint, but its {RECORD} shows that it had some. Restore them, or \
+                 remove that file to start again"
+            )));
         }
         Ok(self.misspelled(listing, 0))
     }
@@ -169,18 +177,20 @@ impl Catalog {
                 (None, None) => self.entry_named(listing, name.trim_end_matches('/'))?,
             },
         };
-        let line = if newest.found.is_some_and(|it| it.entry == *entry) {
-            newest.line
-        } else {
-            // The parts of a failed rescue may bear a number that was never recorded.
-            let used = listing.entries.iter().map(|it| it.line);
-            let last = used.chain(listing.record.forks.keys().copied()).max().unwrap_or(entry.line);
-            let too_many = || Error::invalid(self.root.path(), "it has too many lines");
-            let fork = Fork { line: entry.line, step: entry.step };
-            Line { number: last.checked_add(1).ok_or_else(too_many)?, fork: Some(fork) }
-        };
+        let (newest_entry, mut doubts) = (newest.found.map(|it| it.entry), Vec::new());
+        let is_newest = newest_entry.as_ref() == Some(entry);
+        let line = if is_newest { newest.line } else { self.new_line(listing, entry)? };
+        let is_by_step = !matches!(wanted, Wanted::Named(name) if number(name.trim()).is_none());
+        let has_been_passed = newest_entry.is_some_and(|it| it.step >= entry.step);
+        if is_by_step && has_been_passed && !listing.record.history(newest.line.number)(entry) {
+            doubts.push(format!(
+                "its current line has no checkpoint of step {}, so {} was loaded, which had been \
+                 set aside",
+                entry.step, entry.name
+            ));
+        }
         let found = Some(self.found(entry));
-        Ok(Search { found, line, unfinished: Vec::new(), doubts: Vec::new(), mistake: None })
+        Ok(Search { found, line, unfinished: Vec::new(), doubts, mistake: None })
     }
 
     /// The step in the history of `line`, or else in the latest line that has it.

@@ -140,6 +140,16 @@ impl Catalog {
         detached(py, || Ok(self.inner.saved_as(line.0, step)?.map(|entry| entry.name)))
     }
 
+    fn line_that_spares_tags(
+        &self,
+        py: Python<'_>,
+        line: &Line,
+        step: u64,
+        tag: Option<&str>,
+    ) -> PyResult<Line> {
+        detached(py, || self.inner.line_that_spares_tags(line.0, step, tag).map(Line))
+    }
+
     fn begin_save(&self, py: Python<'_>, line: &Line, step: u64) -> PyResult<()> {
         detached(py, || self.inner.begin_save(line.0, step))
     }

@@ -2,4 +2,5 @@
 
 pub mod catalog;
 pub mod deadline;
+pub mod main_thread;
 pub mod samples;

@@ -57,7 +57,9 @@ class Fingerprinter:
     fingerprint of a new Fingerprinter.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, holds_memory: bool = False) -> None:
+        """`holds_memory` is for a thread that does not own the tensors, so they may be freed."""
+        self._holds_memory = holds_memory
         self._places: tuple[list[int], list[int]] = ([], [])
         self._layouts: list[_Layout] = []
         self._spans = _native.Spans([])
@@ -72,7 +74,7 @@ class Fingerprinter:
             return self._of(_Parts(values, trusts_plain_types=False))
 
     def _of(self, parts: "_Parts") -> Fingerprint:
-        tensors = parts.arrays
+        tensors = [it.detach() for it in parts.arrays] if self._holds_memory else parts.arrays
         places = [*map(_ADDRESS, tensors)], [*map(_SIZE, tensors)]
         if places != self._places:
             self._describe(tensors, places)

@@ -19,7 +19,6 @@ from dcpfast.training._manager.block.updates import OptimizerSteps
 from dcpfast.training._manager.block.watchdog import Watchdog
 from dcpfast.training._manager.folder import RunFolder
 from dcpfast.training._manager.groups import PrivateRanks
-from dcpfast.training._state import wrapping
 from dcpfast.training._state.digests import digest_of
 from dcpfast.training._state.optimizers import NamedOptimizer
 from dcpfast.training._state.run import Run
@@ -59,29 +58,39 @@ class Guard:
         )
         job.folder.rescue_id = token
         with contextlib.ExitStack() as undo:
-            job.updates.attach(
-                model, wrapping.all_optimizers(job.run.optimizer), self._wait_for_rescue
-            )
+            job.updates.attach(job.run, model, self._wait_for_rescue)
             undo.callback(job.updates.detach)
             counters = SharedCounters(ranks.store_under(token), ranks.size)
             undo.callback(counters.close)
             self.stop = StopAgreement(counters, self._listener, ranks.size, step)
-            rescue = None
+            rescue, is_leaving, is_closed = None, threading.Event(), threading.Event()
             if job.marker is not None:
-                settings = RescueSettings(job.folder, ranks, token, has_stages, job.saves.is_safe)
+                settings = RescueSettings(
+                    job.folder,
+                    ranks,
+                    token,
+                    has_stages,
+                    job.saves.is_safe,
+                    is_leaving,
+                    self._is_patient,
+                )
                 rescue = Rescue(settings, job.marker, job.updates.gate)
-            events = threading.Event(), threading.Event()
-            self._scene = Scene(ranks, counters, self.stop, rescue, job.deadline / 6, *events)
-            self._watchdog = Watchdog(self._scene, self._listener)
+            self._scene = Scene(
+                ranks, counters, self.stop, rescue, job.deadline / 6, is_leaving, is_closed
+            )
+            self._watchdog = Watchdog(self._scene, self._listener, job.saves)
             undo.callback(self._watchdog.close)
             self._undo = undo.pop_all()
 
+    def _is_patient(self, waited: float) -> bool:
+        # After a stop signal the wait lasts while bytes are written, and then the process ends.
+        return waited < self._job.deadline or self.stop.has_bid or self._listener.has_heard
+
     def _wait_for_rescue(self) -> None:
         """Holds an update back while a rescue reads the weights."""
-        gate = self._job.updates.gate
-        while not gate.acquire(timeout=self._job.deadline):
-            # After a stop signal, the process ends if the rescue makes no progress.
-            if not self.stop.is_asked():
+        gate, started = self._job.updates.gate, time.monotonic()
+        while not gate.acquire(timeout=0.05):
+            if not self._is_patient(time.monotonic() - started):
                 return
         gate.release()
 
@@ -97,7 +106,7 @@ class Guard:
         job, scene = self._job, self._scene
         self.begin_leaving()
         self._listener.ignores_workers = True
-        give_up = time.monotonic() + job.deadline
+        started = time.monotonic()
         self.stop.is_asked()
         mark = job.marker and job.marker.mark
         scene.counters.announce(
@@ -105,8 +114,7 @@ class Guard:
         )
         response = self._watchdog.respond_to_crash(None)
         while response.note is None or not job.saves.has_ended:
-            # After a stop signal the wait lasts while bytes are written, and then the process ends.
-            if not self.stop.is_asked() and time.monotonic() > give_up:
+            if not self._is_patient(time.monotonic() - started):
                 break
             time.sleep(0.005)
         note = response.note
@@ -114,15 +122,25 @@ class Guard:
             note = f"no rescue: it took more than {job.deadline:g} seconds"
         return [it for it in (note, job.saves.abandon()) if it]
 
-    def close(self, stop: SystemExit | None) -> None:
-        """`stop` is the exit that leaves the block after a stop signal."""
+    def stop_watching(self) -> None:
+        """Ends all but the listening for signals."""
         if self._scene.rescue is not None:
             self._scene.rescue.is_abandoned = True
         self._job.folder.rescue_id = None
+        self._undo.close()
+
+    @property
+    def has_heard(self) -> bool:
+        return self._listener.has_heard
+
+    def close(self, stop: SystemExit | None) -> None:
+        """`stop` is the exit that leaves the block after a stop signal."""
         try:
-            self._undo.close()
+            self.stop_watching()
         finally:
             self._listener.close(stop)
+            # The Checkpointer's groups are then freed with it, and wait for no garbage collection.
+            del self._scene, self._watchdog
 
 
 def _groups_digest(optimizers: list[NamedOptimizer]) -> bytes:

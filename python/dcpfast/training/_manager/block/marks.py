@@ -135,7 +135,7 @@ class Marker:
 
     def verifier(self, mark: StepMark) -> Callable[[], None]:
         """Returns a function that raises unless the live tensors are still those of `mark`."""
-        fingerprinters: dict[str, Fingerprinter] = collections.defaultdict(Fingerprinter)
+        fingerprinters = {what: Fingerprinter(holds_memory=True) for what in mark.fingerprints}
 
         def verify() -> None:
             if self._updates.begun != mark.updates and self._updates.unfinished:

@@ -2,9 +2,11 @@
 
 import contextlib
 import threading
+import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from dcpfast import _native
 from dcpfast._compat import training as compat
 from dcpfast._io.options import ReaderOptions
 from dcpfast.errors import CheckpointError
@@ -15,8 +17,10 @@ from dcpfast.training._manager.soundness import why_unsound
 from dcpfast.training._ranks import Ranks
 from dcpfast.training._save.writing import save_alone
 
-# The training thread may be running, and could swap the weights away and back during a rescue.
+# Only the main thread can be paused. Any other could swap the weights away and back meanwhile.
 _VERIFY_INTERVAL = 0.05
+# The time for the main thread's present operation to end. One that takes longer is a collective.
+_PAUSE_TIMEOUT = 0.1
 
 
 class RescueSettings(NamedTuple):
@@ -28,6 +32,10 @@ class RescueSettings(NamedTuple):
     has_stages: bool
     is_safe: Callable[[int], bool]
     """Whether a step needs no rescue."""
+    is_leaving: threading.Event
+    """Set once the block's thread has stopped training."""
+    is_patient: Callable[[float], bool]
+    """Whether training may be held back for longer, after so many seconds."""
 
 
 class Outcome(NamedTuple):
@@ -47,10 +55,14 @@ class Rescue:
         self._folder, self._catalog = settings.folder, settings.folder.catalog
         self._device = compat.accelerator()
         self._refusals: dict[int, str | None] = {}
+        self._names: dict[int, str] = {}
         self.is_abandoned = False
 
     def _name(self, step: int) -> str:
-        return self._folder.line.rescue_name(step, self._settings.rescue_id)
+        # A save in the background may change the line meanwhile.
+        return self._names.setdefault(
+            step, self._folder.line.rescue_name(step, self._settings.rescue_id)
+        )
 
     def write(self, needed_step: int | None = None) -> Outcome | None:
         """Writes the marked step. Returns None if none has been since the last checkpoint."""
@@ -96,7 +108,7 @@ class Rescue:
                 # The training stream may be stuck behind a collective.
                 mark.event.synchronize()
                 compat.use_new_stream(self._device)
-            with self._verified_throughout(mark) as verify:
+            with self._training_paused() as resume, self._verified(mark, resume) as verify:
                 if settings.ranks.rank == 0:
                     self._catalog.begin_rescue(self._folder.line)
                 save_alone(
@@ -117,7 +129,37 @@ class Rescue:
         return None
 
     @contextlib.contextmanager
-    def _verified_throughout(self, mark: StepMark) -> Iterator[Callable[[], None]]:
+    def _training_paused(self) -> Iterator[Callable[[], None]]:
+        """Holds the main thread before its next operation. Yields what lets it go on.
+
+        A fingerprint cannot see weights that are swapped away and back between two checks.
+        """
+        settings, is_paused, is_over = self._settings, threading.Event(), threading.Event()
+
+        def pause() -> None:
+            started = time.monotonic()
+            is_paused.set()
+            try:
+                while not (settings.is_leaving.is_set() or is_over.wait(0.01)):
+                    if not settings.is_patient(time.monotonic() - started):
+                        self.is_abandoned = True
+                        return
+            except BaseException:
+                self.is_abandoned = True
+                raise
+
+        if not settings.is_leaving.is_set():
+            _native.call_on_main_thread(pause)
+            is_paused.wait(_PAUSE_TIMEOUT)
+        try:
+            yield is_over.set
+        finally:
+            is_over.set()
+
+    @contextlib.contextmanager
+    def _verified(
+        self, mark: StepMark, resume_training: Callable[[], None]
+    ) -> Iterator[Callable[[], None]]:
         """Verifies the mark now and at intervals. Yields the last check, for before the commit."""
         verify, is_over = self._marker.verifier(mark), threading.Event()
         failures: list[Exception] = []
@@ -139,6 +181,8 @@ class Rescue:
             verify()
             if self.is_abandoned:
                 raise CheckpointError("the rescue missed its deadline")
+            # The commit logs, and the main thread may have been paused inside a log handler.
+            resume_training()
 
         verify()
         thread = threading.Thread(target=repeat, name="dcpfast-verify", daemon=True)

@@ -137,4 +137,4 @@ class StuckStepResponse(_Response):
             return None
         # This rank may host the store, so give the others time to read the count.
         time.sleep(2 * counters.interval)
-        return "no step needed a rescue" if outcome is None else scene.rescue.describe(outcome)
+        return scene.rescue.describe(outcome)

@@ -45,6 +45,10 @@ class StopAgreement:
         return self._bid is not None
 
     @property
+    def has_bid(self) -> bool:
+        return self._bid is not None
+
+    @property
     def is_decided(self) -> bool:
         return self._counters.read(keys.BIDS) == self._world_size
 

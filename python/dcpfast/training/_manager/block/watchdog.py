@@ -10,6 +10,7 @@ import time
 
 from dcpfast import _native
 from dcpfast.stats import logger
+from dcpfast.training._manager.background import BackgroundSaver
 from dcpfast.training._manager.block import counters as keys
 from dcpfast.training._manager.block.responses import CrashResponse, Scene, StuckStepResponse
 from dcpfast.training._manager.block.signals import EXIT_STATUS, Listener
@@ -18,8 +19,8 @@ _POLL = 0.05
 
 
 class Watchdog:
-    def __init__(self, scene: Scene, listener: Listener) -> None:
-        self._scene, self._listener = scene, listener
+    def __init__(self, scene: Scene, listener: Listener, saves: BackgroundSaver) -> None:
+        self._scene, self._listener, self._saves = scene, listener, saves
         self._lock = threading.Lock()
         self._crash: CrashResponse | None = None
         self._stuck: StuckStepResponse | None = None
@@ -55,6 +56,8 @@ class Watchdog:
                 self._share_progress()
                 if (reason := self._reason_to_exit()) and not scene.is_leaving.is_set():
                     logger.warning("exiting on a stop signal in the middle of a step: %s", reason)
+                    if note := self._saves.abandon():
+                        logger.warning("%s", note)
                     os._exit(EXIT_STATUS)
 
     def _share_progress(self) -> None:
@@ -75,7 +78,8 @@ class Watchdog:
             note = self._crash.note
             return None if note is None else f"another rank has failed. {note}".strip()
         if stuck is not None and stuck.note is not None:
-            return stuck.note
+            # All ranks are alive, so a save in flight can end.
+            return stuck.note if self._saves.has_ended else None
         since = scene.stop.waiting_since
         is_writing = stuck is not None and stuck.written_at is None
         if now - since > scene.grace and since != self._stuck_since and not is_writing:

@@ -55,6 +55,7 @@ fn a_tag_does_not_pass_to_another_save_of_its_step() {
     let run = Run::in_memory(1);
     run.save(1, Some("best")).unwrap();
     run.catalog.delete(&Entry::of_step(FIRST_LINE, 1)).unwrap();
+    assert!(run.search(Wanted::Newest).unwrap().mistake.unwrap().contains("had some"));
     run.save(1, None).unwrap();
     let error = run.search(named("best")).unwrap_err();
     assert!(error.problem().ends_with(r#"Checkpoints: "step-000001". Tags: none"#), "{error}");

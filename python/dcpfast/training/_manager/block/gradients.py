@@ -1,0 +1,175 @@
+"""Finds the gradients that a step leaves behind. No checkpoint has them.
+
+If no optimizer has stepped, they are accumulating. If one has, an idle optimizer's may be too, or
+the loop may discard them before its turn, as a GAN's does. Watching what becomes of them tells.
+"""
+
+import enum
+import operator
+import weakref
+from collections.abc import Container, Iterable
+from typing import Any, NamedTuple
+
+import torch
+
+from dcpfast._compat import version_of
+from dcpfast._tensors import kinds
+from dcpfast.training._state.model.mapping import Model
+from dcpfast.training._state.wrapping import holders_of
+
+_GRADIENT = operator.attrgetter("grad")
+_PROBATION = 16
+"""For how many steps an optimizer's gradients are in doubt, if it neither uses nor drops them."""
+
+
+class Verdict(enum.IntEnum):
+    """Whether a step can be saved. Across ranks, the highest value wins."""
+
+    NONE = 0
+    IN_DOUBT = 1
+    ACCUMULATING = 2
+    OVERFLOWED = 3
+    """A GradScaler has skipped the update, so the gradients will be dropped."""
+
+    @classmethod
+    def of(cls, gradients: Iterable[torch.Tensor]) -> "Verdict":
+        """It reads their values, so the host waits for an accelerator."""
+        local = (part for gradient in gradients for part in kinds.local_tensors(gradient))
+        dense = [it.coalesce().values() if it.is_sparse else kinds.values_of(it) for it in local]
+        if not all(gradient.isfinite().all() for gradient in dense):
+            return cls.OVERFLOWED
+        return cls.ACCUMULATING if any(gradient.any() for gradient in dense) else cls.NONE
+
+
+class Leftovers(NamedTuple):
+    needed: list[torch.Tensor]
+    """A later update will use them, unless they are zero or have overflowed."""
+    in_doubt: list[torch.Tensor]
+    waived: list[torch.Tensor]
+    """The loop is likely to discard them."""
+
+    def verdict(self) -> Verdict:
+        in_doubt = Verdict.of(self.in_doubt)
+        in_doubt = Verdict.IN_DOUBT if in_doubt is Verdict.ACCUMULATING else in_doubt
+        return max(Verdict.of(self.needed), in_doubt)
+
+
+class _Stamps:
+    """Tells whether a gradient is one of those noted. It keeps none of them alive."""
+
+    def __init__(self, gradients: Iterable[torch.Tensor] = ()) -> None:
+        self._noted = {id(it): (weakref.ref(it), version_of(it)) for it in gradients}
+
+    def __bool__(self) -> bool:
+        return bool(self._noted)
+
+    def has(self, gradient: torch.Tensor) -> bool:
+        return id(gradient) in self._noted and self._noted[id(gradient)][0]() is gradient
+
+    def has_unchanged(self, gradient: torch.Tensor) -> bool:
+        return self.has(gradient) and self._noted[id(gradient)][1] == version_of(gradient)
+
+
+class _Record:
+    """What is known of one optimizer.
+
+    Attributes:
+        spent: The gradients that its last update saw, or that were found to be zero.
+        left: Those that the last step left while it was idle.
+        accumulates: Whether an update has used gradients that were left. None until it shows.
+    """
+
+    def __init__(self, is_the_models: bool) -> None:
+        self.is_the_models = is_the_models
+        self.is_stepping = self.has_stepped = False
+        self.spent, self.left = _Stamps(), _Stamps()
+        self.accumulates: bool | None = None
+        self.steps_in_doubt = 0
+
+
+class GradientWatch:
+    model: Model
+
+    def __init__(self) -> None:
+        self._records: weakref.WeakKeyDictionary[Any, _Record] = weakref.WeakKeyDictionary()
+
+    def __contains__(self, optimizer: Any) -> bool:
+        return optimizer in self._records
+
+    def add(self, optimizer: Any, is_the_models: bool) -> None:
+        self._records.setdefault(optimizer, _Record(is_the_models))
+
+    def is_the_models(self, optimizer: Any) -> bool:
+        return self._records[optimizer].is_the_models
+
+    def note_update(self, optimizer: Any) -> None:
+        record = self._records[optimizer]
+        record.is_stepping = True
+        # A lone optimizer has used every gradient when it steps.
+        if len(self._records) > 1:
+            gradients = self._gradients_of(optimizer)
+            if record.left and not record.accumulates:
+                record.accumulates = any(map(record.left.has, gradients))
+            record.spent, record.left = _Stamps(gradients), _Stamps()
+
+    def end_step(self) -> Leftovers:
+        for record in self._records.values():
+            record.has_stepped, record.is_stepping = record.is_stepping, False
+        for optimizer, record in self._records.items():
+            if not record.has_stepped and self._is_judged_by_habit(record):
+                self._observe_idle(optimizer, record)
+        return self.leftovers()
+
+    def leftovers(self) -> Leftovers:
+        """Returns what the last step has left, as far as it is still there."""
+        found, records = Leftovers([], [], []), self._records
+        own = [record.has_stepped for record in records.values() if record.is_the_models]
+        if own and not any(own):
+            found.needed.extend(self.model.gradients())
+        elif not all(own):
+            found.needed.extend(self.model.unreduced_gradients())
+        for optimizer, record in records.items():
+            if not self._is_judged_by_habit(record):
+                continue
+            if record.has_stepped or record.accumulates is False:
+                kind = found.waived
+            else:
+                kind = found.needed if record.accumulates else found.in_doubt
+            kind.extend(self._unspent(optimizer, record))
+        return found
+
+    def _is_judged_by_habit(self, record: _Record) -> bool:
+        if len(self._records) == 1:
+            return not record.is_the_models and not record.has_stepped
+        others = self._records.values()
+        return not record.is_the_models or any(it.has_stepped and it.is_the_models for it in others)
+
+    def _observe_idle(self, optimizer: Any, record: _Record) -> None:
+        gradients = self._unspent(optimizer, record)
+        if record.accumulates is None and record.left:
+            record.steps_in_doubt += 1
+            if record.steps_in_doubt >= _PROBATION or not any(map(record.left.has, gradients)):
+                record.accumulates = False
+        # Zeros are what zero_grad(set_to_none=False) leaves. On an accelerator, looking would wait.
+        if gradients and all(it.is_cpu and not _has_values(it) for it in gradients):
+            record.spent, gradients = _Stamps(self._gradients_of(optimizer)), []
+        record.left = _Stamps(gradients)
+
+    def _unspent(self, optimizer: Any, record: _Record) -> list[torch.Tensor]:
+        stepped = (it for it, other in self._records.items() if other.has_stepped)
+        used = () if record.has_stepped else {id(p) for it in stepped for p in holders_of(it)}
+        gradients = self._gradients_of(optimizer, used)
+        return [it for it in gradients if not record.spent.has_unchanged(it)]
+
+    def _gradients_of(self, optimizer: Any, left_out: Container[int] = ()) -> list[torch.Tensor]:
+        holders = holders_of(optimizer)
+        if self.model.masters and self.is_the_models(optimizer):
+            # The gradients of master weights accumulate on the model's own.
+            trained = {id(it) for other in self._records for it in holders_of(other)}
+            holders += (p.holder for p in self.model.parameters if id(p.holder) not in trained)
+        wanted = (holder for holder in holders if id(holder) not in left_out)
+        return [gradient for gradient in map(_GRADIENT, wanted) if gradient is not None]
+
+
+def _has_values(gradient: torch.Tensor) -> bool:
+    return Verdict.of([gradient]) is not Verdict.NONE
