@@ -97,7 +97,7 @@ def check(folder, promised):
     assert MILESTONE not in promised or any("-000004" in name for name in whole)
 
     # A later save clears away all that was left.
-    run.checkpointer._step = 9
+    run.checkpointer._job.step = 9
     run.step()
     assert set(listing(folder / "root")) - {"step-000004"} == {"step-000010"}
 

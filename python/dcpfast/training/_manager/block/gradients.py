@@ -31,6 +31,10 @@ class Verdict(enum.IntEnum):
     OVERFLOWED = 3
     """A GradScaler has skipped the update, so the gradients will be dropped."""
 
+    @property
+    def allows_a_save(self) -> bool:
+        return self in (Verdict.NONE, Verdict.OVERFLOWED)
+
     @classmethod
     def of(cls, gradients: Iterable[torch.Tensor]) -> "Verdict":
         """It reads their values, so the host waits for an accelerator."""

@@ -5,51 +5,37 @@ import os
 import secrets
 import threading
 import time
-from typing import NamedTuple
 
-from dcpfast.training._manager.background import BackgroundSaver
 from dcpfast.training._manager.block import counters as keys
 from dcpfast.training._manager.block.counters import SharedCounters
-from dcpfast.training._manager.block.marks import Marker
 from dcpfast.training._manager.block.rescue import Rescue, RescueSettings
 from dcpfast.training._manager.block.responses import Scene
 from dcpfast.training._manager.block.signals import Listener
 from dcpfast.training._manager.block.stopping import StopAgreement
-from dcpfast.training._manager.block.updates import OptimizerSteps
 from dcpfast.training._manager.block.watchdog import Watchdog
-from dcpfast.training._manager.folder import RunFolder
-from dcpfast.training._manager.groups import PrivateRanks
+from dcpfast.training._manager.job import Job
 from dcpfast.training._state.digests import digest_of
 from dcpfast.training._state.optimizers import NamedOptimizer
-from dcpfast.training._state.run import Run
-
-
-class Job(NamedTuple):
-    """The parts of a Checkpointer that outlast its blocks."""
-
-    run: Run
-    folder: RunFolder
-    ranks: PrivateRanks
-    saves: BackgroundSaver
-    updates: OptimizerSteps
-    marker: Marker | None
-    """None if rescues are off."""
-    signals: list[int]
-    deadline: float
 
 
 class Guard:
-    def __init__(self, job: Job, step: int) -> None:
-        self._job, self.process = job, os.getpid()
+    """Attributes:
+
+    exit: What leaves the block after a stop signal.
+    """
+
+    def __init__(self, job: Job, signals: list[int], deadline: float) -> None:
+        self._job, self._deadline, self.process = job, deadline, os.getpid()
+        self.exit: SystemExit | None = None
         # First, so that a signal during the collectives below is heard.
-        self._listener = listener = Listener(job.signals, job.deadline)
+        self._listener = listener = Listener(signals, deadline)
         try:
-            self._start(step)
+            self._start()
         except BaseException:
             listener.close(None)
             raise
 
-    def _start(self, step: int) -> None:
+    def _start(self) -> None:
         job, ranks = self._job, self._job.ranks
         model, optimizers = ranks.run_on_each(job.run.mapped)
         token, has_stages = ranks.decide(
@@ -62,7 +48,7 @@ class Guard:
             undo.callback(job.updates.detach)
             counters = SharedCounters(ranks.store_under(token), ranks.size)
             undo.callback(counters.close)
-            self.stop = StopAgreement(counters, self._listener, ranks.size, step)
+            self.stop = StopAgreement(counters, self._listener, ranks.size, job.step)
             rescue, is_leaving, is_closed = None, threading.Event(), threading.Event()
             if job.marker is not None:
                 settings = RescueSettings(
@@ -76,7 +62,7 @@ class Guard:
                 )
                 rescue = Rescue(settings, job.marker, job.updates.gate)
             self._scene = Scene(
-                ranks, counters, self.stop, rescue, job.deadline / 6, is_leaving, is_closed
+                ranks, counters, self.stop, rescue, self._deadline / 6, is_leaving, is_closed
             )
             self._watchdog = Watchdog(self._scene, self._listener, job.saves)
             undo.callback(self._watchdog.close)
@@ -84,7 +70,7 @@ class Guard:
 
     def _is_patient(self, waited: float) -> bool:
         # After a stop signal the wait lasts while bytes are written, and then the process ends.
-        return waited < self._job.deadline or self.stop.has_bid or self._listener.has_heard
+        return waited < self._deadline or self.stop.has_bid or self._listener.has_heard
 
     def _wait_for_rescue(self) -> None:
         """Holds an update back while a rescue reads the weights."""
@@ -119,7 +105,7 @@ class Guard:
             time.sleep(0.005)
         note = response.note
         if note is None and scene.rescue is not None:
-            note = f"no rescue: it took more than {job.deadline:g} seconds"
+            note = f"no rescue: it took more than {self._deadline:g} seconds"
         return [it for it in (note, job.saves.abandon()) if it]
 
     def stop_watching(self) -> None:
@@ -133,14 +119,13 @@ class Guard:
     def has_heard(self) -> bool:
         return self._listener.has_heard
 
-    def close(self, stop: SystemExit | None) -> None:
-        """`stop` is the exit that leaves the block after a stop signal."""
+    def close(self) -> None:
         try:
             self.stop_watching()
         finally:
-            self._listener.close(stop)
+            self._listener.close(self.exit)
             # The Checkpointer's groups are then freed with it, and wait for no garbage collection.
-            del self._scene, self._watchdog
+            del self._scene, self._watchdog, self.exit
 
 
 def _groups_digest(optimizers: list[NamedOptimizer]) -> bytes:

@@ -1,0 +1,112 @@
+"""The parts of a Checkpointer that outlast its `with` blocks, and how they mark and save a step."""
+
+import dataclasses
+import warnings
+
+from dcpfast.errors import CheckpointError, ResumeWarning
+from dcpfast.training._manager.background import BackgroundSaver
+from dcpfast.training._manager.block.gradients import Verdict
+from dcpfast.training._manager.block.marks import Marker
+from dcpfast.training._manager.block.updates import OptimizerSteps
+from dcpfast.training._manager.folder import RunFolder
+from dcpfast.training._manager.groups import PrivateRanks
+from dcpfast.training._manager.schedule import Schedule
+from dcpfast.training._manager.states import Event, State, StateMachine
+from dcpfast.training._state.model.mapping import check_between_steps
+from dcpfast.training._state.run import Run
+
+_GRADIENTS_ARE_LEFT = (
+    "it left gradients that no update has used, and a checkpoint has none. Under gradient "
+    "accumulation, call Checkpointer.step() once for each update. To skip an update, or to drop an "
+    "idle optimizer's gradients, call zero_grad() before it"
+)
+
+
+@dataclasses.dataclass
+class Job:
+    run: Run
+    folder: RunFolder
+    ranks: PrivateRanks
+    machine: StateMachine
+    schedule: Schedule
+    saves: BackgroundSaver
+    updates: OptimizerSteps
+    marker: Marker | None
+    """None if rescues are off."""
+    step: int = 0
+    """The number of completed steps."""
+    _has_cleared_debris: bool = False
+    _has_seen_waived: bool = False
+    _has_warned_of_waived: bool = False
+
+    def complete_step(self, is_watched: bool) -> bool:
+        """Counts and marks a step. Returns False if it may have left gradients to accumulate."""
+        self.step += 1
+        if not is_watched:
+            self.machine.fire(Event.STEP)
+            self.forget_mark()
+            return True
+        left = self.updates.gradients.end_step()
+        is_whole = not (left.needed or left.in_doubt)
+        self.machine.fire(Event.STEP if is_whole else Event.STEP_WITH_GRADIENTS)
+        # With no update since, the last mark still holds, and it loses no gradients.
+        if is_whole and self.marker is not None:
+            self.marker.take(self.step)
+        if left.waived and not self._has_seen_waived:
+            self._has_seen_waived = True
+            self._warn_of_waived_gradients()
+        return is_whole
+
+    def forget_mark(self) -> None:
+        if self.marker is not None:
+            self.marker.mark = None
+
+    def clear_debris_once(self) -> None:
+        """It waits for the first step, since only that shows that this job owns the folder."""
+        if not self._has_cleared_debris and self.ranks.rank == 0:
+            self._has_cleared_debris = True
+            self.folder.clear_debris()
+
+    def vote_on_gradients(self) -> Verdict:
+        """Whether the last step left gradients that a later update will use, on any rank."""
+        # First, since after a crash the other ranks may not be able to vote.
+        check_between_steps(self.run.model, "Checkpointer.save")
+        own = Verdict.NONE
+        if self.machine.state is State.ACCUMULATING:
+            own = self.updates.gradients.leftovers().verdict()
+        return Verdict(self.ranks.highest(own))
+
+    def save_if_due(self) -> None:
+        schedule = self.schedule
+        if (is_due := schedule.is_due_at(self.step)) or schedule.is_owed:
+            verdict = self.vote_on_gradients()
+            schedule.is_owed = True
+            if verdict.allows_a_save or (is_due and verdict is Verdict.ACCUMULATING):
+                self.save(None, verdict, is_strict=True)
+
+    def save(self, tag: str | None, verdict: Verdict, is_strict: bool) -> None:
+        """Unless it `is_strict`, gradients that are accumulating cause only a warning."""
+        if verdict is Verdict.ACCUMULATING and is_strict:
+            raise CheckpointError(f"step {self.step} cannot be saved: {_GRADIENTS_ARE_LEFT}")
+        if not verdict.allows_a_save:
+            message = f"step {self.step} may not resume exactly: {_GRADIENTS_ARE_LEFT}"
+            warnings.warn(message, ResumeWarning, stacklevel=3)
+        self._warn_of_waived_gradients()
+        self._has_cleared_debris = True
+        self.schedule.restart()
+        self.saves.start(self.run, self.step, tag, is_urgent=self.machine.state is State.STOPPING)
+
+    def _warn_of_waived_gradients(self) -> None:
+        """It reads their values, so it runs only at the first step that has any, and at saves."""
+        if self._has_warned_of_waived or not self._has_seen_waived:
+            return
+        if Verdict.of(self.updates.gradients.leftovers().waived) is Verdict.ACCUMULATING:
+            self._has_warned_of_waived = True
+            warnings.warn(
+                f"step {self.step} left gradients that their optimizer has not used. No checkpoint "
+                "has them, so a resumed run is exact only if the loop discards them before that "
+                "optimizer's next update. To say that it does, call zero_grad() before "
+                "Checkpointer.step()",
+                ResumeWarning,
+                stacklevel=4,
+            )

@@ -1,0 +1,43 @@
+"""Decides at which steps a save is due."""
+
+import time
+from datetime import timedelta
+
+from dcpfast.training._manager.background import BackgroundSaver
+from dcpfast.training._manager.groups import PrivateRanks
+
+# The bits of what the first rank tells the others at a step.
+_SAVE_HAS_SETTLED, _TIME_IS_UP = 1, 2
+
+
+class Schedule:
+    """Attributes:
+
+    is_owed: Whether a save should start at the first step that can be saved.
+    """
+
+    def __init__(self, every: int | timedelta | None) -> None:
+        self._every = every
+        self.restart()
+
+    def restart(self) -> None:
+        self._last_save_at, self.is_owed = time.monotonic(), False
+
+    def is_due_at(self, step: int) -> bool:
+        return isinstance(self._every, int) and step % self._every == 0
+
+    def share_news(self, ranks: PrivateRanks, saves: BackgroundSaver) -> None:
+        """Collects a finished save, and looks at the clock.
+
+        The first rank decides both, so that all ranks act at the same step.
+        """
+        news = _SAVE_HAS_SETTLED * saves.is_settled
+        if isinstance(self._every, timedelta):
+            elapsed = time.monotonic() - self._last_save_at
+            news |= _TIME_IS_UP * (elapsed >= self._every.total_seconds())
+        elif not saves.is_uncollected:
+            return
+        news = ranks.from_first(news)
+        self.is_owed |= bool(news & _TIME_IS_UP)
+        if news & _SAVE_HAS_SETTLED and saves.is_uncollected:
+            saves.collect()
