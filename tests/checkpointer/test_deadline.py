@@ -1,12 +1,15 @@
 """After a stop signal the process exits, whatever hangs, but not while it makes progress."""
 
+import contextlib
 import ctypes
+import gc
 import logging
 import multiprocessing
 import os
 import signal
 import threading
 import time
+import weakref
 
 import pytest
 import torch.distributed as dist
@@ -19,7 +22,7 @@ from support.jobs import (
     statuses,
     wait_for,
 )
-from support.ranks import DEADLINE, start_ranks
+from support.ranks import DEADLINE, run_ranks, start_ranks
 
 PATIENCE = 1.2
 
@@ -151,3 +154,21 @@ def test_the_deadline_lasts_until_the_exit_unless_the_program_goes_on(tmp_path, 
     process.join(50)
     process.kill()
     assert (process.exitcode, listing(tmp_path)) == (ENDINGS[ending], ["step-000001"])
+
+
+def test_no_thread_of_ours_keeps_the_programs_objects_through_its_exit(tmp_path):
+    def train():
+        job, batch = Job(tmp_path), torch.ones(1)
+        weakref.finalize(batch, lambda: freed_on.append(threading.current_thread().name))
+        with job.checkpointer:
+            signal.raise_signal(signal.SIGTERM)
+            job.train(1)
+
+    def main(rank):
+        with contextlib.suppress(SystemExit):
+            train()
+        gc.collect()
+        return freed_on
+
+    freed_on = []
+    assert run_ranks(1, main) == [["MainThread"]]

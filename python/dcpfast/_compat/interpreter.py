@@ -10,11 +10,11 @@ def is_shutting_down() -> bool:
     return bool(vars(threading).get("_SHUTTING_DOWN"))
 
 
-def is_handling(thread: int, error: BaseException) -> bool:
-    """Whether a thread is in an `except`, a `finally` or an `__exit__` because of `error`."""
+def is_handling_exit(thread: int, exit_id: int) -> bool:
+    """Whether a thread is in an `except`, `finally` or `__exit__` for the SystemExit of this id."""
     handled: Any = sys._current_exceptions().get(thread)
     # Before Python 3.12 it is what `sys.exc_info` returns.
     handled = handled[1] if isinstance(handled, tuple) else handled
-    while handled is not None and handled is not error:
+    while handled is not None and id(handled) != exit_id:
         handled = handled.__context__
-    return handled is error
+    return isinstance(handled, SystemExit)

@@ -37,11 +37,13 @@ class _Response(abc.ABC):
     """Attributes:
 
     note: What came of it. None until it has ended.
+    written_at: When this rank's own attempt ended.
     """
 
     def __init__(self, scene: Scene) -> None:
         self._scene = scene
         self.note: str | None = None
+        self.written_at: float | None = None
         self.thread = threading.Thread(target=self._run, name="dcpfast-rescue", daemon=True)
 
     @abc.abstractmethod
@@ -87,6 +89,7 @@ class CrashResponse(_Response):
             has_caught_up = lambda: scene.stop.step >= needed or scene.is_leaving.is_set()  # noqa: E731
             self._wait_until(has_caught_up, scene.grace)
         outcome = None if scene.rescue is None else scene.rescue.write(needed)
+        self.written_at = time.monotonic()
         if scene.ranks.rank == 0:
             self._wait_until(lambda: self._have_answered(outcome, but=1))
             self._conclude(outcome)
@@ -108,12 +111,7 @@ class StuckStepResponse(_Response):
     """After a stop signal, rescues the last completed step because the next does not end.
 
     It gives a note only if all ranks have written the same step. Otherwise training goes on.
-
-    Attributes:
-        written_at: When this rank's own attempt ended.
     """
-
-    written_at: float | None = None
 
     def _respond(self) -> str | None:
         scene = self._scene

@@ -82,7 +82,9 @@ class Listener:
         self.restore()
         self.forward_signals()
         if stop is not None:
-            arguments = self.deadline, threading.get_ident(), stop
+            # A daemon thread that held the exception would free the program's tensors with it,
+            # which aborts the process if the interpreter is ending.
+            arguments = self.deadline, threading.get_ident(), id(stop)
             threading.Thread(
                 target=_watch_exit, args=arguments, name="dcpfast-exit", daemon=True
             ).start()
@@ -105,11 +107,11 @@ def _is_worker_failure_expected() -> bool:
     return True
 
 
-def _watch_exit(deadline: _native.Deadline, thread: int, stop: SystemExit) -> None:
-    """Keeps the deadline while the program unwinds and shuts down, unless it catches `stop`."""
+def _watch_exit(deadline: _native.Deadline, thread: int, stop_id: int) -> None:
+    """Keeps the deadline while the program unwinds and shuts down, unless it catches the exit."""
     gap = 0
     while not interpreter.is_shutting_down():
-        gap = 0 if interpreter.is_handling(thread, stop) else gap + 1
+        gap = 0 if interpreter.is_handling_exit(thread, stop_id) else gap + 1
         if gap > _UNWINDING_GAP:
             deadline.close()
             return

@@ -44,7 +44,8 @@ class Watchdog:
         self._thread.join()
         for response in (self._crash, self._stuck):
             if response is not None:
-                response.thread.join(_POLL)
+                # One that is still writing may hang.
+                response.thread.join(_POLL if response.written_at is None else 1)
 
     def _watch(self) -> None:
         scene = self._scene
