@@ -12,6 +12,7 @@ import time
 import weakref
 
 import pytest
+import torch
 import torch.distributed as dist
 from dcpfast._io.save import Save
 from support.checkpoints import listing

@@ -10,6 +10,7 @@ from dcpfast import (
     CorruptCheckpoint,
 )
 from dcpfast._io.save import Save
+from dcpfast.training._save.writing import PlannedSave
 from support import checkpoints
 from support.checkpoints import listing
 from support.jobs import (
@@ -224,3 +225,13 @@ def test_resume_waits_for_a_save_that_ctrl_c_left_in_flight(tmp_path):
         assert listing(tmp_path) == ["step-000002", "step-000004"]
 
     run_ranks(1, job)
+
+
+def test_a_rescue_follows_a_save_in_flight_onto_its_new_line(tmp_path, monkeypatch):
+    job = Job(tmp_path).train(2)
+    job.checkpointer.save(tag="best")
+    job.checkpointer.wait()
+    monkeypatch.setattr(PlannedSave, "is_same_as", lambda *_: time.sleep(0.2))
+    job.checkpointer.save()
+    assert "step 3 was rescued" in job.notes_after(1)
+    assert resumed(tmp_path) == (3, job.weights())

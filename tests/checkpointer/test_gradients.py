@@ -88,7 +88,10 @@ def test_gradients_that_come_after_an_update_are_saved_over_with_a_warning(tmp_p
 
 
 @pytest.mark.parametrize("discards", ["at each step", "at its turn", "never"])
-def test_an_idle_optimizer_that_never_uses_its_gradients_stops_no_save(tmp_path, discards):
+@pytest.mark.parametrize("set_to_none", [True, False])
+def test_an_idle_optimizer_that_never_uses_its_gradients_stops_no_save(
+    tmp_path, discards, set_to_none
+):
     run = TwoOptimizers(tmp_path, every=10)
     with warns_only("has not used"), contextlib.suppress(Crash), run.checkpointer:
         for step in range(23):
@@ -96,7 +99,7 @@ def test_an_idle_optimizer_that_never_uses_its_gradients_stops_no_save(tmp_path,
             for optimizer in (run.fast, run.slow)[
                 : 1 + (is_its_turn or discards == "at each step")
             ]:
-                optimizer.zero_grad()
+                optimizer.zero_grad(set_to_none)
             run.backward()
             (run.slow if is_its_turn else run.fast).step()
             run.checkpointer.step()
@@ -127,3 +130,39 @@ def test_a_stop_at_the_blocks_end_keeps_the_last_update(tmp_path):
 
     run_ranks(2, job)
     assert Job(tmp_path).checkpointer.resume() == 1
+
+
+def test_a_milestone_is_saved_even_while_the_gradients_are_in_doubt(tmp_path):
+    run = TwoOptimizers(tmp_path, every=1, keep_every=1)
+    with warns_only("step 1 may not resume exactly"), run.checkpointer:
+        run.accumulate(range(2))
+    assert steps_in(tmp_path) == [1, 2]
+
+
+def test_one_optimizers_overflow_does_not_hide_anothers_accumulation(tmp_path):
+    run = TwoOptimizers(tmp_path, every=3)
+    with run.checkpointer:
+        run.accumulate(range(2))
+        run.backward()
+        run.model[0].weight.grad.fill_(torch.inf)
+        run.checkpointer.step()
+        run.fast.zero_grad()
+        run.accumulate([3])
+    assert steps_in(tmp_path) == [4]
+
+
+def test_a_lone_optimizers_late_gradients_get_a_warning(tmp_path):
+    job = Job(tmp_path)
+    with warns_only("has not used"), job.checkpointer:
+        job.update()
+        job.model(torch.ones(4)).sum().backward()
+        job.checkpointer.step()
+
+
+def test_resuming_again_drops_the_gradients_of_an_optimizer_in_state(tmp_path):
+    run = TwoOptimizers(tmp_path / "unused")
+    state = {"slow": run.slow, "head": run.model[1]}
+    run.checkpointer = Checkpointer(tmp_path, run.model[0], run.fast, state=state, every=2)
+    run.accumulate(range(3))
+    assert run.checkpointer.resume() == 2
+    assert [weight.grad for weight in run.model.parameters()] == [None] * 4

@@ -91,7 +91,7 @@ class Checkpointer:
         writer_options: Mapping[str, Any] | None = None,
         reader_options: Mapping[str, Any] | None = None,
     ) -> None:
-        schedule = Schedule(options.checked_every(every))
+        every = options.checked_every(every)
         retention = (
             options.checked_count("keep", keep),
             options.checked_count("keep_every", keep_every),
@@ -111,7 +111,9 @@ class Checkpointer:
         updates = OptimizerSteps(functools.partial(machine.fire, Event.UPDATE))
         saves = BackgroundSaver(folder, ranks, writers, on_commit)
         marker = Marker(run, updates) if rescues else None
-        self._job = Job(run, folder, ranks, machine, schedule, saves, updates, marker)
+        self._job = Job(
+            run, folder, ranks, machine, Schedule(every, keep_every), saves, updates, marker
+        )
         self._guard: Guard | None = None
         self.report: LoadReport | None = None
 
@@ -162,7 +164,7 @@ class Checkpointer:
             )
         if has_trained:
             # Gradients that were left would be added to those of the next step.
-            for optimizer in list_optimizers(job.run.optimizer):
+            for optimizer in list_optimizers(job.run.optimizer) + job.run.optimizers_in_entries():
                 optimizer.zero_grad()
         job.step, self.report, job.folder.line = resumed
         job.saves.committed = job.step

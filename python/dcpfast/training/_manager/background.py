@@ -26,6 +26,7 @@ class _Job:
     """One save. Waiting is by events, since Ctrl-C in `Thread.join` marks a live thread as ended.
 
     Attributes:
+        placed: Set once its line is decided.
         settled: Set once it is committed and the folder is tidy, or has failed.
         ended: Set once `on_commit` has returned too.
     """
@@ -34,7 +35,7 @@ class _Job:
         self.snapshot: Snapshot | None = snapshot
         self.step, self.tag, self.started = step, tag, started
         self.stall = time.perf_counter() - started
-        self.settled, self.ended = threading.Event(), threading.Event()
+        self.placed, self.settled, self.ended = (threading.Event() for _ in range(3))
         self.error: BaseException | None = None
         self.warnings: list[str] = []
         self.is_abandoned = False
@@ -159,8 +160,9 @@ class BackgroundSaver:
 
     def is_safe(self, step: int) -> bool:
         """Whether `step` needs no rescue. If it is being saved, this waits to find out."""
-        if (job := self._job) is not None and job.step >= step:
-            job.settled.wait()
+        if (job := self._job) is not None:
+            # A rescue of a later step must follow the save onto any new line.
+            (job.settled if job.step >= step else job.placed).wait()
         return step <= self.committed
 
     def abandon(self) -> str | None:
@@ -222,6 +224,7 @@ class BackgroundSaver:
         except BaseException as error:
             job.error = error
         job.snapshot = None
+        job.placed.set()
         job.settled.set()
         if last is not None:
             last.ended.wait()
@@ -255,6 +258,7 @@ class BackgroundSaver:
             folder.line = writers.run_on_first(spared)
             if (name := folder.line.step_name(step)) != twin:
                 planned = PlannedSave(folder.destination(name), snapshot, writers)
+        job.placed.set()
         writers.run_on_first(lambda: folder.catalog.begin_save(folder.line, step))
         saved = planned.write()
         path, seconds = saved.save.path, time.perf_counter() - job.started

@@ -15,6 +15,7 @@ from dcpfast.training._manager.states import Event, State, StateMachine
 from dcpfast.training._state.model.mapping import check_between_steps
 from dcpfast.training._state.run import Run
 
+_MANY_DELAYS = 200
 _GRADIENTS_ARE_LEFT = (
     "it left gradients that no update has used, and a checkpoint has none. Under gradient "
     "accumulation, call Checkpointer.step() once for each update. To skip an update, or to drop an "
@@ -36,7 +37,7 @@ class Job:
     step: int = 0
     """The number of completed steps."""
     _has_cleared_debris: bool = False
-    _has_seen_waived: bool = False
+    _most_waived: int = 0
     _has_warned_of_waived: bool = False
 
     def complete_step(self, is_watched: bool) -> bool:
@@ -52,8 +53,8 @@ class Job:
         # With no update since, the last mark still holds, and it loses no gradients.
         if is_whole and self.marker is not None:
             self.marker.take(self.step)
-        if left.waived and not self._has_seen_waived:
-            self._has_seen_waived = True
+        if len(left.waived) > self._most_waived:
+            self._most_waived = len(left.waived)
             self._warn_of_waived_gradients()
         return is_whole
 
@@ -74,15 +75,27 @@ class Job:
         own = Verdict.NONE
         if self.machine.state is State.ACCUMULATING:
             own = self.updates.gradients.leftovers().verdict()
-        return Verdict(self.ranks.highest(own))
+        verdict = Verdict(self.ranks.highest(own))
+        if verdict is Verdict.OVERFLOWED and self.ranks.highest(
+            self.updates.gradients.has_a_sound_accumulation()
+        ):
+            return Verdict.IN_DOUBT
+        return verdict
 
     def save_if_due(self) -> None:
         schedule = self.schedule
-        if (is_due := schedule.is_due_at(self.step)) or schedule.is_owed:
-            verdict = self.vote_on_gradients()
-            schedule.is_owed = True
-            if verdict.allows_a_save or (is_due and verdict is Verdict.ACCUMULATING):
-                self.save(None, verdict, is_strict=True)
+        if not ((is_due := schedule.is_due_at(self.step)) or schedule.is_owed):
+            return
+        verdict = self.vote_on_gradients()
+        cannot_wait = verdict is Verdict.ACCUMULATING or schedule.is_a_milestone(self.step)
+        if verdict.allows_a_save or (is_due and cannot_wait):
+            self.save(None, verdict, is_strict=True)
+            return
+        schedule.is_owed = True
+        schedule.delays += 1
+        if schedule.delays % _MANY_DELAYS == 0:
+            message = f"a save has been put off for {schedule.delays} steps. Step {self.step}"
+            warnings.warn(f"{message} cannot be saved: {_GRADIENTS_ARE_LEFT}", ResumeWarning, 3)
 
     def save(self, tag: str | None, verdict: Verdict, is_strict: bool) -> None:
         """Unless it `is_strict`, gradients that are accumulating cause only a warning."""
@@ -97,8 +110,8 @@ class Job:
         self.saves.start(self.run, self.step, tag, is_urgent=self.machine.state is State.STOPPING)
 
     def _warn_of_waived_gradients(self) -> None:
-        """It reads their values, so it runs only at the first step that has any, and at saves."""
-        if self._has_warned_of_waived or not self._has_seen_waived:
+        """It reads their values, so it runs only at saves, and when a step has more than before."""
+        if self._has_warned_of_waived or not self._most_waived:
             return
         if Verdict.of(self.updates.gradients.leftovers().waived) is Verdict.ACCUMULATING:
             self._has_warned_of_waived = True

@@ -14,14 +14,18 @@ class Schedule:
     """Attributes:
 
     is_owed: Whether a save should start at the first step that can be saved.
+    delays: For how many steps it has been put off.
     """
 
-    def __init__(self, every: int | timedelta | None) -> None:
-        self._every = every
+    def __init__(self, every: int | timedelta | None, keep_every: int | None) -> None:
+        self._every, self._keep_every = every, keep_every
         self.restart()
 
     def restart(self) -> None:
-        self._last_save_at, self.is_owed = time.monotonic(), False
+        self._last_save_at, self.is_owed, self.delays = time.monotonic(), False, 0
+
+    def is_a_milestone(self, step: int) -> bool:
+        return self._keep_every is not None and step % self._keep_every == 0
 
     def is_due_at(self, step: int) -> bool:
         return isinstance(self._every, int) and step % self._every == 0

@@ -6,6 +6,7 @@ from types import MappingProxyType
 from typing import Any
 
 from torch import nn
+from torch.optim import Optimizer
 
 from dcpfast._tensors import kinds
 from dcpfast.errors import CheckpointError
@@ -13,7 +14,8 @@ from dcpfast.training._state import loaders, schema, trees
 from dcpfast.training._state.model.mapping import Model
 from dcpfast.training._state.optimizers import NamedOptimizer, Optimizers, name_optimizers
 from dcpfast.training._state.trees import Tree
-from dcpfast.training._state.user_state import copied, state_of
+from dcpfast.training._state.user_state import copied, state_of, statefuls
+from dcpfast.training._state.wrapping import all_within
 
 NOT_PASSED: Mapping[str, Any] = MappingProxyType({})
 """Stands for a `state` or a `per_rank` of None."""
@@ -43,6 +45,11 @@ class Run:
         """Returns the model and the optimizers by name."""
         model = Model(self.model)
         return model, name_optimizers(self.optimizer, model)
+
+    def optimizers_in_entries(self) -> list[Optimizer]:
+        entries = statefuls([dict(self.state), dict(self.per_rank)])
+        within = (it for _, entry in entries for it in all_within(entry))
+        return [it for it in within if isinstance(it, Optimizer)]
 
     def loaders(self) -> dict[str, Any]:
         return loaders.loaders_in(self.state, self.per_rank)

@@ -20,6 +20,8 @@ from dcpfast.training._state.wrapping import holders_of
 _GRADIENT = operator.attrgetter("grad")
 _PROBATION = 16
 """For how many steps an optimizer's gradients are in doubt, if it neither uses nor drops them."""
+_FIRST_UPDATES = 2
+"""After how many of its updates a lone optimizer is checked for later gradients."""
 
 
 class Verdict(enum.IntEnum):
@@ -80,15 +82,36 @@ class _Record:
     Attributes:
         spent: The gradients that its last update saw, or that were found to be zero.
         left: Those that the last step left while it was idle.
-        accumulates: Whether an update has used gradients that were left. None until it shows.
+        discards: Whether the loop has been seen to drop gradients that were left.
+        accumulates: Whether an update has been seen to use them instead.
     """
 
     def __init__(self, is_the_models: bool) -> None:
         self.is_the_models = is_the_models
-        self.is_stepping = self.has_stepped = False
+        self.is_stepping = self.has_stepped = self.discards = self.accumulates = False
         self.spent, self.left = _Stamps(), _Stamps()
-        self.accumulates: bool | None = None
-        self.steps_in_doubt = 0
+        self.updates = self.steps_in_doubt = 0
+        self._probe: Any = None
+
+    @property
+    def is_waived(self) -> bool:
+        return not self.accumulates and (self.discards or self.steps_in_doubt >= _PROBATION)
+
+    def probe(self, holder: torch.Tensor) -> None:
+        """Looks at a gradient before each backward adds to it, since it may be zeroed in place."""
+        reference = weakref.ref(holder)
+
+        def look(_: torch.Tensor) -> None:
+            gradient = getattr(reference(), "grad", None)
+            self.discards = self.discards or gradient is None or not _has_values(gradient)
+
+        if self._probe is None and holder.requires_grad:
+            self._probe = holder.register_hook(torch.compiler.disable(look))
+
+    def stop_probing(self) -> None:
+        if self._probe is not None:
+            self._probe.remove()
+            self._probe = None
 
 
 class GradientWatch:
@@ -109,12 +132,23 @@ class GradientWatch:
     def note_update(self, optimizer: Any) -> None:
         record = self._records[optimizer]
         record.is_stepping = True
-        # A lone optimizer has used every gradient when it steps.
-        if len(self._records) > 1:
+        record.updates += 1
+        record.stop_probing()
+        if len(self._records) > 1 or record.updates <= _FIRST_UPDATES:
             gradients = self._gradients_of(optimizer)
-            if record.left and not record.accumulates:
+            if record.left and not (record.discards or record.accumulates):
                 record.accumulates = any(map(record.left.has, gradients))
+                record.discards = not record.accumulates
             record.spent, record.left = _Stamps(gradients), _Stamps()
+
+    def stop_probing(self) -> None:
+        for record in self._records.values():
+            record.stop_probing()
+
+    def has_a_sound_accumulation(self) -> bool:
+        """A GradScaler skips each optimizer alone, so another's overflow does not drop these."""
+        idle = ((o, it) for o, it in self._records.items() if it.accumulates and not it.has_stepped)
+        return any(Verdict.of(self._unspent(*pair)) is Verdict.ACCUMULATING for pair in idle)
 
     def end_step(self) -> Leftovers:
         for record in self._records.values():
@@ -135,7 +169,7 @@ class GradientWatch:
         for optimizer, record in records.items():
             if not self._is_judged_by_habit(record):
                 continue
-            if record.has_stepped or record.accumulates is False:
+            if record.has_stepped or record.is_waived:
                 kind = found.waived
             else:
                 kind = found.needed if record.accumulates else found.in_doubt
@@ -144,20 +178,30 @@ class GradientWatch:
 
     def _is_judged_by_habit(self, record: _Record) -> bool:
         if len(self._records) == 1:
-            return not record.is_the_models and not record.has_stepped
+            is_followed_up = record.updates <= _FIRST_UPDATES
+            return is_followed_up if record.has_stepped else not record.is_the_models
         others = self._records.values()
         return not record.is_the_models or any(it.has_stepped and it.is_the_models for it in others)
 
     def _observe_idle(self, optimizer: Any, record: _Record) -> None:
         gradients = self._unspent(optimizer, record)
-        if record.accumulates is None and record.left:
+        if record.left and not (record.discards or record.accumulates):
             record.steps_in_doubt += 1
-            if record.steps_in_doubt >= _PROBATION or not any(map(record.left.has, gradients)):
-                record.accumulates = False
+            record.discards = not any(map(record.left.has, gradients))
         # Zeros are what zero_grad(set_to_none=False) leaves. On an accelerator, looking would wait.
         if gradients and all(it.is_cpu and not _has_values(it) for it in gradients):
             record.spent, gradients = _Stamps(self._gradients_of(optimizer)), []
         record.left = _Stamps(gradients)
+        if record.accumulates or record.discards:
+            record.stop_probing()
+            return
+        for holder in holders_of(optimizer) if gradients else ():
+            gradient = holder.grad
+            if gradient is None or not record.left.has(gradient):
+                continue
+            if not gradient.is_cpu or _has_values(gradient):
+                record.probe(holder)
+                return
 
     def _unspent(self, optimizer: Any, record: _Record) -> list[torch.Tensor]:
         stepped = (it for it, other in self._records.items() if other.has_stepped)

@@ -55,14 +55,11 @@ class Rescue:
         self._folder, self._catalog = settings.folder, settings.folder.catalog
         self._device = compat.accelerator()
         self._refusals: dict[int, str | None] = {}
-        self._names: dict[int, str] = {}
+        self._can_pause = threading.current_thread() is threading.main_thread()
         self.is_abandoned = False
 
     def _name(self, step: int) -> str:
-        # A save in the background may change the line meanwhile.
-        return self._names.setdefault(
-            step, self._folder.line.rescue_name(step, self._settings.rescue_id)
-        )
+        return self._folder.line.rescue_name(step, self._settings.rescue_id)
 
     def write(self, needed_step: int | None = None) -> Outcome | None:
         """Writes the marked step. Returns None if none has been since the last checkpoint."""
@@ -137,18 +134,21 @@ class Rescue:
         settings, is_paused, is_over = self._settings, threading.Event(), threading.Event()
 
         def pause() -> None:
-            started = time.monotonic()
+            started, interruption = time.monotonic(), None
             is_paused.set()
-            try:
-                while not (settings.is_leaving.is_set() or is_over.wait(0.01)):
-                    if not settings.is_patient(time.monotonic() - started):
-                        self.is_abandoned = True
-                        return
-            except BaseException:
-                self.is_abandoned = True
-                raise
+            while not (settings.is_leaving.is_set() or is_over.is_set()):
+                if not settings.is_patient(time.monotonic() - started):
+                    self.is_abandoned = True
+                    break
+                try:
+                    time.sleep(0.005)
+                except BaseException as error:
+                    # What a signal handler raises would unwind code that may change the weights.
+                    interruption = interruption or error
+            if interruption is not None:
+                raise interruption
 
-        if not settings.is_leaving.is_set():
+        if self._can_pause and not settings.is_leaving.is_set():
             _native.call_on_main_thread(pause)
             is_paused.wait(_PAUSE_TIMEOUT)
         try:

@@ -15,7 +15,6 @@ from dcpfast.training._manager.block.gradients import GradientWatch
 from dcpfast.training._state import wrapping
 from dcpfast.training._state.model.mapping import Model
 from dcpfast.training._state.run import Run
-from dcpfast.training._state.user_state import statefuls
 
 
 class OptimizerSteps:
@@ -49,9 +48,8 @@ class OptimizerSteps:
         self.model, self._wait_for_gate = model, wait_for_gate
         # A rescue that hangs keeps the old gate.
         self.gate, self.unfinished = threading.Lock(), 0
-        entries = statefuls([dict(run.state), dict(run.per_rank)])
         given = wrapping.all_optimizers(run.optimizer)
-        for optimizer in given + [it for _, entry in entries for it in wrapping.all_within(entry)]:
+        for optimizer in given + run.optimizers_in_entries():
             if isinstance(optimizer, Optimizer) and not wrapping.inner_optimizers(optimizer):
                 self.gradients.add(optimizer, optimizer in given or self._trains_model(optimizer))
         # A compiled step would run the hooks only when it is traced.
@@ -63,6 +61,7 @@ class OptimizerSteps:
     def detach(self) -> None:
         while self._hooks:
             self._hooks.pop().remove()
+        self.gradients.stop_probing()
         self._wait_for_gate = lambda: None
 
     def _trains_model(self, optimizer: Optimizer) -> bool:
