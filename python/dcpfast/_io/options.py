@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
 from dcpfast import _native
+from dcpfast._io.launchers import ranks_on_this_node
 from dcpfast._names import listed
 from dcpfast.errors import NotSupported
 
@@ -33,9 +34,7 @@ def check_thread_count(thread_count: int | None) -> None:
 
 def native_context(thread_count: int | None) -> _native.Context:
     check_thread_count(thread_count)
-    # The ranks on a node share its cores. torchrun says how many they are.
-    ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
-    return _native.Context(threads=thread_count, node_ranks=int(ranks) if ranks.isdecimal() else 1)
+    return _native.Context(threads=thread_count, node_ranks=ranks_on_this_node())
 
 
 @dataclasses.dataclass(frozen=True)
