@@ -214,3 +214,24 @@ def test_a_rescue_that_a_save_would_refuse_is_not_resumed(tmp_path, problem, is_
             assert Job(tmp_path, **options).checkpointer.resume() == 0
 
     run_ranks(2, job)
+
+
+def test_a_scaler_is_marked_without_reading_its_scale(tmp_path, monkeypatch):
+    def update():
+        scaler.scale(job.model(torch.ones(4)).sum()).backward()
+        scaler.step(job.optimizer)
+        scaler.update()
+        job.optimizer.zero_grad()
+
+    scaler, fresh = (torch.amp.GradScaler("cpu", 2.0, growth_interval=2) for _ in range(2))
+    job = Job(tmp_path, state={"scaler": scaler})
+    with contextlib.suppress(Crash), job.checkpointer:
+        for _ in range(3):
+            update()
+            with monkeypatch.context() as patch:
+                patch.setattr(torch.Tensor, "item", None)
+                job.checkpointer.step()
+        scaler.update(64.0)
+        raise Crash
+    assert Job(tmp_path, state={"scaler": fresh}).checkpointer.resume() == 3
+    assert (fresh.get_scale(), fresh.state_dict()["_growth_tracker"]) == (4.0, 1)

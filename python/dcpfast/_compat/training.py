@@ -75,6 +75,19 @@ def member_tables(module: nn.Module) -> tuple[dict[str, Any], ...]:
     return module._parameters, module._modules
 
 
+def copy_of_scaler(entry: Any) -> Any:
+    """Copies a GradScaler on its device. Returns None for anything else.
+
+    Its `state_dict`, and so `copy.copy`, would make the host wait for the scale.
+    """
+    if getattr(type(entry), "state_dict", None) is not torch.amp.GradScaler.state_dict:
+        return None
+    twin = object.__new__(type(entry))
+    for name, it in vars(entry).items():
+        vars(twin)[name] = it.clone() if isinstance(it, torch.Tensor) else it
+    return twin
+
+
 def has_plain_state_dict(root: nn.Module) -> bool:
     """Whether its state dict is made by torch's own code alone."""
     methods = "state_dict", "_save_to_state_dict"

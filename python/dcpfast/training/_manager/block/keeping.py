@@ -92,6 +92,16 @@ class KeptTree(NamedTuple):
         return self.kept
 
 
+class KeptScaler(NamedTuple):
+    """A copy of a GradScaler, whose state is taken only for a rescue."""
+
+    scaler: Any
+    large: tuple[()] = ()
+
+    def tree(self) -> Tree:
+        return trees.split(self.scaler.state_dict())
+
+
 class KeptWeights:
     """An entry that is a module, or a dict or a list of tensors, such as an average of the weights.
 
@@ -141,6 +151,9 @@ class KeptWeights:
         kept = self._tensors.in_order()
         kept = kept if self._model is None else [it.detach() for it in kept]
         return Tree(dict(zip(self._live.leaves, kept, strict=True)), self._live.layout)
+
+
+KeptEntry = KeptTree | KeptScaler | KeptWeights
 
 
 def _members(entry: Any, model: Model | None) -> list[Any]:

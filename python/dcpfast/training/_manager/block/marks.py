@@ -15,7 +15,14 @@ import torch
 from dcpfast._compat import training as compat
 from dcpfast.errors import CheckpointError
 from dcpfast.training._manager.block.fingerprints import Fingerprint, Fingerprinter
-from dcpfast.training._manager.block.keeping import KeptTensors, KeptTree, KeptWeights, is_large
+from dcpfast.training._manager.block.keeping import (
+    KeptEntry,
+    KeptScaler,
+    KeptTensors,
+    KeptTree,
+    KeptWeights,
+    is_large,
+)
 from dcpfast.training._manager.block.updates import OptimizerSteps
 from dcpfast.training._save.snapshot import Snapshot
 from dcpfast.training._state import generators, schema, trees, wrapping
@@ -37,7 +44,7 @@ class StepMark(NamedTuple):
     derived: KeptTree
     extras: dict[str, KeptTree]
     settings: dict[int, list[Settings]]
-    state: dict[str, KeptTree | KeptWeights]
+    state: dict[str, KeptEntry]
     own: dict[str, Any]
     generators: dict[str, Any]
     fingerprints: dict[str, Fingerprint | Exception]
@@ -101,14 +108,14 @@ class Marker:
             return mark
         return mark._replace(event=torch.accelerator.current_stream(device).record_event())
 
-    def _kept_state(
-        self, last: dict[str, KeptTree | KeptWeights]
-    ) -> dict[str, KeptTree | KeptWeights]:
+    def _kept_state(self, last: dict[str, KeptEntry]) -> dict[str, KeptEntry]:
         kept: dict[str, Any] = {}
         for name, entry in self._run.state.items():
             spare = last.get(name)
             if isinstance(spare, KeptWeights) and spare.refill(entry):
                 kept[name] = spare
+            elif (scaler := compat.copy_of_scaler(entry)) is not None:
+                kept[name] = KeptScaler(scaler)
             else:
                 # An entry that has once changed its tensors is likely to do so at every step.
                 kept[name] = KeptWeights.of(entry) if spare is None else None
@@ -130,7 +137,7 @@ class Marker:
             watched["a buffer that is too large to copy"] = large
         for name, kept in mark.state.items():
             if kept.large:
-                watched[f"a tensor in state[{name!r}] that is too large to copy"] = kept.large
+                watched[f"a tensor in state[{name!r}] that is too large to copy"] = [*kept.large]
         return watched
 
     def verifier(self, mark: StepMark) -> Callable[[], None]:
