@@ -76,7 +76,7 @@ def test_sigterm_in_a_step_that_does_not_end_leaves_a_rescue(tmp_path):
             assert run.call(Checkpointer, tmp_path / "run").resume() == 3
         assert_same(weights(run.run(STEPS).model), expected)
 
-    with start_ranks(2, stuck) as job:
+    with start_ranks(2, exiting(stuck)) as job:
         wait_for(tmp_path / "0", tmp_path / "1")
         job.processes[0].terminate()
         for process in job.processes:
