@@ -145,6 +145,9 @@ def test_the_whole_group_is_signalled_at_any_line(tmp_path):
                     break
         return count
 
+    # Ranks are forked from here, and must all find the same caches filled to run the same lines.
+    Job(tmp_path / "warm", every=1).notes_after(1)
+    assert_resumes(tmp_path / "warm", 1)
     (count,) = run_ranks(1, preempted, tmp_path / "calm", None)
     for line in [*range(0, count, count // 24), count - 2]:
         with start_ranks(1, exiting(preempted), tmp_path / str(line), line) as started:
