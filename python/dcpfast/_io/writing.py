@@ -3,6 +3,7 @@
 import functools
 import io
 import math
+import operator
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -199,7 +200,8 @@ def is_record_of(record: bytes, tensor: torch.Tensor) -> bool:
         return record == serialized(kinds.with_leaves(twin, _compact)).getvalue()
     names = ["data.pkl", *(f"data/{n}" for n in range(len(parts.storages)))]
     pickle, *storages = archive_members(record, names)
-    return pickle == parts.pickle and all(map(arrays.has_bytes, parts.storages, storages))
+    live = (bytes(arrays.row_major_bytes(array)) for array in parts.storages)
+    return pickle == parts.pickle and all(map(operator.eq, live, storages))
 
 
 def _compact(tensor: torch.Tensor) -> torch.Tensor:

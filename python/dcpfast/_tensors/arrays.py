@@ -71,13 +71,14 @@ def span(array: torch.Tensor) -> int:
     return 1 + sum((n - 1) * s for n, s in zip(array.shape, array.stride(), strict=True))
 
 
-def has_bytes(array: torch.Tensor, expected: bytes) -> bool:
-    """Whether these are its row-major bytes."""
+def row_major_bytes(array: torch.Tensor) -> memoryview:
+    """Returns its bytes in host memory. They are a copy only if they have to be."""
+    if not array.numel():
+        return memoryview(b"")
     array = array.resolve_conj().resolve_neg().cpu().contiguous()
-    return array.nbytes == len(expected) and (
-        not expected
-        or (ctypes.c_char * array.nbytes).from_address(array.data_ptr()).raw == expected
-    )
+    memory = (ctypes.c_char * array.nbytes).from_address(array.data_ptr())
+    vars(memory)["owner"] = array
+    return memoryview(memory)
 
 
 def has_dense_rows(array: torch.Tensor) -> bool:

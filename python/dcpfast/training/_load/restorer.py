@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from dcpfast._tensors import kinds, wrappers
+from dcpfast._tensors import arrays, kinds, wrappers
 from dcpfast.training._state.user_state import SCALARS, is_stateful, statefuls
 
 
@@ -81,9 +81,8 @@ class Restorer:
             return False
         if not kinds.is_array(tensor) or not tensor.numel():
             return True
-        steps = [(n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)]
         start, storage = tensor.data_ptr(), tensor.untyped_storage().data_ptr()
-        span = range(start, start + (sum(steps) + 1) * tensor.itemsize)
+        span = range(start, start + arrays.span(tensor) * tensor.itemsize)
         if (
             storage in self._off_limits
             or len(span) < tensor.nbytes

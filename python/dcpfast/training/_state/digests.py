@@ -1,6 +1,5 @@
 """Short digests by which ranks compare values without sending them."""
 
-import ctypes
 import hashlib
 import io
 import pickle
@@ -68,11 +67,7 @@ def _arrays_of(leaf: torch.Tensor) -> list[torch.Tensor]:
 
 
 def crc_of(array: torch.Tensor, start: int = 0) -> int:
-    if not array.numel():
-        return start
-    array = array.resolve_conj().resolve_neg().cpu().contiguous()
-    memory = (ctypes.c_char * array.nbytes).from_address(array.data_ptr())
-    return zlib.crc32(memoryview(memory), start)
+    return zlib.crc32(arrays.row_major_bytes(array), start)
 
 
 def sample_of(array: torch.Tensor) -> torch.Tensor:

@@ -94,6 +94,10 @@ class _Record:
         self._probe: Any = None
 
     @property
+    def has_shown_its_habit(self) -> bool:
+        return self.discards or self.accumulates
+
+    @property
     def is_waived(self) -> bool:
         return not self.accumulates and (self.discards or self.steps_in_doubt >= _PROBATION)
 
@@ -136,7 +140,7 @@ class GradientWatch:
         record.stop_probing()
         if len(self._records) > 1 or record.updates <= _FIRST_UPDATES:
             gradients = self._gradients_of(optimizer)
-            if record.left and not (record.discards or record.accumulates):
+            if record.left and not record.has_shown_its_habit:
                 record.accumulates = any(map(record.left.has, gradients))
                 record.discards = not record.accumulates
             record.spent, record.left = _Stamps(gradients), _Stamps()
@@ -185,14 +189,14 @@ class GradientWatch:
 
     def _observe_idle(self, optimizer: Any, record: _Record) -> None:
         gradients = self._unspent(optimizer, record)
-        if record.left and not (record.discards or record.accumulates):
+        if record.left and not record.has_shown_its_habit:
             record.steps_in_doubt += 1
             record.discards = not any(map(record.left.has, gradients))
         # Zeros are what zero_grad(set_to_none=False) leaves. On an accelerator, looking would wait.
         if gradients and all(it.is_cpu and not _has_values(it) for it in gradients):
             record.spent, gradients = _Stamps(self._gradients_of(optimizer)), []
         record.left = _Stamps(gradients)
-        if record.accumulates or record.discards:
+        if record.has_shown_its_habit:
             record.stop_probing()
             return
         for holder in holders_of(optimizer) if gradients else ():
