@@ -40,6 +40,8 @@ class StepMark(NamedTuple):
     updates: int
     """How many optimizer steps had begun."""
     model: Model
+    optimizers: list[Any]
+    """Those at any depth. A wrapper may make its inner ones late."""
     buffers: KeptTensors
     derived: KeptTree
     extras: dict[str, KeptTree]
@@ -62,8 +64,6 @@ class Marker:
     def __init__(self, run: Run, updates: OptimizerSteps) -> None:
         self._run, self._updates = run, updates
         self._fingerprinters: dict[str, Fingerprinter] = collections.defaultdict(Fingerprinter)
-        self._optimizers = wrapping.all_optimizers(run.optimizer)
-        self._wrappers = [*filter(wrapping.inner_optimizers, self._optimizers)]
         self.mark: StepMark | None = None
 
     def take(self, step: int) -> None:
@@ -83,15 +83,16 @@ class Marker:
         if not updates.model.is_current():
             updates.model, _ = run.mapped()
         model, device = updates.model, compat.accelerator()
-        buffers = model.live_buffers()
+        buffers, optimizers = model.live_buffers(), wrapping.all_optimizers(run.optimizer)
         mark = StepMark(
             step,
             updates.begun,
             model,
+            optimizers,
             KeptTensors(buffers, is_large) if last is None else last.buffers.refilled(buffers),
             KeptTree.of(Tree({(k,): v for k, v in model.derived.items()}, ()), "the model"),
             {name: KeptTree.of(trees.split(it), name) for name, it in model.extras.items()},
-            copied(settings_now(self._optimizers), "the optimizer's param_groups"),
+            copied(settings_now(optimizers), "the optimizer's param_groups"),
             self._kept_state({} if last is None else last.state),
             run.take_own(),
             # Last, since an entry's state_dict may draw numbers.
@@ -127,10 +128,10 @@ class Marker:
     def _watched(self, mark: StepMark) -> dict[str, list[Any]]:
         """Returns what is not copied, by the words for it in a message."""
         moments: list[Any] = []
-        for optimizer in self._optimizers:
+        for optimizer in mark.optimizers:
             moments += _state_values(getattr(optimizer, "state", None))
-        for wrapper in self._wrappers:
-            moments += wrapping.numbers_of(wrapper).values()
+            if len(mark.optimizers) > 1 and wrapping.inner_optimizers(optimizer):
+                moments += wrapping.numbers_of(optimizer).values()
         watched = {"a parameter": mark.model.weight_memory(), "the optimizer's state": moments}
         others = [it for kept in (mark.derived, *mark.extras.values()) for it in kept.large]
         if large := mark.buffers.large + others:
