@@ -11,7 +11,12 @@ from collections import OrderedDict
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor.placement_types import _StridedShard
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 CORPUS = Path(__file__).parent / "corpus"
 LARGEST = 8 << 10
@@ -32,6 +37,7 @@ def keep_archive(archive: bytes, *targets: str) -> None:
         keep(target, pickled if target == "pickle" else archive)
     if "pt" in targets:
         keep("pt", pickled)
+        keep("ranks", pickled)
 
 
 def from_metadata(file: bytes) -> None:
@@ -50,6 +56,15 @@ def from_data(file: bytes) -> None:
         start = end + 22
 
 
+def dtensors() -> list[dict[str, DTensor]]:
+    dist.init_process_group("fake", store=FakeStore(), rank=3, world_size=4)
+    mesh = init_device_mesh("cpu", (2, 2))
+    placements = [(Shard(0), Shard(1)), (_StridedShard(0, split_factor=2), Shard(0))]
+    found = [{"w": DTensor.from_local(torch.ones(2, 3), mesh, it)} for it in placements]
+    dist.destroy_process_group()
+    return found
+
+
 def made_here() -> None:
     matrix = torch.arange(6, dtype=torch.int16).reshape(2, 3)
     for state in [
@@ -60,6 +75,12 @@ def made_here() -> None:
     ]:
         torch.save(state, archive := io.BytesIO())
         keep_archive(archive.getvalue(), "zip", "pt")
+        torch.save(state, archive := io.BytesIO(), _use_new_zipfile_serialization=False)
+        keep("legacy", archive.getvalue())
+    layout = ("dict", "Counter", [(3, ("value",)), (0.5, ("tuple", [("tensor", None)]))])
+    for value in (layout, *dtensors()):
+        torch.save(value, archive := io.BytesIO())
+        keep_archive(archive.getvalue(), "pt")
     keep("pickle", pickle.dumps([{1}, frozenset("a"), bytearray(b"b"), OrderedDict(a=1)], 5))
     attributes = {
         "planner_data": {"a.0": ("a", 0), "b": ("b",)},

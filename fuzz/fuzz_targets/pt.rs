@@ -16,18 +16,20 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         if input.starts_with(b"PK") { input.to_vec() } else { saved::pack(input, &storages) };
     saved::digest(&file, &RandomState::new());
     _ = saved::unpack(&file);
+    _ = saved::summary(&file);
+    _ = saved::Shape::parse(&file).map(|shape| shape.keys("a"));
 
     let on_disk = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(on_disk.path(), &file).unwrap();
     let options = Options { mode: Some(IoMode::Buffered), sync: false, ..Options::default() };
     let path = &Location::parse(on_disk.path().as_os_str(), options).unwrap();
     let context = Context::local(1).with_threads(Some(1));
-    _ = ops::TorchFile::open(&context, path);
-    let Ok(found) = ops::inspect(&context, path) else { return };
+    let Ok(found) = ops::inspect(&context, path, false) else { return };
     // A stride of 0 lets a few bytes stand for any number.
     if found.contents.tensors.values().all(|tensor| tensor.bytes < Some(1 << 16)) {
-        _ = ops::verify(&context, path, &|_, _| {});
-        let compared = ops::diff(&context, path, path, &|_, _| {});
+        _ = ops::inspect(&context, path, true);
+        _ = ops::verify(&context, path, true, &|_, _| {});
+        let compared = ops::diff(&context, [path, path], &Default::default(), &|_, _| {});
         assert!(compared.is_err() || compared.is_ok_and(|compared| compared.identical));
     }
 });

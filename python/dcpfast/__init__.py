@@ -14,7 +14,7 @@ from dcpfast.errors import (
     NotSupported,
     ResumeWarning,
 )
-from dcpfast.tools import clean, convert, diff, inspect, reshard, verify
+from dcpfast.tools import average, clean, convert, copy, diff, inspect, ls, reshard, verify
 
 if TYPE_CHECKING:
     from dcpfast.integrations.patching import patch
@@ -41,11 +41,14 @@ __all__ = [
     "LossyCastWarning",
     "NotSupported",
     "ResumeWarning",
+    "average",
     "clean",
     "convert",
+    "copy",
     "diff",
     "inspect",
     "load",
+    "ls",
     "patch",
     "reshard",
     "save",

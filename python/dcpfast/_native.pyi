@@ -11,6 +11,7 @@ from typing import Any, Literal, TypeAlias, TypedDict, final, type_check_only
 from dcpfast._io.native import Entry, Piece, Request
 from dcpfast._tensors.shards import AnyBox
 from dcpfast.training._manager.folder import Spared
+from dcpfast.training._team import Team
 
 VERSION: str
 DEBUG_BUILD: bool
@@ -39,8 +40,6 @@ class Location:
         """So many `ranks` share an object store's rates."""
 
     def absolute(self) -> Location: ...
-    def is_file(self) -> bool: ...
-    def read(self) -> bytes: ...
 
 @final
 class Context:
@@ -221,24 +220,46 @@ class Checkpoint:
 @final
 class Wrappers:
     outlines: dict[int, tuple[bytes, int]]
-    """For each row of a wrapper subclass, an outline as a `TorchFile` has, and the row in `inner`
-    of its first stand-in."""
+    """For each row of a wrapper subclass, its outline and the row in `inner` of its first
+    stand-in. The outline is a verified `torch.save` archive of a pair: a list of tensors on the
+    meta device, and the wrapper, in which they stand for its inner tensors."""
     others: set[int]
     """The rows that only torch can decode."""
     inner: Checkpoint
 
 @final
-class TorchFile:
-    """A `torch.save` file, of which only the zip's directory and the outline have been read."""
+class Dict:
+    """A dict in a `torch.save` file."""
 
-    outline: bytes | None
-    """A verified `torch.save` archive of a pair: a list of stand-ins, and the file's state. None if
-    torch must unpickle the file itself."""
-    tensors: Checkpoint
-    """An entry for each stand-in, in the same order. With no outline, one for each storage."""
-    checksums: list[tuple[int, int]] | None
-    """The length and the CRC of each storage, if the file has checksums."""
-    def __new__(cls, location: Location, context: Context) -> TorchFile: ...
+    kind: str
+    versions: dict[str, int]
+    """Of the modules that made it, by their paths."""
+    is_empty: bool
+
+@final
+class Source:
+    """A checkpoint of any format, of which only what lists its keys has been read."""
+
+    def __new__(
+        cls, location: Location, context: Context, own_rank: int, only_dcp: bool
+    ) -> Source: ...
+    @property
+    def format(self) -> Literal["dcp", "safetensors", "pt"]: ...
+    @property
+    def is_folder(self) -> bool: ...
+    @property
+    def is_by_rank(self) -> bool: ...
+    @property
+    def doubts(self) -> list[str]: ...
+    def keys(self) -> list[str]: ...
+    def dicts(self) -> dict[str, Dict]: ...
+    def safetensors_metadata(self) -> dict[str, str]: ...
+    def check_is_no_shard(self, key: str) -> None: ...
+    def rename_prefixes(self, rules: list[tuple[str, str]]) -> None:
+        """Like `rename_keys`, it must come before `checkpoint`."""
+
+    def rename_keys(self, new_keys: dict[str, str]) -> None: ...
+    def checkpoint(self) -> Checkpoint: ...
 
 @final
 class ReadSummary:
@@ -365,15 +386,25 @@ def find_aside(folder: Location) -> Location | None:
 
 # The tools return their reports as JSON.
 
+@final
+class Rewrite:
+    def __new__(cls, request: dict[str, Any]) -> Rewrite: ...
+
 def convert(
-    source: Location,
+    source: Location, destination: Location, context: Context, rewrite: Rewrite, team: Team | None
+) -> str: ...
+def average(
+    sources: list[Location],
+    weights: list[float] | None,
     destination: Location,
     context: Context,
-    request: dict[str, Any],
+    rewrite: Rewrite,
 ) -> str: ...
-def inspect(path: Location, context: Context) -> str: ...
-def verify(path: Location, context: Context) -> str: ...
-def diff(a: Location, b: Location, context: Context) -> str: ...
+def copy(source: Location, destination: Location, context: Context) -> str: ...
+def ls(root: Location, context: Context) -> str: ...
+def inspect(path: Location, context: Context, values: bool) -> str: ...
+def verify(path: Location, context: Context, finite: bool) -> str: ...
+def diff(a: Location, b: Location, context: Context, keys: dict[str, Any]) -> str: ...
 def clean(path: Location, context: Context, remove: bool, older_than: str | None) -> str: ...
 def run_command(name: str, arguments: list[str]) -> int:
     """Run `reshard` or `dcpfast`, and return its exit status. It takes over SIGINT and SIGTERM."""

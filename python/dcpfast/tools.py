@@ -1,6 +1,7 @@
 """The command-line tools as functions. They import no torch, and return what `--json` prints.
 
-Each reads a DCP folder, a safetensors file or folder, or a `torch.save` file, at a path or a URL.
+Each reads DCP, safetensors or what `torch.save` wrote, at a path or a URL. Only a `process_group`
+needs torch.
 """
 
 import datetime
@@ -8,11 +9,14 @@ import json
 import os
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from dcpfast import _native
 from dcpfast._io.options import PathLike, StorageOptions, locate, native_context
 from dcpfast.errors import CheckpointError, NotSupported
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
 
 Report = dict[str, Any]
 Placement = str | int | Sequence[int | Literal["r"]]
@@ -35,6 +39,7 @@ def reshard(
     max_memory: int | str | None = None,
     storage_options: StorageOptions = None,
     dst_storage_options: StorageOptions = None,
+    process_group: "ProcessGroup | None" = None,
 ) -> Report:
     """Rewrite a checkpoint as a DCP folder for other ranks. See `convert` for the arguments."""
     if world_size is None and mesh is None:
@@ -56,6 +61,7 @@ def reshard(
         max_memory=max_memory,
         storage_options=storage_options,
         dst_storage_options=dst_storage_options,
+        process_group=process_group,
     )
 
 
@@ -64,6 +70,7 @@ def convert(
     dst: PathLike,
     *,
     to: Literal["dcp", "safetensors", "pt"] | None = None,
+    like: PathLike | None = None,
     max_shard_size: int | str | None = None,
     world_size: int | None = None,
     mesh: Sequence[int] | None = None,
@@ -78,6 +85,7 @@ def convert(
     max_memory: int | str | None = None,
     storage_options: StorageOptions = None,
     dst_storage_options: StorageOptions = None,
+    process_group: "ProcessGroup | None" = None,
 ) -> Report:
     """Convert between DCP, safetensors and `torch.save`. Warns of what the format cannot hold.
 
@@ -85,6 +93,8 @@ def convert(
         to: The format, if the name of `dst` does not say. By default it is a Hugging Face
             folder if `src` is DCP and no new sharding is given, or if `max_shard_size` is given,
             and otherwise DCP.
+        like: A Hugging Face folder. Only the model's weights are written, with its names, dtypes
+            and files, beside its config and tokenizer.
         max_shard_size: The size limit of each file in a Hugging Face folder: bytes, or "2GB".
         world_size: The number of ranks of a DCP destination. Dimension 0 is split as in FSDP2.
         mesh: The sizes of a device mesh, such as `(4, 2)`, in place of `world_size`.
@@ -98,58 +108,137 @@ def convert(
         max_memory: The memory to stay within: bytes, or "256MiB".
         storage_options: For a URL, its endpoint, keys and so on, under fsspec's names.
         dst_storage_options: Those for `dst`, if they are not the same.
+        process_group: Ranks that all make this call, and share the work. By default this process
+            does it alone.
     """
-    request = {
-        "to": to,
-        "mesh": _mesh(world_size, mesh),
-        "place": [(pattern, _placement(dims)) for pattern, dims in (place or {}).items()],
-        "include": _patterns(include),
-        "exclude": _patterns(exclude),
-        "rename": list((rename or {}).items()),
-        "dtype": _text(dtype),
-        "max_shard_size": _text(max_shard_size),
-        "max_memory": _text(max_memory),
-        "overwrite": bool(overwrite),
-        "dry_run": bool(dry_run),
-    }
-    source = _located(src, storage_options)
-    destination = _located(
-        dst, storage_options if dst_storage_options is None else dst_storage_options
-    )
-    report: Report = json.loads(
-        _native.convert(source, destination, native_context(threads), request)
-    )
-    left_out = [f"left out {found['name']!r}: {found['reason']}" for found in report["left_out"]]
-    if remarks := left_out + report["notes"]:
-        warnings.warn("\n".join([f"{report['destination']}:", *remarks]), stacklevel=2)
-    return report
+
+    def prepare() -> tuple[_native.Location, _native.Location, _native.Context, _native.Rewrite]:
+        rewrite = _rewrite(
+            _keys(include, exclude, rename),
+            to=to,
+            mesh=_mesh(world_size, mesh),
+            place=[(pattern, _placement(dims)) for pattern, dims in (place or {}).items()],
+            dtype=_text(dtype),
+            like=None if like is None else _located(like, storage_options),
+            max_shard_size=_text(max_shard_size),
+            max_memory=_text(max_memory),
+            overwrite=bool(overwrite),
+            dry_run=bool(dry_run),
+        )
+        destination = _destination(dst, storage_options, dst_storage_options)
+        return _located(src, storage_options), destination, native_context(threads), rewrite
+
+    if process_group is None:
+        return _warned(_native.convert(*prepare(), None))
+    from dcpfast.training._team import Team
+
+    team = Team(process_group)
+    return _warned(_native.convert(*team.run_on_each(prepare), team), is_silent=team.rank > 0)
 
 
-def inspect(path: PathLike, *, storage_options: StorageOptions = None) -> Report:
-    """Describe a checkpoint from its metadata alone."""
-    report: Report = json.loads(
-        _native.inspect(_located(path, storage_options), native_context(None))
+def average(
+    sources: Iterable[PathLike],
+    destination: PathLike,
+    weights: Iterable[float] | None = None,
+    *,
+    world_size: int | None = None,
+    include: str | Iterable[str] = (),
+    exclude: str | Iterable[str] = (),
+    rename: Mapping[str, str] | None = None,
+    dtype: object = None,
+    dry_run: bool = False,
+    overwrite: bool = False,
+    threads: int | None = None,
+    max_memory: int | str | None = None,
+    storage_options: StorageOptions = None,
+    dst_storage_options: StorageOptions = None,
+) -> Report:
+    """Write the weighted mean of checkpoints, whatever their formats and sharding.
+
+    Floating tensors are summed in float64, and rounded once. Integers, optimizer state and all
+    values are those of the last source. See `convert` for the keywords.
+
+    Args:
+        destination: A folder is a Hugging Face one if the last source is, and otherwise DCP.
+        weights: One for each source. They need not add up to 1. By default they are equal.
+    """
+    if isinstance(sources, str | os.PathLike):
+        raise NotSupported(f"sources must be a list of checkpoints, not {sources!r}")
+    rewrite = _rewrite(
+        _keys(include, exclude, rename),
+        mesh=_mesh(world_size, None),
+        dtype=_text(dtype),
+        max_memory=_text(max_memory),
+        overwrite=bool(overwrite),
+        dry_run=bool(dry_run),
     )
-    return report
+    located = [_located(source, storage_options) for source in sources]
+    factors = None if weights is None else [float(weight) for weight in weights]
+    target = _destination(destination, storage_options, dst_storage_options)
+    return _warned(_native.average(located, factors, target, native_context(threads), rewrite))
+
+
+def copy(
+    source: PathLike,
+    destination: PathLike,
+    *,
+    threads: int | None = None,
+    storage_options: StorageOptions = None,
+    dst_storage_options: StorageOptions = None,
+) -> Report:
+    """Copy a checkpoint byte for byte, and verify it on the way. The copy is whole or absent."""
+    target = _destination(destination, storage_options, dst_storage_options)
+    return _warned(_native.copy(_located(source, storage_options), target, native_context(threads)))
+
+
+def ls(root: PathLike, *, storage_options: StorageOptions = None) -> Report:
+    """List a run's steps, tags and rescues, and the one that `resume()` would take."""
+    return _parsed(_native.ls(_located(root, storage_options), native_context(None)))
+
+
+def inspect(
+    path: PathLike, *, values: bool = False, storage_options: StorageOptions = None
+) -> Report:
+    """Describe a checkpoint from its metadata. `values` adds its small ones, with no code run."""
+    return _parsed(
+        _native.inspect(_located(path, storage_options), native_context(None), bool(values))
+    )
 
 
 def verify(
-    path: PathLike, *, threads: int | None = None, storage_options: StorageOptions = None
+    path: PathLike,
+    *,
+    finite: bool = False,
+    threads: int | None = None,
+    storage_options: StorageOptions = None,
 ) -> Report:
-    """Check every checksum, file size and tensor. Damage does not raise: look at `report["ok"]`."""
-    report: Report = json.loads(
-        _native.verify(_located(path, storage_options), native_context(threads))
+    """Check every checksum, file size and tensor. Damage does not raise: look at `report["ok"]`.
+
+    With `finite`, a tensor that holds a NaN or an infinity fails too.
+    """
+    return _parsed(
+        _native.verify(_located(path, storage_options), native_context(threads), bool(finite))
     )
-    return report
 
 
 def diff(
-    a: PathLike, b: PathLike, *, threads: int | None = None, storage_options: StorageOptions = None
+    a: PathLike,
+    b: PathLike,
+    *,
+    include: str | Iterable[str] = (),
+    exclude: str | Iterable[str] = (),
+    rename: Mapping[str, str] | None = None,
+    threads: int | None = None,
+    storage_options: StorageOptions = None,
 ) -> Report:
-    """Compare by value, whatever the formats and the sharding: look at `report["identical"]`."""
+    """Compare by value, whatever the formats and the sharding: look at `report["identical"]`.
+
+    The patterns speak of the keys of `a`, and select on both sides. Only `a` is renamed.
+    """
     first, second = _located(a, storage_options), _located(b, storage_options)
-    report: Report = json.loads(_native.diff(first, second, native_context(threads)))
-    return report
+    return _parsed(
+        _native.diff(first, second, native_context(threads), _keys(include, exclude, rename))
+    )
 
 
 def clean(
@@ -166,10 +255,36 @@ def clean(
             or text such as "2h". Without it, the files of a running save are removed too.
     """
     context, age = native_context(None), _age(older_than)
-    report: Report = json.loads(
-        _native.clean(_located(path, storage_options), context, bool(yes), age)
-    )
+    return _parsed(_native.clean(_located(path, storage_options), context, bool(yes), age))
+
+
+def _parsed(text: str) -> Report:
+    report: Report = json.loads(text)
     return report
+
+
+def _warned(text: str, is_silent: bool = False) -> Report:
+    report = _parsed(text)
+    left_out = [f"left out {found['name']!r}: {found['reason']}" for found in report["left_out"]]
+    if (remarks := left_out + report.get("notes", [])) and not is_silent:
+        warnings.warn("\n".join([f"{report['destination']}:", *remarks]), stacklevel=3)
+    return report
+
+
+def _rewrite(keys: dict[str, Any], **given: Any) -> _native.Rewrite:
+    unset: dict[str, Any] = {"to": None, "place": [], "like": None, "max_shard_size": None}
+    return _native.Rewrite(unset | given | {"keys": keys})
+
+
+def _keys(
+    include: str | Iterable[str], exclude: str | Iterable[str], rename: Mapping[str, str] | None
+) -> dict[str, Any]:
+    rules = list((rename or {}).items())
+    return {"include": _patterns(include), "exclude": _patterns(exclude), "rename": rules}
+
+
+def _destination(path: PathLike, shared: StorageOptions, own: StorageOptions) -> _native.Location:
+    return _located(path, shared if own is None else own)
 
 
 def _located(path: PathLike, storage_options: StorageOptions) -> _native.Location:

@@ -2,9 +2,13 @@
 
 import argparse
 import collections
+import gzip
 import json
+import pickle
+import tarfile
 import zipfile
 
+import numpy
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
@@ -187,14 +191,14 @@ def test_any_value_survives_pt_to_dcp_to_pt(protocol, path, tmp_path):
     }
     torch.save(state, tmp_path / "in.pt", pickle_protocol=protocol)
     said = run("convert", tmp_path / "in.pt", path).stderr
-    assert 'now text, in "state"' in said and 'stay whole, in "pair", "sparse"' in said
+    assert 'stay whole, in "pair"' in said and 'as they were: "sparse"' in said
     run("convert", path, tmp_path / "out.pt")
     found = torch.load(tmp_path / "out.pt", weights_only=False)
     assert list(found) == list(state)
     assert [tensor.tolist() for tensor in found["pair"]] == [[0, 1, 2], [0.5]]
     assert torch.equal(found["sparse"].to_dense(), torch.eye(3))
     assert found["loop"][1][0] is found["loop"]
-    assert_same(found["state"], {"0": {"m": torch.zeros(2)}})
+    assert_same(found["state"], state["state"])
     for key in ("first", "args", "by_tuple", "nothing"):
         assert_same(found[key], state[key])
 
@@ -209,6 +213,11 @@ def test_a_damaged_pt_file_is_refused(path, tmp_path):
     assert [found["key"] for found in damaged] == ["head", "tail"]
 
 
+def _tar(file):
+    with tarfile.open(file, "w") as archive:
+        archive.addfile(tarfile.TarInfo("weights"))
+
+
 def _truncated(file):
     file.write_bytes(file.read_bytes()[:-3])
 
@@ -218,14 +227,20 @@ def _truncated(file):
     [
         ("a.pt", lambda f: torch.save(torch.ones(2), f), 2, "Save a state dict"),
         ("a.pt", lambda f: torch.save(torch.nn.Linear(1, 1), f), 2, "Save a state dict"),
-        ("a.pt", lambda f: torch.save({}, f, _use_new_zipfile_serialization=False), 2, "1.6"),
+        ("a.pt", lambda f: f.write_bytes(pickle.dumps({})), 2, "a bare pickle"),
+        ("a.pt", lambda f: f.write_bytes(gzip.compress(b"")), 2, "compressed file. Unpack it"),
+        ("a.nemo", _tar, 2, "a tar archive. Unpack it"),
+        ("a.npz", lambda f: numpy.savez(f, a=[1]), 2, "a NumPy file. Load it with"),
+        ("a.gguf", lambda f: f.write_bytes(b"GGUF\3\0\0\0{"), 2, "a GGUF file. Use"),
+        ("a.h5", lambda f: f.write_bytes(b"\x89HDF\r\n\x1a\n"), 2, "HDF5 file. Load it with"),
+        ("config.json", lambda f: f.write_text("{}"), 2, "a JSON file"),
         ("a.pt", lambda f: torch.save({"a.b": 1, "a": {"b": 2}}, f), 2, "flatten to the same"),
         ("a.pt", lambda f: (torch.save(WEIGHTS, f), _truncated(f)), 1, "end record"),
         ("a.pt", lambda f: f.write_bytes(b""), 2, "no DCP folder"),
         ("a.safetensors", lambda f: (save_file(WEIGHTS, f), _truncated(f)), 1, "bytes of"),
         ("a.safetensors", lambda f: f.write_text("version https://git-lfs"), 2, "Git LFS"),
         ("a.safetensors", lambda f: f.write_text("<html>Not found</html>"), 1, "does not start"),
-        ("shard-1.safetensors", lambda f: save_file(WEIGHTS, f, SHARDED), 2, "Consolidate"),
+        ("shard-1.safetensors", lambda f: save_file(WEIGHTS, f, SHARDED), 2, "Give the folder"),
         (INDEX, lambda f: f.write_text('{"weight_map": {"w": "../w"}}'), 1, "outside"),
     ],
 )

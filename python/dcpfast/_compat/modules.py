@@ -109,11 +109,14 @@ def version_of_module(module: nn.Module) -> int:
     return module._version
 
 
-def versions_in(state_dict: object) -> dict[str, int]:
-    """Returns the versions of the modules that made a state dict, by their paths."""
-    found = getattr(state_dict, "_metadata", None)
-    entries = found.items() if isinstance(found, dict) else ()
-    return {str(at): it["version"] for at, it in entries if type(it) is dict and "version" in it}
+def convert_in_place(root: nn.Module, convert: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    """Converts tensors as `Module.to` does, but each parameter stays the object that it was."""
+    before = torch.__future__.get_swap_module_params_on_conversion()
+    torch.__future__.set_swap_module_params_on_conversion(True)
+    try:
+        root._apply(convert)
+    finally:
+        torch.__future__.set_swap_module_params_on_conversion(before)
 
 
 def regroups_buckets(module: nn.Module) -> bool:

@@ -4,7 +4,6 @@ import functools
 import io
 import os
 import types
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -41,20 +40,15 @@ def archive_members(record: bytes, names: list[str]) -> list[bytes]:
         return [archive.get_record(name) for name in names]
 
 
-def load_archive(source: io.BytesIO | Path, map_location: Any, unpickler: type) -> Any:
-    """Loads a zip with our unpickler. The storages of a file are mapped, not read.
+def load_archive(source: io.BytesIO, map_location: Any, unpickler: type) -> Any:
+    """Loads a zip with our unpickler.
 
     `torch.load(pickle_module=...)` would hand a TorchScript archive to `torch.jit.load`.
     """
-    module, mapped = types.SimpleNamespace(Unpickler=unpickler), None
-    if isinstance(source, Path):
-        mapped = torch.UntypedStorage.from_file(str(source), False, source.stat().st_size)
-    opened = str(source) if isinstance(source, Path) else source
-    with torch.serialization._open_zipfile_reader(opened) as archive:
+    module = types.SimpleNamespace(Unpickler=unpickler)
+    with torch.serialization._open_zipfile_reader(source) as archive:
         try:
-            return torch.serialization._load(
-                archive, map_location, module, overall_storage=mapped, encoding="utf-8"
-            )
+            return torch.serialization._load(archive, map_location, module, encoding="utf-8")
         finally:
             # After an error torch leaves it set, for whatever this thread unpickles next.
             torch.serialization._serialization_tls.map_location = None

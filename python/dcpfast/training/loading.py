@@ -1,6 +1,6 @@
 """`dcpfast.load`."""
 
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Iterable, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import torch.distributed as dist
@@ -9,7 +9,9 @@ from torch import nn
 from dcpfast._io.options import PathLike, ReaderOptions, StorageOptions, locate, parse_options
 from dcpfast.training._groups import ranks_of
 from dcpfast.training._load.entries import OnWorldChange
-from dcpfast.training._load.phases import LoadOptions, Source, load_run
+from dcpfast.training._load.phases import LoadOptions, load_run
+from dcpfast.training._load.saved.contents import Source
+from dcpfast.training._load.saved.renaming import Rename
 from dcpfast.training._state import schema
 from dcpfast.training._state.model.mapping import check_between_steps
 from dcpfast.training._state.optimizers import Optimizers
@@ -28,6 +30,9 @@ def load(
     per_rank: MutableMapping[str, Any] | None = None,
     rng: bool = True,
     strict: bool = True,
+    rename: Rename = None,
+    allow_missing: Iterable[str] = (),
+    allow_unexpected: Iterable[str] = (),
     weights_only: bool = True,
     on_world_change: OnWorldChange = None,
     model_key: str = schema.MODEL,
@@ -36,16 +41,22 @@ def load(
     reader_options: Mapping[str, Any] | None = None,
     storage_options: StorageOptions = None,
 ) -> LoadReport:
-    """Resume a training run. Every rank calls it, and reads only its own parts.
+    """Resume a run, or start from published weights. Every rank calls it, and reads its own parts.
 
     Args:
-        path: What `save` or torch's own recipe wrote, or a `torch.save` file.
+        path: What `save` or torch's own recipe wrote, a Hugging Face folder, or any other
+            checkpoint that the tools read.
         model: A module under any of torch's wrappers, or a list of this rank's pipeline stages.
         optimizer: One, or a list. It ends with the saved state and settings, and no other state.
         state: By name, `Stateful` objects or plain values. It is updated in place.
         per_rank: The same, for what is each rank's own.
         rng: Whether to set the global random generators.
         strict: If false, what is missing, unexpected or of the wrong shape is only reported.
+        rename: Prefixes of saved keys and what replaces them, as in `{"bert.": ""}`, or a function
+            from a saved key to its new name. A weight's optimizer state follows it.
+        allow_missing: Shell patterns of the keys that the checkpoint may lack, as of a new head.
+        allow_unexpected: The same for saved keys that the model may lack. A weight that was saved
+            in another shape is left as it is if both lists allow it.
         weights_only: If false, non-tensor values may be any pickle, which can run code.
         on_world_change: What to do with `per_rank` if another number of ranks saved it: "skip",
             a function `(saved_by_rank, rank, world_size)` that returns this rank's state, or a
@@ -61,9 +72,22 @@ def load(
             if it is damaged, the weights and the optimizer's state are undefined.
     """
     check_between_steps(model, "dcpfast.load")
+
+    def source() -> Source:
+        options = parse_options(ReaderOptions, reader_options)
+        return Source(locate(path, storage_options), options, only_dcp=False, rename=rename)
+
     return load_run(
-        lambda: Source(locate(path, storage_options), parse_options(ReaderOptions, reader_options)),
+        source,
         Run.of(model, optimizer, state, per_rank, rng),
-        LoadOptions(strict, weights_only, on_world_change, model_key, optim_key),
+        LoadOptions(
+            strict,
+            weights_only,
+            on_world_change,
+            model_key,
+            optim_key,
+            allow_missing,
+            allow_unexpected,
+        ),
         ranks_of(process_group),
     )

@@ -28,7 +28,8 @@ class LoadReport:
     verified: str = "no"
     """As `ReadStats.verified`."""
     renamed: dict[str, str] = dataclasses.field(default_factory=dict)
-    """The saved names of weights that were saved under other wrappers, or that a hook renamed."""
+    """The saved names of weights that were saved under other wrappers, or that a hook or a library
+    renamed."""
     fresh: list[str] = dataclasses.field(default_factory=list)
     """The parameters of an optimizer that have no state."""
     missing: list[str] = dataclasses.field(default_factory=list)

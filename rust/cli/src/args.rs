@@ -48,7 +48,10 @@ Examples:
   dcpfast inspect runs/step-1000
   dcpfast verify runs/step-1000
   dcpfast diff runs/step-1000 resharded
-  dcpfast convert runs/step-1000 model.safetensors --include 'model.*' --rename 'model.='
+  dcpfast convert runs/step-1000 tuned --like base-model
+  dcpfast average runs/step-900 runs/step-1000 mean
+  dcpfast copy runs/step-1000 s3://bucket/step-1000
+  dcpfast ls runs
   dcpfast clean runs/step-1000 --yes --older-than 1h
 
 To change the number of ranks, see `reshard --help`.
@@ -69,33 +72,81 @@ pub enum Command {
     #[command(after_help = "\
 Examples:
   dcpfast inspect runs/step-1000
+  dcpfast inspect runs/step-1000 --values
   dcpfast inspect model.safetensors --json")]
-    Inspect { path: PathBuf },
+    Inspect {
+        path: PathBuf,
+        /// Also read the step, the learning rate and other small values. No code is run
+        #[arg(long)]
+        values: bool,
+    },
+
+    /// List a run's steps, tags and rescues, and the one that resume() would take
+    #[command(after_help = "\
+Examples:
+  dcpfast ls runs
+  dcpfast ls s3://bucket/runs --json")]
+    Ls { root: PathBuf },
 
     /// Check every checksum, every file's size, and that the chunks make up each tensor
     #[command(after_help = "\
 Examples:
   dcpfast verify runs/step-1000 && rm -r runs/step-900
-  dcpfast verify runs/step-1000 --json")]
-    Verify { path: PathBuf },
+  dcpfast verify runs/step-1000 --finite --json")]
+    Verify {
+        path: PathBuf,
+        /// Also fail if a tensor holds a NaN or an infinity
+        #[arg(long)]
+        finite: bool,
+    },
 
     /// Compare two checkpoints by value, whatever their formats and sharding
+    ///
+    /// The patterns speak of A's keys, and select on both sides. Only A's keys are renamed.
     #[command(after_help = "\
 Examples:
   dcpfast diff runs/step-1000 resharded
-  dcpfast diff weights model.safetensors --json")]
-    Diff { a: PathBuf, b: PathBuf },
+  dcpfast diff runs/step-1000 model.safetensors --include 'model.*' --rename 'model.='")]
+    Diff {
+        a: PathBuf,
+        b: PathBuf,
+        #[command(flatten)]
+        keys: Keys,
+    },
 
     /// Convert between DCP, safetensors and torch.save
     ///
-    /// A destination that ends in .safetensors, or in .pt, .pth or .bin, is one such file. Any other
-    /// is a folder: see --to. What the format cannot hold is listed.
+    /// A destination that ends in .safetensors, or in .pt, .pth, .bin or .ckpt, is one such file.
+    /// Any other is a folder: see --to. What the format cannot hold is listed.
     #[command(after_help = "\
 Examples:
+  dcpfast convert runs/step-1000 tuned --like base-model
   dcpfast convert runs/step-1000 full.pt
   dcpfast convert runs/step-1000 hub --include 'model.*' --rename 'model.=' --max-shard-size 2GB
   dcpfast convert hub pretrained --world-size 8 --rename '=model.'")]
     Convert(Box<Convert>),
+
+    /// Write the weighted mean of checkpoints, whatever their formats and sharding
+    ///
+    /// Floating tensors are summed in float64, and rounded once. Integers, optimizer state and all
+    /// values are those of the last source.
+    #[command(after_help = "\
+Examples:
+  dcpfast average runs/step-800 runs/step-900 runs/step-1000 mean
+  dcpfast average base-model tuned blend --weights 0.3,0.7")]
+    Average(Box<Average>),
+
+    /// Copy a checkpoint byte for byte, and verify it on the way. The copy is whole or absent
+    #[command(after_help = "\
+Examples:
+  dcpfast copy runs/step-1000 s3://bucket/step-1000
+  dcpfast copy s3://bucket/model.safetensors model.safetensors")]
+    Copy {
+        #[arg(value_name = "SRC")]
+        source: PathBuf,
+        #[arg(value_name = "DST")]
+        destination: PathBuf,
+    },
 
     /// List, or remove, the files that saves which never committed have left in a folder
     ///
@@ -131,6 +182,24 @@ pub struct Convert {
     /// The most that a file of a Hugging Face folder holds [default: 5GB]
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     pub max_shard_size: Option<u64>,
+    /// A Hugging Face folder. Only the model's weights are written, with its names, dtypes and
+    /// files, beside its config and tokenizer
+    #[arg(long, value_name = "BASE")]
+    pub like: Option<PathBuf>,
+    #[command(flatten)]
+    pub rewrite: Rewrite,
+}
+
+#[derive(Args)]
+pub struct Average {
+    #[arg(value_name = "SRC", required = true)]
+    pub sources: Vec<PathBuf>,
+    /// The new file or folder. A folder is a Hugging Face one if the last source is, and otherwise DCP
+    #[arg(value_name = "DST")]
+    pub destination: PathBuf,
+    /// One for each source, with commas between. They need not add up to 1 [default: equal]
+    #[arg(long, value_name = "W,W", value_delimiter = ',', allow_hyphen_values = true, value_parser = weight)]
+    pub weights: Option<Vec<f64>>,
     #[command(flatten)]
     pub rewrite: Rewrite,
 }
@@ -152,6 +221,26 @@ pub struct Common {
 struct Mesh(Vec<u32>);
 
 #[derive(Args)]
+pub struct Keys {
+    /// Take only the keys that match. * matches dots too
+    #[arg(long, value_name = "PATTERN", help_heading = "Selection")]
+    include: Vec<String>,
+    /// Leave out the keys that match
+    #[arg(long, value_name = "PATTERN", help_heading = "Selection")]
+    exclude: Vec<String>,
+    /// Replace a prefix of keys; either side may be empty. The first rule that fits applies
+    #[arg(long, value_name = "OLD=NEW", value_parser = renaming, help_heading = "Selection")]
+    rename: Vec<(String, String)>,
+}
+
+impl Keys {
+    pub fn selection(self) -> Selection {
+        let Self { include, exclude, rename } = self;
+        Selection { include, exclude, rename }
+    }
+}
+
+#[derive(Args)]
 pub struct Rewrite {
     /// The number of ranks. Dimension 0 is split as FSDP2 splits it
     #[arg(long, value_name = "N", conflicts_with = "mesh", help_heading = "Sharding")]
@@ -164,15 +253,8 @@ pub struct Rewrite {
     #[arg(long, value_name = "PATTERN=DIMS", value_parser = placement, help_heading = "Sharding")]
     place: Vec<(String, String)>,
 
-    /// Take only the keys that match. * matches dots too
-    #[arg(long, value_name = "PATTERN", help_heading = "Selection")]
-    include: Vec<String>,
-    /// Leave out the keys that match
-    #[arg(long, value_name = "PATTERN", help_heading = "Selection")]
-    exclude: Vec<String>,
-    /// Replace a prefix of keys; either side may be empty. The first rule that fits applies
-    #[arg(long, value_name = "OLD=NEW", value_parser = renaming, help_heading = "Selection")]
-    rename: Vec<(String, String)>,
+    #[command(flatten)]
+    keys: Keys,
     /// Cast floating tensors to bf16, fp16, fp32 or fp64, as torch rounds
     #[arg(long, help_heading = "Selection")]
     dtype: Option<String>,
@@ -189,13 +271,24 @@ pub struct Rewrite {
 }
 
 impl Rewrite {
-    pub fn options(self, to: Option<Format>, max_shard_size: Option<u64>) -> Options {
-        let Self { place, include, exclude, rename, dtype, dry_run, overwrite, max_memory, .. } =
-            self;
+    pub fn options(self) -> Options {
+        let Self { place, keys, dtype, dry_run, overwrite, max_memory, .. } = self;
         let mesh = self.mesh.map(|Mesh(sizes)| sizes).or(self.world_size.map(|size| vec![size]));
-        let selection = Selection { include, exclude, rename, dtype };
-        Options { to, mesh, place, selection, max_shard_size, max_memory, overwrite, dry_run }
+        Options {
+            mesh,
+            place,
+            selection: keys.selection(),
+            dtype,
+            max_memory,
+            overwrite,
+            dry_run,
+            ..Options::default()
+        }
     }
+}
+
+fn weight(text: &str) -> Result<f64, &'static str> {
+    text.trim().parse().map_err(|_| "expected numbers such as 0.3,0.7")
 }
 
 fn mesh(text: &str) -> Result<Mesh, &'static str> {

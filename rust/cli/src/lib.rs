@@ -15,11 +15,11 @@ use std::path::Path;
 use clap::error::ErrorKind::MissingSubcommand;
 use clap::{CommandFactory, Parser};
 use clap_complete::Shell;
-use dcpfast_core::ops::{self, CleanOptions, Format};
+use dcpfast_core::ops::{self, Alone, CleanOptions, Format};
 use dcpfast_core::store::{Location, Options};
 use dcpfast_core::{Error, ErrorKind, interrupt};
 
-use args::{Command, Common, Convert, Dcpfast, Reshard};
+use args::{Average, Command, Common, Convert, Dcpfast, Reshard};
 use session::{COULD_NOT_RUN, FINE, Session, emit};
 
 #[derive(Clone, Copy)]
@@ -47,8 +47,8 @@ fn reshard(arguments: Reshard) -> Result<u8, clap::Error> {
     let Some((source, destination)) = source.zip(destination) else {
         return complete::<Reshard>(completions);
     };
-    let (to, max_shard_size) = (Some(Format::Dcp), None);
-    let convert = Convert { source, destination, to, max_shard_size, rewrite };
+    let to = Some(Format::Dcp);
+    let convert = Convert { source, destination, to, max_shard_size: None, like: None, rewrite };
     Ok(execute(Command::Convert(Box::new(convert)), &common))
 }
 
@@ -88,24 +88,46 @@ fn execute_in(session: &Session, command: Command, common: &Common) -> u8 {
     };
     let both = |first: &Path, second: &Path| Ok((at(first)?, at(second)?));
     match command {
-        Command::Inspect { path } => {
-            session.finish(at(&path).and_then(|it| ops::inspect(context, &it)))
+        Command::Inspect { path, values } => {
+            session.finish(at(&path).and_then(|it| ops::inspect(context, &it, values)))
         }
-        Command::Verify { path } => {
-            session.finish(at(&path).and_then(|it| ops::verify(context, &it, progress)))
+        Command::Ls { root } => session.finish(at(&root).and_then(|it| ops::ls(context, &it))),
+        Command::Verify { path, finite } => {
+            session.finish(at(&path).and_then(|it| ops::verify(context, &it, finite, progress)))
         }
-        Command::Diff { a, b } => {
-            session.finish(both(&a, &b).and_then(|(a, b)| ops::diff(context, &a, &b, progress)))
+        Command::Diff { a, b, keys } => {
+            let diff = |(a, b)| ops::diff(context, [&a, &b], &keys.selection(), progress);
+            session.finish(both(&a, &b).and_then(diff))
+        }
+        Command::Copy { source, destination } => {
+            let copy = |(from, to)| ops::copy(context, &from, &to, progress);
+            session.finish(both(&source, &destination).and_then(copy))
         }
         Command::Clean { path, yes, older_than } => {
             let options = CleanOptions { remove: yes, older_than };
             session.finish(at(&path).and_then(|it| ops::clean(context, &it, options)))
         }
         Command::Convert(convert) => {
-            let Convert { source, destination, to, max_shard_size, rewrite } = *convert;
-            let options = rewrite.options(to, max_shard_size);
-            let convert = |(from, to)| ops::convert(context, &from, &to, &options, progress);
-            session.finish(both(&source, &destination).and_then(convert))
+            let Convert { source, destination, to, max_shard_size, like, rewrite } = *convert;
+            session.finish(both(&source, &destination).and_then(|(source, destination)| {
+                let like = like.as_deref().map(at).transpose()?;
+                let options = ops::Options { to, max_shard_size, like, ..rewrite.options() };
+                ops::convert(context, &source, &destination, &options, &Alone, progress)
+            }))
+        }
+        Command::Average(average) => {
+            let Average { sources, destination, weights, rewrite } = *average;
+            let sources = sources.iter().map(|it| at(it)).collect::<Result<Vec<_>, _>>();
+            session.finish(sources.and_then(|sources| {
+                ops::average(
+                    context,
+                    &sources,
+                    weights.as_deref(),
+                    &at(&destination)?,
+                    &rewrite.options(),
+                    progress,
+                )
+            }))
         }
     }
 }

@@ -1,16 +1,22 @@
 //! Renders each operation's report as text.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
+use dcpfast_core::catalog::{Folder, Overview, State};
 use dcpfast_core::ops::{
-    Cleaning, Comparison, Contents, Conversion, Damage, Difference, Format, Inspection, Reason,
-    TensorSummary, Verification,
+    Cleaning, Comparison, Contents, Conversion, Copying, Damage, Difference, Format, Inspection,
+    LeftOut, NonFinite, Reason, RunListing, TensorSummary, Verification,
 };
 use indicatif::HumanDuration;
 use serde::Serialize;
+use serde_json::Value;
 
-use crate::text::{counted, escaped, size};
+use crate::text::{columns, counted, escaped, shortened, size};
 use crate::tree::tree;
+
+/// In characters. The JSON report has all of a value.
+const MAX_SHOWN_VALUE: usize = 100;
 
 pub trait Report: Serialize {
     fn lines(&self) -> Vec<String>;
@@ -39,9 +45,20 @@ fn describe(TensorSummary { dtype, shape, grid, .. }: &TensorSummary) -> String 
     format!("{dtype} {shape:?}  {}", cuts.join(", "))
 }
 
-fn listing(Contents { tensors, values }: &Contents) -> Vec<String> {
+/// Shows the contents of the keys that are among `small_values`.
+fn listing(
+    Contents { tensors, values }: &Contents,
+    small_values: Option<&BTreeMap<String, Value>>,
+) -> Vec<String> {
     let tensors = tensors.iter().map(|(key, tensor)| (&**key, describe(tensor)));
-    tree(tensors.chain(values.iter().map(|key| (&**key, "value".to_owned()))))
+    let all = tensors.chain(values.iter().map(|key| (&**key, "value".to_owned())));
+    tree(all.map(|(key, kind)| match small_values.and_then(|it| it.get(key)) {
+        Some(value) => (
+            key,
+            format!("{} = {}", kind.trim_end(), shortened(&value.to_string(), MAX_SHOWN_VALUE)),
+        ),
+        None => (key, kind),
+    }))
 }
 
 fn totals(Contents { tensors, values }: &Contents) -> String {
@@ -78,7 +95,7 @@ impl Report for Inspection {
             lines.push(format!("Other metadata: {}", self.attributes.join(", ")));
         }
         lines.push(String::new());
-        lines.extend(listing(&self.contents));
+        lines.extend(listing(&self.contents, self.small_values.as_ref()));
         lines.push(String::new());
         lines.extend(section("Not made up by their chunks", &self.incomplete));
         match &self.without_optimizer_state {
@@ -111,8 +128,21 @@ impl Report for Verification {
             &self.newer_than_metadata,
         ));
         lines.extend(flat_section("Longer than .metadata says", &self.longer_than_metadata));
+        if let Some(found) = &self.finiteness {
+            let non_finite = found.non_finite.iter().map(|(key, NonFinite { nan, infinite })| {
+                format!("{key}: {nan} NaN, {infinite} infinite")
+            });
+            lines.extend(section(
+                "Not searched for NaNs, since only torch can decode them",
+                &found.not_scanned,
+            ));
+            lines.extend(flat_section("Not finite", &Vec::from_iter(non_finite)));
+        }
         let read = format!("{}, {}", counted(self.records, "record"), size(self.bytes));
         let verdict = match (self.ok, self.unverifiable.len(), self.one_save) {
+            (false, ..) if self.damaged.is_empty() => {
+                format!("NOT FINITE, with no damage found in {read}")
+            }
             (false, ..) => "DAMAGED".to_owned(),
             (_, 0, true) => format!("OK. {read}, all intact and from one save"),
             (_, 0, false) => {
@@ -173,7 +203,7 @@ impl Report for Comparison {
 
 impl Report for Conversion {
     fn lines(&self) -> Vec<String> {
-        let mut lines = if self.dry_run { listing(&self.contents) } else { Vec::new() };
+        let mut lines = if self.dry_run { listing(&self.contents, None) } else { Vec::new() };
         let (verb, other) =
             if self.dry_run { ("Would write", "to copy") } else { ("Wrote", "copied") };
         let ranks =
@@ -191,15 +221,67 @@ impl Report for Conversion {
     }
 
     fn warnings(&self) -> Vec<String> {
-        let by_reason = self.left_out.chunk_by(|a, b| a.reason == b.reason).map(|group| {
-            let names: String =
-                group.iter().map(|it| format!("\n  {}", escaped(&it.name))).collect();
-            format!("left out, since {}:{names}", group[0].reason)
+        warnings(&self.left_out, &self.notes, self.unverifiable.unwrap_or(0))
+    }
+}
+
+fn warnings(left_out: &[LeftOut], notes: &[String], unverifiable: usize) -> Vec<String> {
+    let by_reason = left_out.chunk_by(|a, b| a.reason == b.reason).map(|group| {
+        let names: String = group.iter().map(|it| format!("\n  {}", escaped(&it.name))).collect();
+        format!("left out, since {}:{names}", group[0].reason)
+    });
+    let unchecked = (unverifiable > 0).then(|| {
+        format!("{} of the source had no checksum to check", counted(unverifiable, "record"))
+    });
+    by_reason.chain(notes.iter().cloned()).chain(unchecked).collect()
+}
+
+impl Report for Copying {
+    fn lines(&self) -> Vec<String> {
+        let (format, files) = (format_name(self.format), counted(self.files.len(), "file"));
+        vec![format!("Copied to {}: {format}, {} in {files}", self.destination, size(self.bytes))]
+    }
+
+    fn warnings(&self) -> Vec<String> {
+        warnings(&self.left_out, &[], self.unverifiable)
+    }
+}
+
+fn folder_row(folder: &Folder) -> [String; 5] {
+    let state = match folder.state {
+        State::Complete => "complete",
+        State::Unfinished => "unfinished",
+        State::Damaged => "DAMAGED",
+        State::Unreadable => "UNREADABLE",
+        State::Foreign => "only other files",
+    };
+    let mut remarks: Vec<_> = folder.tags.iter().map(|tag| format!("tag {tag}")).collect();
+    remarks.extend(
+        folder.set_aside.then(|| "set aside".to_owned()).into_iter().chain(folder.problem.clone()),
+    );
+    let age = folder.age_seconds.map(|it| HumanDuration(Duration::from_secs(it)).to_string());
+    [
+        folder.name.clone(),
+        size(folder.bytes),
+        age.unwrap_or_default(),
+        state.to_owned(),
+        remarks.join(", "),
+    ]
+}
+
+impl Report for RunListing {
+    fn lines(&self) -> Vec<String> {
+        let Overview { checkpoints, resume, notes } = &self.overview;
+        let head = (!checkpoints.is_empty())
+            .then(|| ["NAME", "SIZE", "AGE", "STATE", ""].map(str::to_owned));
+        let mut lines =
+            columns(&Vec::from_iter(head.into_iter().chain(checkpoints.iter().map(folder_row))));
+        lines.push(match resume {
+            Some(name) => format!("resume() would take {name}"),
+            None => format!("{}: no checkpoint to resume from", self.path),
         });
-        let unchecked = self.unverifiable.filter(|&count| count > 0).map(|count| {
-            format!("{} of the source had no checksum to check", counted(count, "record"))
-        });
-        by_reason.chain(self.notes.iter().cloned()).chain(unchecked).collect()
+        lines.extend(notes.iter().map(|note| format!("Note: {note}")));
+        lines
     }
 }
 

@@ -28,3 +28,24 @@ pub fn runs(numbers: &[u64]) -> String {
     };
     numbers.chunk_by(|a, b| b - a == 1).map(run).collect::<Vec<_>>().join(",")
 }
+
+/// Cuts text to `most` characters, and marks the cut.
+pub fn shortened(text: &str, most: usize) -> String {
+    text.char_indices()
+        .nth(most)
+        .map_or_else(|| text.to_owned(), |(end, _)| format!("{}...", &text[..end]))
+}
+
+/// Pads each column to its widest cell.
+pub fn columns<const N: usize>(rows: &[[String; N]]) -> Vec<String> {
+    let widths: [_; N] =
+        std::array::from_fn(|at| rows.iter().map(|row| row[at].chars().count()).max().unwrap_or(0));
+    let line = |row: &[String; N]| {
+        let cells = row
+            .iter()
+            .zip(widths)
+            .map(|(cell, width)| cell.clone() + &" ".repeat(width - cell.chars().count() + 2));
+        cells.collect::<String>().trim_end().to_owned()
+    };
+    rows.iter().map(line).collect()
+}

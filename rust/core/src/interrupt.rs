@@ -24,6 +24,11 @@ pub fn heeding<T>(check: Check, work: impl FnOnce() -> T) -> T {
     work()
 }
 
+/// This thread's check, for threads that it starts to help with its work.
+pub(crate) fn current() -> Check {
+    CHECK.with_borrow(Clone::clone).unwrap_or_else(|| Arc::new(|| false))
+}
+
 pub(crate) fn is_requested() -> bool {
     // The check may run a signal handler, which may call back into this crate.
     CHECK.with_borrow(Clone::clone).is_some_and(|check| check())

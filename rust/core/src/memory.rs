@@ -59,6 +59,18 @@ impl AsRef<[u8]> for Scratch {
     }
 }
 
+/// A part of a buffer. It keeps the buffer from being reused for as long as it lives.
+pub(crate) struct SharedPiece {
+    pub buffer: std::sync::Arc<Scratch>,
+    pub range: Range<usize>,
+}
+
+impl AsRef<[u8]> for SharedPiece {
+    fn as_ref(&self) -> &[u8] {
+        &(*self.buffer).as_ref()[self.range.clone()]
+    }
+}
+
 /// Allocates a buffer whose size the file at `path` decides, so that a failure is an error.
 pub(crate) fn zeroed(len: u64, path: &Path) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();

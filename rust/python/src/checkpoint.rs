@@ -151,22 +151,3 @@ pub struct Wrappers {
     others: HashSet<usize>,
     inner: Py<Checkpoint>,
 }
-
-#[pyclass(frozen, get_all, module = "dcpfast._native")]
-pub struct TorchFile {
-    tensors: Py<Checkpoint>,
-    outline: Option<Py<PyBytes>>,
-    checksums: Option<Vec<(u64, u32)>>,
-}
-
-#[pymethods]
-impl TorchFile {
-    #[new]
-    fn new(py: Python<'_>, location: &Location, context: &Context) -> PyResult<Self> {
-        let context = context.0.clone();
-        let ops::TorchFile { tensors, outline, checksums } =
-            detached(py, || ops::TorchFile::open(&context, &location.inner))?;
-        let tensors = Py::new(py, Checkpoint { context, inner: Arc::new(tensors) })?;
-        Ok(Self { tensors, outline: outline.map(|it| PyBytes::new(py, &it).unbind()), checksums })
-    }
-}

@@ -10,7 +10,9 @@ mod memory;
 mod plan;
 mod read;
 mod run;
+mod source;
 mod table;
+mod team;
 mod tools;
 mod write;
 
@@ -22,7 +24,7 @@ mod _native {
     use pyo3::prelude::*;
 
     #[pymodule_export]
-    use crate::checkpoint::{Checkpoint, Row, TorchFile, Wrappers};
+    use crate::checkpoint::{Checkpoint, Row, Wrappers};
     #[pymodule_export]
     use crate::commit::Destination;
     #[pymodule_export]
@@ -40,9 +42,13 @@ mod _native {
     #[pymodule_export]
     use crate::run::samples::Spans;
     #[pymodule_export]
+    use crate::source::{Dict, Source};
+    #[pymodule_export]
     use crate::table::{Overlap, Properties, Record, Table, TableEntry};
     #[pymodule_export]
-    use crate::tools::{clean, convert, diff, inspect, run_command, verify};
+    use crate::tools::{
+        Rewrite, average, clean, convert, copy, diff, inspect, ls, run_command, verify,
+    };
     #[pymodule_export]
     use crate::write::{WriteSummary, Writer};
 

@@ -72,23 +72,6 @@ impl Location {
     fn absolute(&self, py: Python<'_>) -> PyResult<Self> {
         self.inner.absolute().map(|inner| self.at(inner)).map_err(|error| to_python(py, &error))
     }
-
-    fn is_file(&self, py: Python<'_>) -> PyResult<bool> {
-        let is_no_folder = || self.inner.list().is_err_and(|error| error.is_not_a_folder());
-        detached(py, || match self.inner.open() {
-            // Asking again as a folder would wait as long again for the same failure.
-            Err(error) if self.inner.is_url() && !error.is_not_found() && !error.is_forbidden() => {
-                Err(error)
-            }
-            opened => {
-                Ok(opened.map_or_else(|error| error.is_forbidden() && is_no_folder(), |_| true))
-            }
-        })
-    }
-
-    fn read(&self, py: Python<'_>) -> PyResult<Vec<u8>> {
-        detached(py, || self.inner.open().and_then(|file| file.read_vec(0, file.size()?)))
-    }
 }
 
 #[pyclass(frozen, module = "dcpfast._native")]

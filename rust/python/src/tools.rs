@@ -4,13 +4,14 @@ use std::ffi::OsString;
 use std::path::Path;
 
 use dcpfast_cli::Program;
-use dcpfast_core::ops::{self, CleanOptions, Options, Selection, parse_age, parse_size};
+use dcpfast_core::ops::{self, Alone, CleanOptions, Options, Selection, parse_age, parse_size};
 use dcpfast_core::{Error, Result};
 use pyo3::prelude::*;
 use serde::Serialize;
 
 use crate::errors::detached;
 use crate::location::{Context, Location};
+use crate::team::{Collectives, Ranks};
 
 fn reported<R: Serialize>(
     py: Python<'_>,
@@ -23,18 +24,58 @@ fn reported<R: Serialize>(
 
 #[derive(FromPyObject)]
 #[pyo3(from_item_all)]
+pub struct Keys {
+    include: Vec<String>,
+    exclude: Vec<String>,
+    rename: Vec<(String, String)>,
+}
+
+impl From<Keys> for Selection {
+    fn from(Keys { include, exclude, rename }: Keys) -> Self {
+        Self { include, exclude, rename }
+    }
+}
+
+#[derive(FromPyObject)]
+#[pyo3(from_item_all)]
 pub struct Request {
     to: Option<String>,
     mesh: Option<Vec<u32>>,
     place: Vec<(String, String)>,
-    include: Vec<String>,
-    exclude: Vec<String>,
-    rename: Vec<(String, String)>,
+    keys: Keys,
     dtype: Option<String>,
+    like: Option<Py<Location>>,
     max_shard_size: Option<String>,
     max_memory: Option<String>,
     overwrite: bool,
     dry_run: bool,
+}
+
+/// A request whose sizes and names have been parsed.
+#[pyclass(frozen, module = "dcpfast._native")]
+pub struct Rewrite(Options);
+
+#[pymethods]
+impl Rewrite {
+    #[new]
+    fn new(py: Python<'_>, request: Request) -> PyResult<Self> {
+        let Request { mesh, place, keys, dtype, like, overwrite, dry_run, .. } = request;
+        let like = like.map(|it| it.get().inner.clone());
+        detached(py, || {
+            Ok(Self(Options {
+                to: request.to.as_deref().map(str::parse).transpose()?,
+                mesh,
+                place,
+                selection: keys.into(),
+                dtype,
+                like,
+                max_shard_size: request.max_shard_size.as_deref().map(parse_size).transpose()?,
+                max_memory: request.max_memory.as_deref().map(parse_size).transpose()?,
+                overwrite,
+                dry_run,
+            }))
+        })
+    }
 }
 
 #[pyfunction]
@@ -43,37 +84,83 @@ pub fn convert(
     source: &Location,
     destination: &Location,
     context: &Context,
-    request: Request,
+    rewrite: &Rewrite,
+    team: Option<Collectives>,
 ) -> PyResult<String> {
-    let Request { mesh, place, include, exclude, rename, dtype, overwrite, dry_run, .. } = request;
+    let ranks = team.map(Ranks::new);
+    let report = reported(py, || {
+        let team = ranks.as_ref().map_or(&Alone as &dyn ops::Team, |ranks| ranks);
+        ops::convert(&context.0, &source.inner, &destination.inner, &rewrite.0, team, &|_, _| {})
+    });
+    ranks.and_then(Ranks::failure).map_or(report, Err)
+}
+
+#[pyfunction]
+pub fn average(
+    py: Python<'_>,
+    sources: Vec<Py<Location>>,
+    weights: Option<Vec<f64>>,
+    destination: &Location,
+    context: &Context,
+    rewrite: &Rewrite,
+) -> PyResult<String> {
+    let sources: Vec<_> = sources.iter().map(|it| it.get().inner.clone()).collect();
     reported(py, || {
-        let options = Options {
-            to: request.to.as_deref().map(str::parse).transpose()?,
-            mesh,
-            place,
-            selection: Selection { include, exclude, rename, dtype },
-            max_shard_size: request.max_shard_size.as_deref().map(parse_size).transpose()?,
-            max_memory: request.max_memory.as_deref().map(parse_size).transpose()?,
-            overwrite,
-            dry_run,
-        };
-        ops::convert(&context.0, &source.inner, &destination.inner, &options, &|_, _| {})
+        ops::average(
+            &context.0,
+            &sources,
+            weights.as_deref(),
+            &destination.inner,
+            &rewrite.0,
+            &|_, _| {},
+        )
     })
 }
 
 #[pyfunction]
-pub fn inspect(py: Python<'_>, path: &Location, context: &Context) -> PyResult<String> {
-    reported(py, || ops::inspect(&context.0, &path.inner))
+pub fn copy(
+    py: Python<'_>,
+    source: &Location,
+    destination: &Location,
+    context: &Context,
+) -> PyResult<String> {
+    reported(py, || ops::copy(&context.0, &source.inner, &destination.inner, &|_, _| {}))
 }
 
 #[pyfunction]
-pub fn verify(py: Python<'_>, path: &Location, context: &Context) -> PyResult<String> {
-    reported(py, || ops::verify(&context.0, &path.inner, &|_, _| {}))
+pub fn ls(py: Python<'_>, root: &Location, context: &Context) -> PyResult<String> {
+    reported(py, || ops::ls(&context.0, &root.inner))
 }
 
 #[pyfunction]
-pub fn diff(py: Python<'_>, a: &Location, b: &Location, context: &Context) -> PyResult<String> {
-    reported(py, || ops::diff(&context.0, &a.inner, &b.inner, &|_, _| {}))
+pub fn inspect(
+    py: Python<'_>,
+    path: &Location,
+    context: &Context,
+    values: bool,
+) -> PyResult<String> {
+    reported(py, || ops::inspect(&context.0, &path.inner, values))
+}
+
+#[pyfunction]
+pub fn verify(
+    py: Python<'_>,
+    path: &Location,
+    context: &Context,
+    finite: bool,
+) -> PyResult<String> {
+    reported(py, || ops::verify(&context.0, &path.inner, finite, &|_, _| {}))
+}
+
+#[pyfunction]
+pub fn diff(
+    py: Python<'_>,
+    a: &Location,
+    b: &Location,
+    context: &Context,
+    keys: Keys,
+) -> PyResult<String> {
+    reported(py, || ops::diff(&context.0, [&a.inner, &b.inner], &keys.into(), &|_, _| {}))
 }
 
 #[pyfunction]

@@ -7,7 +7,6 @@
 import io
 import pickle
 import re
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -24,22 +23,21 @@ _ZIP = b"PK\x03\x04"
 
 
 def unpickled(
-    archive: bytes | Path,
+    archive: bytes,
     weights_only: bool,
     path: object,
     key: str | None = None,
     *,
     on_cpu: bool = False,
 ) -> Any:
-    """Loads a record that the core has verified, or maps a zip file whose pickle it has."""
+    """Loads a record that the core has verified."""
     devices: Any = "cpu" if on_cpu else _OwnDevice()
     subject = f"{path}: {f'key {key!r}' if key else 'it'}"
-    source = archive if isinstance(archive, Path) else io.BytesIO(archive)
-    is_zip = isinstance(archive, Path) or archive.startswith(_ZIP)
+    source, is_zip = io.BytesIO(archive), archive.startswith(_ZIP)
     try:
         if weights_only and is_zip and not serialization.is_weights_only_forced():
             return serialization.load_archive(source, devices, Unpickler)
-        return torch.load(source, devices, weights_only=weights_only, mmap=source is archive)
+        return torch.load(source, devices, weights_only=weights_only)
     except pickle.UnpicklingError as error:
         raise _RefusedPickle(
             f"{subject} holds {_refused_in(error)}, which could run code when it is loaded. If "

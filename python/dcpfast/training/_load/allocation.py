@@ -10,7 +10,7 @@ from dcpfast._compat.dtensor import sharded_like
 from dcpfast._io.wrapper_reads import allocated
 from dcpfast._tensors import kinds, wrappers
 from dcpfast._tensors.shards import ShardFinder, sole_shard
-from dcpfast.training._load.saved.base import Saved
+from dcpfast.training._load.saved.contents import Saved
 
 
 def new_tensor(

@@ -44,6 +44,11 @@ def warn_of_unfilled(
         )
 
 
+def looks_unfilled(weight: torch.Tensor) -> bool:
+    """Whether it looks like raw memory that is not all zeros."""
+    return weight.is_floating_point() and _looks_raw(weight, may_be_blank=True)
+
+
 def _are_close(first: float, second: float) -> bool:
     are_nan = math.isnan(first) and math.isnan(second)
     return are_nan or math.isclose(first, second, rel_tol=_TOLERANCE, abs_tol=_TOLERANCE**2)

@@ -12,7 +12,7 @@ from dcpfast._tensors import arrays, kinds
 from dcpfast._tensors.shards import ShardFinder
 from dcpfast.errors import NotSupported
 from dcpfast.training._load.allocation import as_saved, device_for, new_tensor
-from dcpfast.training._load.saved.base import Saved
+from dcpfast.training._load.saved.contents import Saved
 from dcpfast.training._ranks import Ranks
 from dcpfast.training._state import schema, trees
 from dcpfast.training._state.description import Description
@@ -26,16 +26,20 @@ class LoadContext:
     """Attributes:
 
     description: Empty if the checkpoint has none.
+    further_targets: Tensors to fill from keys that are among the `targets` already.
     used: The keys that `tree` has taken.
     """
 
     def __init__(self, saved: Saved, ranks: Ranks) -> None:
         self.saved, self.ranks = saved, ranks
         self.targets: dict[str, torch.Tensor] = {}
+        self.further_targets: list[tuple[str, torch.Tensor]] = []
         self.used: set[str] = set()
         self.report = LoadReport(saved.path)
         self.warnings: list[str] = []
         self.lost_classes: dict[str, list[str]] = collections.defaultdict(list)
+        for doubt in saved.doubts:
+            self.warn(doubt)
         saved.prefetch([schema.VERSION, schema.WORLD_SIZE, schema.STEP])
         if schema.VERSION in saved.entries:
             _check_version(saved)
@@ -75,7 +79,7 @@ class LoadContext:
         targets: dict[str, torch.Tensor] = {}
         tree = trees.join(self.saved.layout(key), key, _Leaves(self, targets, new_tensor))
         if targets:
-            self.saved.prepare(targets)()
+            self.saved.prepare(targets.items())()
         return tree
 
     def prepare(self) -> Callable[[], None]:
@@ -86,7 +90,7 @@ class LoadContext:
                 "this way, so it is now a plain tensor of the same values. To keep its class, load "
                 "with the world size and the placements that saved it"
             )
-        return self.saved.prepare(self._with_own_shards())
+        return self.saved.prepare([*self._with_own_shards().items(), *self.further_targets])
 
     def _with_own_shards(self) -> dict[str, torch.Tensor]:
         """Where replicas of a shard differed, this rank's own takes the place of the usual key."""
@@ -138,7 +142,7 @@ class LoadContext:
     def _is_cut_anew(self, key: str) -> bool:
         """Whether a shard of the target is only part of a stored chunk, or spans several."""
         entry, (_, shards) = self.saved.entries[key], ShardFinder().shards(key, self.targets[key])
-        assert entry is not None and entry.number is not None
+        assert entry is not None
         boxes = self.saved.load.checkpoint.table.chunks(entry.number)
         stored = {(tuple(offsets), tuple(sizes)) for offsets, sizes in boxes}
         return any(tuple(map(tuple, box)) not in stored for box, it in shards if it.numel())

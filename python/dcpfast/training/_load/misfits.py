@@ -1,12 +1,15 @@
 """Puts together what the ranks found not to fit, into one error or one report."""
 
 import difflib
+import fnmatch
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from dcpfast import _names
 from dcpfast.errors import CheckpointError
-from dcpfast.training._load.saved.base import Saved
+from dcpfast.training._load import suggestions
+from dcpfast.training._load.model import ModelLoad
+from dcpfast.training._load.saved.contents import Saved
 from dcpfast.training._state import schema
 
 # Comparing strings is slow, and after this many the pattern is plain.
@@ -23,6 +26,47 @@ class Misfits(NamedTuple):
     @property
     def is_fit(self) -> bool:
         return not (self.missing or self.unexpected or self.mismatched)
+
+
+class Allowance:
+    """Shell patterns of the keys that may be missing, and of those that may be unexpected."""
+
+    def __init__(self, missing: Iterable[str], unexpected: Iterable[str]) -> None:
+        self._missing = _patterns(missing, "allow_missing")
+        self._unexpected = _patterns(unexpected, "allow_unexpected")
+
+    def without_excused(self, found: Misfits, model_key: str) -> Misfits:
+        """A weight of another shape is both missing and unexpected, and needs both allowances."""
+
+        def allows(patterns: list[str], key: str) -> bool:
+            name = key.removeprefix(schema.joined(model_key, ""))
+            spellings = (
+                (key, name, schema.joined(schema.MODEL, name))
+                if name != key or not model_key
+                else (key,)
+            )
+            return any(it == p or fnmatch.fnmatchcase(it, p) for p in patterns for it in spellings)
+
+        return found._replace(
+            missing=[key for key in found.missing if not allows(self._missing, key)],
+            unexpected=[key for key in found.unexpected if not allows(self._unexpected, key)],
+            mismatched={
+                key: how
+                for key, how in found.mismatched.items()
+                if not (allows(self._missing, key) and allows(self._unexpected, key))
+            },
+        )
+
+
+def _patterns(given: object, argument: str) -> list[str]:
+    patterns: list[Any] = [] if given is None else [given]
+    if isinstance(given, Iterable) and not isinstance(given, str):
+        patterns = [*given]
+    if not all(isinstance(it, str) for it in patterns):
+        raise CheckpointError(
+            f"{argument} must be a list of patterns, such as ['head.*'], not {given!r:.80}"
+        )
+    return patterns
 
 
 def merge_misfits(of_ranks: list[Misfits]) -> Misfits:
@@ -46,11 +90,27 @@ def misfit_warning(found: Misfits, has_loaded: bool) -> str:
     return f"with strict=False, {outcome}: {', '.join(parts)}"
 
 
-def misfit_error(found: Misfits, saved: Saved, model_key: str, optim_key: str) -> CheckpointError:
+def misfit_error(
+    found: Misfits, saved: Saved, weights: ModelLoad, optim_key: str, is_renamed: bool
+) -> CheckpointError:
+    shapes, used = weights.shapes(), set(weights.keys.values())
+    missing = {key: shapes[key] for key in found.missing if key in shapes}
+    tensors = ((key, it) for key, it in saved.entries.items() if it and key not in used)
+    unused = {key: it.shape for key, it in tensors if not key.startswith(f"{schema.OWN}.")}
+    rules, count = suggestions.renaming(missing, unused, used) if missing else ({}, 0)
+    suggestion = ""
+    if count * 2 > len(missing):
+        after = ", after the renaming that was given," if is_renamed else ""
+        suggestion = (
+            f"rename={rules!r}{after} would fit {count} of the {len(missing)} missing weights. "
+        )
+    unexpected = {key: unused[key] for key in found.unexpected if key in unused}
     lines = [
-        f"{saved.path}: the checkpoint does not fit, and nothing was changed. "
-        "strict=False loads what does fit, and reports the rest.",
-        *_other_prefixes(found.missing, saved, model_key, optim_key),
+        f"{saved.path}: the checkpoint does not fit, and nothing was changed. {suggestion}"
+        "strict=False loads what does fit, and reports the rest. allow_missing= and "
+        "allow_unexpected= excuse keys by pattern; a weight of another shape needs both.",
+        *_other_prefixes(found.missing, saved, weights.prefix, optim_key),
+        *_fusions(weights.converted, missing if count < len(missing) else {}, unexpected),
     ]
     for n, key in enumerate(found.missing):
         near = _near(key, found.unexpected or saved.entries) if n < _HINTS else []
@@ -59,6 +119,21 @@ def misfit_error(found: Misfits, saved: Saved, model_key: str, optim_key: str) -
     lines += [f"mismatched: {key} was {how}" for key, how in found.mismatched.items()]
     first = next(iter([*found.missing, *found.unexpected, *found.mismatched]))
     return CheckpointError("\n  ".join(lines), str(saved.path), first)
+
+
+def _fusions(
+    converted: dict[str, list[str]], missing: suggestions.Shapes, unexpected: suggestions.Shapes
+) -> list[str]:
+    here, there = [*converted], [key for keys in converted.values() for key in keys]
+    if not converted:
+        here, there = suggestions.fused(missing, unexpected)
+    hint = (
+        f"The model has {_names.listed(here, 3)} where the checkpoint has "
+        f"{_names.listed(there, 3)}. transformers fuses or splits such tensors as it loads them, "
+        "and dcpfast does not. Load the model once with from_pretrained, and save it with "
+        "dcpfast.save"
+    )
+    return [hint] if here else []
 
 
 def _near(key: str, candidates: Iterable[str]) -> list[str]:

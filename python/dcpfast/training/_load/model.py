@@ -13,13 +13,17 @@ from dcpfast._tensors.deferred import resolved
 from dcpfast._tensors.shards import ShardFinder
 from dcpfast.errors import CheckpointError, NotSupported
 from dcpfast.training._load.allocation import new_tensor
-from dcpfast.training._load.buffers import warn_of_unfilled
+from dcpfast.training._load.buffers import looks_unfilled, warn_of_unfilled
 from dcpfast.training._load.context import LoadContext
 from dcpfast.training._load.hooks import Answer, Hooks, has_hooks, with_other_versions
+from dcpfast.training._load.published import blanks
+from dcpfast.training._load.published.conventions import Conventions
 from dcpfast.training._state import schema, trees
 from dcpfast.training._state.description import Description, originals_of_masters
 from dcpfast.training._state.digests import digest_of
 from dcpfast.training._state.model.mapping import EXTRA_STATE, Model
+
+_LIGHTNING = "state_dict"
 
 
 class ModelLoad:
@@ -28,13 +32,18 @@ class ModelLoad:
     keys: The key that each of the model's names is loaded from.
     spelled: The saved name of each of the model's names.
     spare: The saved keys that this rank has no use for.
+    converted: For each weight that transformers would compute, the saved keys that it takes.
     """
 
-    def __init__(self, context: LoadContext, model: Model, prefix: str, others: list[str]) -> None:
-        self._context, self._model = context, model
+    def __init__(
+        self, context: LoadContext, model: Model, prefix: str, others: list[str], blank: set[int]
+    ) -> None:
+        """`blank` has the ids of the tensors that have only just been given memory."""
+        self._context, self._model, self._blank = context, model, blank
         self._tensors = model.tensors()
         self._extras: dict[str, Any] = {}
         self._buffers: dict[str, torch.Tensor] = {}
+        self._untied: dict[str, str] = {}
         self._twins: list[tuple[str, str]] = []
         self._hooks, self._displaced = Answer(), set[str]()
         self.keys: dict[str, str] = {}
@@ -43,13 +52,20 @@ class ModelLoad:
         self._description = context.description if self.prefix == schema.MODEL else Description()
         saved = self._saved_names(others)
         wanted = dict.fromkeys([*self._tensors, *model.extras, *model.unset_buffers])
-        context.report.renamed = _names.renames(wanted, saved)
+        self._conventions = conventions = Conventions.of(model, wanted, context.saved, saved)
+        context.report.renamed = _names.renames(wanted, saved) | conventions.spellings
         self.spelled = {name: context.report.renamed.get(name, name) for name in wanted}
-        taken = self._ask_hooks(saved)
+        self.converted = {
+            self._key(n): [*map(self._key, it)] for n, it in conventions.converted.items()
+        }
+        taken = self._ask_hooks(saved) | {
+            it for keys in conventions.converted.values() for it in keys
+        }
         self._plan_tensors()
         self._plan_extras()
         self._plan_unset_buffers()
-        self.spare = [self._key(name) for name in saved.keys() - self.spelled.values() - taken]
+        taken |= {*self.spelled.values(), *self._untied.values()}
+        self.spare = self._spare(saved.keys() - taken, prefix, others)
         context.report.weights = len(self.keys) + len(self._hooks.computed)
         self._plan_masters()
         self._warn_of_changes()
@@ -57,18 +73,46 @@ class ModelLoad:
     def _key(self, name: str) -> str:
         return schema.joined(self.prefix, name)
 
+    def shapes(self) -> dict[str, torch.Size]:
+        return {self._key(name): tensor.shape for name, tensor in self._tensors.items()}
+
     def _find_prefix(self, given: str) -> str:
-        """A checkpoint of a model's state dict alone has none."""
-        entries = self._context.saved.entries
-        if given != schema.MODEL or any(f"{given}.{name}" in entries for name in self._tensors):
+        """A checkpoint of a model's state dict alone has none, and Lightning has its own."""
+        saved = self._context.saved
+        if given != schema.MODEL or all(
+            f"{given}.{name}" in saved.entries for name in self._tensors
+        ):
             return given
-        bare = {_names.bare(key) for key in entries}
+        bare = {_names.bare(key) for key in saved.entries}
         names = [_names.bare(name) for name in self._tensors]
-        is_top_level = any(name in bare for name in names)
-        if is_top_level:
-            return given if any(f"{given}.{name}" in bare for name in names) else ""
+        counts = {
+            it: sum(schema.joined(it, n) in bare for n in names) for it in (given, "", _LIGHTNING)
+        }
+        if saved.format == "dcp" and counts[given]:
+            return given
+        if any(counts.values()):
+            return max(counts, key=counts.__getitem__)
+        if saved.format != "dcp":
+            return next((it for it in (given, _LIGHTNING) if saved.has_dict(it)), "")
         # Load hooks may rename every key.
-        return "" if not self._context.saved.under(given) and has_hooks(self._model) else given
+        return "" if not saved.under(given) and has_hooks(self._model) else given
+
+    def _spare(self, names: set[str], given_prefix: str, others: list[str]) -> list[str]:
+        saved, conventions = self._context.saved, self._conventions
+        if ignored := sorted(names & conventions.ignored):
+            self._context.report.notes.append(
+                f"the model's class ignores {_names.listed(ignored, 3)}, so they were not loaded"
+            )
+        spare = [self._key(name) for name in names - conventions.ignored]
+        if (
+            saved.is_published
+            and self.prefix == given_prefix == schema.MODEL
+            and not saved.under(schema.OWN)
+        ):
+            # All of such a file is the model, even if most of its names start with `model.`.
+            inside = {key for it in (self.prefix, *others) for key in saved.leaves(it)}
+            spare += (key for key, it in saved.entries.items() if it and key not in inside)
+        return spare
 
     def _saved_names(self, others: list[str]) -> dict[str, None]:
         """Extra state is one name, however many keys it has."""
@@ -153,8 +197,16 @@ class ModelLoad:
             tensor, first = self._tensors[names[0]], None
             present = [name for name in names if context.saved.has(self._key(spelled[name]))]
             present = [name for name in present if name not in self._displaced]
-            if not present and id(tensor) not in computed:
-                report.missing += (self._key(n) for n in names if n not in self._hooks.excused)
+            if keys := next(filter(None, map(self.converted.get, map(self._key, names))), None):
+                report.mismatched[self._key(names[0])] = (
+                    f"saved as {_names.listed(keys, 2)}, from which transformers computes it"
+                )
+                continue
+            if not present and id(tensor) not in computed and not self._plan_untied(names):
+                excused = (self._hooks.excused, self._conventions.not_adapters)
+                report.missing += (
+                    self._key(n) for n in names if not any(n in it for it in excused)
+                )
             for name in present:
                 key = self._key(spelled[name])
                 source = context.source_of(key, kinds.is_distributed(tensor))
@@ -166,6 +218,18 @@ class ModelLoad:
                 else:
                     context.targets[source] = _room_like(tensor)
                     self._twins.append((first, source))
+
+    def _plan_untied(self, names: list[str]) -> bool:
+        """Fills a weight that the file leaves out as a tie, and that is not tied here."""
+        context, tied = self._context, self._conventions.tied
+        if (name := next((it for it in names if it in tied), None)) is None:
+            return False
+        source, tensor = self._key(self.spelled.get(tied[name], tied[name])), self._tensors[name]
+        if self._fits(self._key(name), source, tensor):
+            self.keys |= dict.fromkeys(names, source)
+            context.further_targets.append((source, tensor))
+            self._untied[name] = tied[name]
+        return True
 
     def _fits(self, key: str, source: str, tensor: torch.Tensor) -> bool:
         entry = self._context.saved.tensor_entry(source)
@@ -218,7 +282,7 @@ class ModelLoad:
         context, weights = self._context, self._model.weights
         untied = [
             f"{first!r} and {second!r}"
-            for second, first in self._description.ties.items()
+            for second, first in (self._description.ties | self._untied).items()
             if first in weights and second in weights and weights[first] is not weights[second]
         ]
         if untied:
@@ -226,6 +290,12 @@ class ModelLoad:
                 f"{', '.join(untied[:3])} were tied when they were saved and are not now, so they "
                 "will train apart. to_empty unties weights: tie them again after it, before the "
                 "optimizer is built"
+            )
+        if context.saved.format != "dcp" and (
+            names := blanks.compute_buffers(self._model, self._blank)
+        ):
+            context.report.notes.append(
+                f"transformers computed the buffers {_names.listed(names, 3)}"
             )
         holders = (parameter.holder for parameter in self._model.parameters)
         warn_of_unfilled(context, self._description, self._model.unsaved_buffers(), holders)
@@ -239,6 +309,24 @@ class ModelLoad:
             context.warn(
                 f"the weights were loaded, but {len(stale)} of the optimizer's master copies were "
                 "not, and its next step would undo the load. Copy the weights into them first"
+            )
+
+    def initialize_blanks(self) -> None:
+        """Before the reads. What is not loaded must not stay raw memory with no word of it."""
+        context, tensors = self._context, self._tensors
+        loaded = {
+            id(tensors[name]) for name in (*self.keys, *self._hooks.computed) if name in tensors
+        }
+        left = {name: it for name, it in tensors.items() if id(it) not in loaded}
+        blank = {name: it for name, it in left.items() if id(it) in self._blank}
+        raw = blanks.initialize(self._model, blank)
+        if done := sorted(blank.keys() - raw):
+            context.report.notes.append(f"transformers initialized {_names.listed(done, 3)}")
+        raw += (name for name, it in left.items() if name not in blank and looks_unfilled(it))
+        if raw:
+            context.warn(
+                f"{_names.listed(raw, 3)} was not loaded, and has not been initialized since it "
+                "was on the meta device. Initialize it before training"
             )
 
     def check_ties(self, strict: bool) -> None:

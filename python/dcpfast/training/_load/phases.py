@@ -2,41 +2,34 @@
 
 import dataclasses
 import warnings
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Iterable
 
 import torch
+from torch import nn
 
-from dcpfast import _native
 from dcpfast._io.load import different_saves
-from dcpfast._io.options import ReaderOptions
 from dcpfast._tensors import devices
 from dcpfast.errors import ResumeWarning
 from dcpfast.stats import logger
 from dcpfast.training._load.context import LoadContext
 from dcpfast.training._load.entries import EntriesLoad, OnWorldChange, policies_by_name
-from dcpfast.training._load.misfits import Misfits, merge_misfits, misfit_error, misfit_warning
+from dcpfast.training._load.misfits import (
+    Allowance,
+    Misfits,
+    merge_misfits,
+    misfit_error,
+    misfit_warning,
+)
 from dcpfast.training._load.model import ModelLoad
 from dcpfast.training._load.optim.planning import OptimizerLoad
-from dcpfast.training._load.saved.base import Saved
-from dcpfast.training._load.saved.directory import SavedDirectory
-from dcpfast.training._load.saved.file import SavedFile
+from dcpfast.training._load.published import blanks
+from dcpfast.training._load.saved.contents import Saved, Source
 from dcpfast.training._ranks import Ranks
 from dcpfast.training._state import schema
-from dcpfast.training._state.model.mapping import Model
+from dcpfast.training._state.model.mapping import Model, listed
 from dcpfast.training._state.optimizers import name_optimizers
 from dcpfast.training._state.run import Run
 from dcpfast.training.report import LoadReport
-
-
-class Source(NamedTuple):
-    location: _native.Location
-    options: ReaderOptions
-
-    def open(self, rank: int, weights_only: bool, world_size: int = 1) -> Saved:
-        if self.location.is_file():
-            return SavedFile(*self, weights_only)
-        return SavedDirectory(*self, rank, world_size, weights_only)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +39,8 @@ class LoadOptions:
     on_world_change: OnWorldChange = None
     model_key: str = schema.MODEL
     optim_key: str = schema.OPTIM
+    allow_missing: Iterable[str] = ()
+    allow_unexpected: Iterable[str] = ()
 
 
 def load_run(
@@ -72,13 +67,22 @@ class _RankLoad:
         run.check()
         self._run, self._options = run, options
         self._policies = policies_by_name(options.on_world_change, run.per_rank)
+        self._allowance = Allowance(options.allow_missing, options.allow_unexpected)
+        self._is_renamed = bool(source.rename)
+        saved = Saved(source, ranks.rank, ranks.size, options.weights_only)
+        # A run is resumed into a model that has been set up, but it starts from published weights.
+        self._blank = (
+            set()
+            if saved.format == "dcp"
+            else blanks.materialize(listed(run.model, nn.Module, "model"))
+        )
         self._model = Model(run.model)
         self.device = next(iter(self._model.devices()), None)
         with devices.made_current(self.device):
-            context = LoadContext(source.open(ranks.rank, options.weights_only, ranks.size), ranks)
-            if not context.is_same_world and context.saved.load.checkpoint.differing_keys():
+            context = LoadContext(saved, ranks)
+            if not context.is_same_world and saved.load.checkpoint.differing_keys():
                 # Ranks that each took their own part's copy would blend them.
-                context = LoadContext(source.open(0, options.weights_only, ranks.size), ranks)
+                context = LoadContext(Saved(source, 0, ranks.size, options.weights_only), ranks)
         self.context = context
         # A checkpoint with no description has what a wrapper's own state dict gave.
         self._optimizers = name_optimizers(run.optimizer, self._model, self.context.is_described)
@@ -90,7 +94,7 @@ class _RankLoad:
         # First, since these may be collectives, which a rank that has failed would not join.
         templates = run.states_of(run.state)
         others = [options.optim_key, schema.OWN, *run.state]
-        self._weights = ModelLoad(context, model, options.model_key, others)
+        self._weights = ModelLoad(context, model, options.model_key, others, self._blank)
         self._states = OptimizerLoad(
             context, model, self._weights, self._optimizers, options.optim_key
         )
@@ -105,23 +109,33 @@ class _RankLoad:
         if others := [
             rank for rank, (opened, _) in enumerate(of_ranks) if opened != of_ranks[0][0]
         ]:
-            raise different_saves(saved.path, f"rank 0 and ranks {others}", saved.noun)
+            what = "saves" if saved.format == "dcp" else "files"
+            raise different_saves(saved.path, f"rank 0 and ranks {others}", what)
         found = merge_misfits([found for _, found in of_ranks])
-        if options.strict and not found.is_fit:
-            raise misfit_error(found, saved, self._weights.prefix, options.optim_key)
+        refused = self._allowance.without_excused(found, self._weights.prefix)
+        if options.strict and not refused.is_fit:
+            raise misfit_error(refused, saved, self._weights, options.optim_key, self._is_renamed)
         return found
 
     def accept(self, found: Misfits) -> None:
         report = self.context.report
         report.missing, report.unexpected, report.mismatched, unread = found
-        if found.unexpected or found.mismatched or (found.missing and not report.weights):
-            self.context.warnings.append(misfit_warning(found, has_loaded=report.weights > 0))
+        refused = self._allowance.without_excused(found, self._weights.prefix)
+        if refused.unexpected or refused.mismatched or (refused.missing and not report.weights):
+            self.context.warnings.append(misfit_warning(refused, has_loaded=report.weights > 0))
+        elif (
+            not found.is_fit and not report.weights and self._model.weights and self._options.strict
+        ):
+            self.context.warnings.append(
+                "every misfit was allowed, but no weight was loaded at all"
+            )
         if unread:
             self._states.warn_of_unread(unread)
 
     @torch.no_grad()
     def read(self) -> None:
         self._model.prepare_for_load()
+        self._weights.initialize_blanks()
         self._fill()
         self._weights.check_ties(self._options.strict)
         self.context.saved.load.log()

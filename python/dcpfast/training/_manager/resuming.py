@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, NamedTuple
 from dcpfast import _native
 from dcpfast._io.options import ReaderOptions
 from dcpfast.errors import CheckpointError, CorruptCheckpoint, IncompleteCheckpoint, ResumeWarning
-from dcpfast.training._load.phases import LoadOptions, Source, load_run
+from dcpfast.training._load.phases import LoadOptions, load_run
+from dcpfast.training._load.saved.contents import Source
 from dcpfast.training._manager.folder import RunFolder
 from dcpfast.training._manager.soundness import why_unsound
 from dcpfast.training._ranks import Ranks

@@ -11,7 +11,7 @@ order, and empty dicts, so a *layout* keeps those. It is made of tuples, lists a
 
 import collections
 import copy
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -37,6 +37,12 @@ _FACTORIES = {kind.__name__: kind for kind in FACTORIES}
 class Tree(NamedTuple):
     leaves: dict[Path, Any]
     layout: Layout
+
+
+class DictKey(int):
+    """In a path, an integer that is a key of a dict, and no index of a list."""
+
+    __str__ = int.__repr__
 
 
 class Leaves(Protocol):
@@ -123,6 +129,15 @@ def is_evident(layout: Layout) -> bool:
     return layout in (VALUE, ("tensor", None))
 
 
+def keys_in(layout: Layout, key: str) -> Iterator[str]:
+    """Yields the flat keys of the leaves of what was saved under `key`."""
+    if layout[0] in ("value", "tensor"):
+        yield key
+        return
+    for name, part in layout[2] if layout[0] == "dict" else enumerate(layout[1]):
+        yield from keys_in(part, f"{key}.{name}")
+
+
 def infer(leaves: Iterable[tuple[Path, Layout]], live: Any) -> Layout:
     """The layout of what was saved with none. `live` tells what the flat keys do not."""
     children = collections.defaultdict(list)
@@ -138,7 +153,7 @@ def infer(leaves: Iterable[tuple[Path, Layout]], live: Any) -> Layout:
     numbered = bool(template) and all(type(key) is int for key in template)
     items = []
     for name, inner in children.items():
-        is_number = numbered and str(name).removeprefix("-").isdecimal()
+        is_number = type(name) is DictKey or (numbered and str(name).removeprefix("-").isdecimal())
         key = int(name) if is_number else spelled.get(str(name), name)
         items.append((key, infer(inner, template.get(key))))
     # Torch saves nothing of an empty dict.

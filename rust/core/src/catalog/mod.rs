@@ -4,6 +4,7 @@
 
 mod folders;
 mod names;
+mod overview;
 mod record;
 mod retention;
 mod search;
@@ -15,6 +16,7 @@ use std::collections::HashSet;
 use std::sync::Mutex;
 
 pub use names::{Entry, FIRST_LINE};
+pub use overview::{Folder, Overview, State};
 pub use record::{Fork, Line, why_no_tag};
 pub use retention::{Retention, Spared};
 pub use search::{Found, Search, Wanted};

@@ -7,7 +7,8 @@ use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use super::context::POLL;
-use super::{Context, names, rank_local};
+use super::embedded::Embedded;
+use super::{Context, names, rank_local, safetensors};
 use crate::error::IoContext;
 use crate::format::record::PlainRecord;
 use crate::format::{Body, Entry, FileInfo, Manifest, TensorInfo, checksum, metadata};
@@ -41,6 +42,8 @@ pub struct Checkpoint {
     /// Each row's layout within its storage, for another format's file, whose records are bare
     /// storages.
     pub(crate) layouts: HashMap<usize, PlainRecord>,
+    /// The rows that have no record in the files.
+    pub(crate) embedded: HashMap<usize, Embedded>,
     /// The location of the only data file, if its name is not UTF-8 and so cannot be in a manifest.
     pub(crate) sole_file: Option<Location>,
     opened: Instant,
@@ -79,7 +82,9 @@ impl Checkpoint {
         let fingerprint = format!("{save_id}/{crc:08x}");
         let local_ranks = parts.as_ref().map(|parts| parts.count);
         let differing_keys = parts.map(|parts| parts.differing).unwrap_or_default();
-        Ok(Self { fingerprint, local_ranks, differing_keys, ..Self::of(folder.clone(), manifest) })
+        let mut checkpoint =
+            Self { fingerprint, local_ranks, differing_keys, ..Self::of(folder.clone(), manifest) };
+        safetensors::find_tensors(context, &mut checkpoint).map(|()| checkpoint)
     }
 
     /// Wraps a manifest that came from elsewhere: from another format, or from one rank's part.
@@ -93,6 +98,7 @@ impl Checkpoint {
             local_ranks: None,
             differing_keys: Vec::new(),
             layouts,
+            embedded: HashMap::new(),
             sole_file: None,
             opened,
             known_sizes: Mutex::default(),
@@ -108,6 +114,11 @@ impl Checkpoint {
     pub fn damage(&self, row: usize, problem: impl std::fmt::Display) -> Error {
         let file = self.file(self.manifest.record(row).file);
         Error::corrupt(file.path(), problem).for_key(&self.manifest.entry_of(row).key)
+    }
+
+    /// About how long the record is that [`super::Reader::read_records`] gives for a row.
+    pub fn record_len(&self, row: usize) -> u64 {
+        self.embedded.get(&row).map_or(self.manifest.record(row).length, Embedded::len)
     }
 
     pub fn check_coverage(&self, entry: &Entry) -> Result<()> {

@@ -154,7 +154,7 @@ pub(super) fn encode(manifest: &Manifest, index: &Location) -> Result<Vec<u8>> {
 }
 
 /// Waits until every file can be seen from this host, at its full size.
-fn await_files(
+pub(crate) fn await_files(
     context: &Context,
     folder: &Location,
     files: &[FileInfo],

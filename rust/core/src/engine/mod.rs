@@ -6,11 +6,13 @@ mod assemble;
 mod checkpoint;
 mod commit;
 mod context;
+pub(crate) mod embedded;
 pub mod names;
 mod planning;
 mod rank_local;
 mod read;
 mod removal;
+pub(crate) mod safetensors;
 mod stock_names;
 #[cfg(test)]
 pub(crate) mod tests;
@@ -19,9 +21,11 @@ mod write;
 pub use assemble::Report;
 pub use checkpoint::Checkpoint;
 pub(crate) use checkpoint::read_metadata;
+pub(crate) use commit::await_files;
 pub use commit::{CommitOptions, check_destination, commit};
 pub use context::Context;
 pub use planning::{GlobalPlan, Planner};
+pub(crate) use read::check_whole_record;
 pub use read::{ReadStats, Reader, Request};
 pub use removal::{discard, discard_by_token};
 pub use write::{

@@ -60,6 +60,6 @@ impl<'a> Cursor<'a> {
 }
 
 #[cold]
-fn cut_short() -> FormatError {
+pub(super) fn cut_short() -> FormatError {
     malformed!("it ends in the middle of a field")
 }

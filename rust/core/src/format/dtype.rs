@@ -52,6 +52,15 @@ static ALL: &[DType] = &[
     untyped("bits4x2", 1, 0),
 ];
 
+/// The storage classes of quantized tensors, with their dtypes and the sizes of their elements.
+const QUANTIZED: &[(&str, &str, u64)] = &[
+    ("QInt8Storage", "qint8", 1),
+    ("QUInt8Storage", "quint8", 1),
+    ("QInt32Storage", "qint32", 4),
+    ("QUInt4x2Storage", "quint4x2", 1),
+    ("QUInt2x4Storage", "quint2x4", 1),
+];
+
 impl DType {
     /// No element is larger.
     pub const MAX_SIZE: u64 = 16;
@@ -66,5 +75,18 @@ impl DType {
 
     pub(super) fn of_storage(class: &str) -> Option<&'static DType> {
         ALL.iter().find(|dtype| dtype.storage == Some(class))
+    }
+
+    /// The name of a storage class's dtype, which may be one that only torch can decode.
+    pub(super) fn storage_dtype(class: &str) -> Option<&'static str> {
+        let quantized = || QUANTIZED.iter().find(|it| it.0 == class).map(|it| it.1);
+        Self::of_storage(class).map(|dtype| dtype.name).or_else(quantized)
+    }
+
+    /// The size of the elements that a storage class counts.
+    pub(super) fn storage_element(class: &str) -> Option<u64> {
+        let quantized = || QUANTIZED.iter().find(|it| it.0 == class).map(|it| it.2);
+        let untyped = (class == "UntypedStorage").then_some(1);
+        Self::of_storage(class).map(|dtype| dtype.size).or_else(quantized).or(untyped)
     }
 }

@@ -261,6 +261,12 @@ impl Manifest {
         self.files.iter_mut().map(swap).collect()
     }
 
+    /// The caller keeps the keys unique.
+    pub(crate) fn set_key(&mut self, entry: usize, key: String) {
+        self.entries[entry].key = key;
+        self.by_key.take();
+    }
+
     pub fn set_dtype(&mut self, entry: usize, dtype: &str) {
         if let Some(tensor) = &mut self.entries[entry].tensor {
             dtype.clone_into(&mut tensor.properties.dtype);

@@ -3,6 +3,7 @@
 pub mod checksum;
 mod cursor;
 mod dtype;
+pub mod hub;
 mod manifest;
 pub mod metadata;
 pub mod nesting;

@@ -1,7 +1,7 @@
 //! Where each flat key sits in the nested state dict, as the default planner records it in
 //! `planner_data`; and the other attributes of `Metadata` that the tools must understand.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::fmt;
 
 use super::metadata::attributes::{self, Attributes, planner_mappings, set_items};
@@ -14,13 +14,20 @@ const STORAGE_META: &str = "storage_meta";
 const IDENTITY: [&str; 2] = ["checkpoint_id", "save_id"];
 /// The attribute that keeps the `__metadata__` of a safetensors file.
 pub const SAFETENSORS_METADATA: &str = "safetensors_metadata";
-/// These describe one save in torch's format, and mean nothing in another.
-const BOOKKEEPING: &[&str] = &[STORAGE_META, "version"];
+/// The attribute that lists the places whose last step is a [`Step::Number`]. In `planner_data`,
+/// torch would take a number for an index of a list.
+const INTEGER_KEYS: &str = "integer_keys";
+/// The attribute that keeps what a Hugging Face folder called its weights, if not `model`.
+const WEIGHTS_NAME: &str = "weights_name";
+/// These are no part of the state, so another format loses nothing by having no place for them.
+const BOOKKEEPING: &[&str] = &[STORAGE_META, "version", INTEGER_KEYS, WEIGHTS_NAME];
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Step {
     /// A key of a dict.
     Name(String),
+    /// An integer that is a key of a dict.
+    Number(i64),
     /// An index of a list.
     Index(u64),
 }
@@ -29,6 +36,7 @@ impl fmt::Display for Step {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Name(name) => f.write_str(name),
+            Self::Number(number) => write!(f, "{number}"),
             Self::Index(index) => write!(f, "{index}"),
         }
     }
@@ -66,12 +74,60 @@ pub fn renamed(mut path: &[Step], mut old: &str, mut new: &str) -> Vec<Step> {
     out
 }
 
+/// The path of a key that becomes `new` as a whole.
+pub fn renamed_to(path: &[Step], new: &str) -> Vec<Step> {
+    let old = flat_key(path);
+    let shared = old.chars().rev().zip(new.chars().rev()).take_while(|(a, b)| a == b);
+    let shared: usize = shared.map(|(c, _)| c.len_utf8()).sum();
+    renamed(path, &old[..old.len() - shared], &new[..new.len() - shared])
+}
+
 /// The path of each key that has one.
 pub fn paths(attributes: &[u8]) -> Parsed<HashMap<String, Vec<Step>>> {
     let attributes = attributes::parse(attributes)?;
     let mappings = planner_mappings(&attributes).unwrap_or_default().iter();
     let paths = mappings.filter_map(|&pair| mapping(&attributes.graph, pair));
-    Ok(paths.map(|(key, path)| (key.to_owned(), path)).collect())
+    let numbered = attributes.get(INTEGER_KEYS).and_then(|list| attributes.graph.sequence(list));
+    let numbered = numbered.unwrap_or_default().iter().filter_map(|&it| attributes.graph.text(it));
+    let numbered: HashSet<_> = numbered.collect();
+    let typed = |(key, mut path): (&str, Vec<Step>)| {
+        if !numbered.is_empty() {
+            restore_numbers(key, &mut path, |place| numbered.contains(place));
+        }
+        (key.to_owned(), path)
+    };
+    Ok(paths.map(typed).collect())
+}
+
+/// Turns names in the path of `key` into numbers, where `is_number` says so of the key up to there.
+pub fn restore_numbers(key: &str, path: &mut [Step], is_number: impl Fn(&str) -> bool) {
+    let mut end = 0;
+    for step in path {
+        let text = step.to_string();
+        end += text.len() + 1;
+        let number = text.parse::<i64>().ok().filter(|number| number.to_string() == text);
+        if let (Step::Name(_), Some(number)) = (&step, number)
+            && key.get(..end - 1).is_some_and(&is_number)
+        {
+            *step = Step::Number(number);
+        }
+    }
+}
+
+/// Adds [`INTEGER_KEYS`] to the dict on top of the stack, if a path has any.
+fn pickle_integer_keys<'p>(out: &mut Pickler, paths: impl Iterator<Item = &'p [Step]>) {
+    let mut places = BTreeSet::new();
+    for path in paths {
+        let ends = (1..=path.len()).filter(|&end| matches!(path[end - 1], Step::Number(_)));
+        places.extend(ends.map(|end| flat_key(&path[..end])));
+    }
+    if !places.is_empty() {
+        out.text(INTEGER_KEYS).ops(&[EMPTY_LIST]);
+        for place in &places {
+            out.text(place).ops(&[APPEND]);
+        }
+        out.ops(&[SETITEM]);
+    }
 }
 
 fn mapping<'a>(graph: &Graph<'a>, [key, path]: [Value; 2]) -> Option<(&'a str, Vec<Step>)> {
@@ -94,6 +150,7 @@ fn pickle_path(out: &mut Pickler, path: &[Step]) {
     for step in path {
         match step {
             Step::Name(name) => out.text(name),
+            Step::Number(number) => out.text(&number.to_string()),
             Step::Index(index) => out.int(*index as i64),
         };
     }
@@ -102,11 +159,16 @@ fn pickle_path(out: &mut Pickler, path: &[Step]) {
 
 /// Builds the attributes of a checkpoint that comes from a file of another format.
 pub fn new_attributes<'p>(
-    paths: impl Iterator<Item = &'p [Step]>,
+    paths: impl Iterator<Item = &'p [Step]> + Clone,
     metadata: &safetensors::Metadata,
+    weights_name: Option<&str>,
 ) -> Vec<u8> {
     let mut out = Pickler::new(4);
-    out.ops(&[EMPTY_DICT]).text(PLANNER_DATA).ops(&[EMPTY_DICT]);
+    pickle_integer_keys(out.ops(&[EMPTY_DICT]), paths.clone());
+    if let Some(name) = weights_name {
+        out.text(WEIGHTS_NAME).text(name).ops(&[SETITEM]);
+    }
+    out.text(PLANNER_DATA).ops(&[EMPTY_DICT]);
     for path in paths {
         pickle_path(out.text(&flat_key(path)), path);
         out.ops(&[SETITEM]);
@@ -137,8 +199,9 @@ pub fn follow(
     let mappings = planner_mappings(&attributes)
         .filter(|pairs| are_paths(graph, pairs) && !pairs.iter().all(|pair| stays(pair[0])));
     let (mut copier, mut out) = (Copier::new(graph), Pickler::new(4));
-    out.ops(&[EMPTY_DICT]);
-    for pair @ &[name, value] in top {
+    pickle_integer_keys(out.ops(&[EMPTY_DICT]), moves.values().map(|(_, path)| *path));
+    let others = top.iter().filter(|pair| graph.text(pair[0]) != Some(INTEGER_KEYS));
+    for pair @ &[name, value] in others {
         // The old `checkpoint_id` may be a path that only the Python which pickled it can load.
         if let (Some(STORAGE_META), Some(object)) = (graph.text(name), graph.object(value)) {
             copier.copy(object.callable, out.text(STORAGE_META))?;
@@ -180,15 +243,21 @@ fn are_paths(graph: &Graph, mappings: &[[Value; 2]]) -> bool {
 }
 
 pub fn safetensors_metadata(attributes: &[u8]) -> Parsed<safetensors::Metadata> {
-    let Attributes { graph, top, .. } = attributes::parse(attributes)?;
-    let found = top.iter().find(|pair| graph.text(pair[0]) == Some(SAFETENSORS_METADATA));
-    let pairs = found.and_then(|pair| graph.pairs(pair[1])).unwrap_or_default();
+    let attributes @ Attributes { graph, .. } = &attributes::parse(attributes)?;
+    let pairs = attributes.get(SAFETENSORS_METADATA).and_then(|dict| graph.pairs(dict));
+    let pairs = pairs.unwrap_or_default();
     let len = pairs.as_flattened().iter().filter_map(|&text| graph.raw_text(text)).map(<[u8]>::len);
     if len.sum::<usize>() as u64 > safetensors::MAX_HEADER_LEN {
         return Err(unsupported!("its {SAFETENSORS_METADATA} is more than a header can hold"));
     }
     let text = |value| str::from_utf8(graph.raw_text(value)?).ok().map(str::to_owned);
     Ok(pairs.iter().filter_map(|&[name, value]| text(name).zip(text(value))).collect())
+}
+
+pub fn weights_name(attributes: &[u8]) -> Parsed<Option<String>> {
+    let attributes = attributes::parse(attributes)?;
+    let name = attributes.get(WEIGHTS_NAME).and_then(|name| attributes.graph.text(name));
+    Ok(name.filter(|name| !name.is_empty() && !name.contains(['/', '\0'])).map(str::to_owned))
 }
 
 /// The names of the attributes that a framework or a planner added.
@@ -244,7 +313,9 @@ mod tests {
             let key = flat_key(&path(&before));
             let (old, rest) = key.split_at(cut.min(key.len()));
             let after = renamed(&path(&before), old, &new);
-            prop_assert_eq!(flat_key(&after), new + rest);
+            let expected = new + rest;
+            prop_assert_eq!(&flat_key(&after), &expected);
+            prop_assert_eq!(flat_key(&renamed_to(&path(&before), &expected)), expected);
         }
     }
 }

@@ -57,6 +57,78 @@ impl Cast {
     }
 }
 
+/// The floats that make up the elements of a dtype whose mean can be taken.
+pub fn part_to_average(dtype: &DType) -> Option<&'static DType> {
+    DType::named(part_name(dtype)).filter(|part| encoder(part).is_some())
+}
+
+/// Writes the weighted mean of arrays of floats. It is summed in float64, and rounded once. Every
+/// dtype must be a [part to average](part_to_average).
+pub fn mean(terms: &[(&DType, f64, &[u8])], to: &DType, target: &mut [u8]) {
+    let total: f64 = terms.iter().map(|&(_, weight, _)| weight).sum();
+    let (mut floats, mut doubles) = ([0.0; BLOCK], [0.0; BLOCK]);
+    for (target, first) in target.chunks_mut(BLOCK * to.size as usize).zip((0..).step_by(BLOCK)) {
+        let count = target.len() / to.size as usize;
+        let (floats, doubles) = (&mut floats[..count], &mut doubles[..count]);
+        // Adding a negative zero changes nothing, while a positive one would change a negative zero.
+        let sums = &mut [-0.0; BLOCK][..count];
+        for &(dtype, weight, bytes) in terms {
+            let bytes = &bytes[first * dtype.size as usize..][..count * dtype.size as usize];
+            if let Some(decode) = decoder(dtype).filter(|_| dtype.size < 8) {
+                decode(bytes, floats);
+                sums.iter_mut().zip(&*floats).for_each(|(sum, &it)| *sum += weight * f64::from(it));
+            } else {
+                read(bytes, doubles, f64::from_le_bytes);
+                sums.iter_mut().zip(&*doubles).for_each(|(sum, it)| *sum += weight * it);
+            }
+        }
+        let means = floats.iter_mut().zip(&*sums);
+        match to.size {
+            8 => write(sums, target, |sum| (sum / total).to_le_bytes()),
+            4 => write(sums, target, |sum| ((sum / total) as f32).to_le_bytes()),
+            _ => {
+                means.for_each(|(float, sum)| *float = to_odd(sum / total));
+                encoder(to).into_iter().for_each(|encode| encode(floats, target));
+            }
+        }
+    }
+}
+
+/// Counts the NaNs and the infinities among the floats of an array. `None` if it has no floats that
+/// can be decoded.
+pub fn count_non_finite(dtype: &DType, bytes: &[u8]) -> Option<[u64; 2]> {
+    let part = DType::named(part_name(dtype))?;
+    let decode: Decode = match part.size {
+        // A finite float64 may be too large for a float32.
+        8 => |bytes, out| {
+            read(bytes, out, |b| {
+                Some(f64::from_le_bytes(b)).filter(|it| !it.is_finite()).unwrap_or(0.0) as f32
+            })
+        },
+        _ => decoder(part)?,
+    };
+    decoder(part)?;
+    let (mut counts, mut floats) = ([0; 2], [0.0; BLOCK]);
+    for bytes in bytes.chunks(BLOCK * part.size as usize) {
+        let floats = &mut floats[..bytes.len() / part.size as usize];
+        decode(bytes, floats);
+        counts[0] += u64::from(floats.iter().map(|it| u32::from(it.is_nan())).sum::<u32>());
+        counts[1] += u64::from(floats.iter().map(|it| u32::from(it.is_infinite())).sum::<u32>());
+    }
+    Some(counts)
+}
+
+/// The dtype of either half of a complex element. Any other element is its own part.
+fn part_name(dtype: &DType) -> &'static str {
+    match dtype.name {
+        "complex128" => "float64",
+        "complex64" => "float32",
+        "complex32" => "float16",
+        "bcomplex32" => "bfloat16",
+        name => name,
+    }
+}
+
 #[inline]
 fn read<const N: usize, T>(bytes: &[u8], out: &mut [T], convert: impl Fn([u8; N]) -> T) {
     out.iter_mut().zip(bytes.as_chunks().0).for_each(|(out, &bytes)| *out = convert(bytes));
@@ -148,12 +220,7 @@ impl Number {
             f64::from(out[0])
         };
         let name = dtype.name;
-        let part = match name {
-            "complex64" => "float32",
-            "complex32" => "float16",
-            "bcomplex32" => "bfloat16",
-            _ => name,
-        };
+        let part = part_name(dtype);
         Some(match (name, DType::named(part).and_then(decoder)) {
             ("float64", _) => Box::new(move |bytes| Self::Complex(double(bytes), 0.0)),
             ("complex128", _) => Box::new(move |b| Self::Complex(double(b), double(&b[8..]))),

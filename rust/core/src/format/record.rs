@@ -174,11 +174,15 @@ pub fn parse(source: Excerpt, verify: bool) -> Parsed<Option<PlainRecord>> {
 /// The layout and the storage key of a pickled `torch.Tensor` or `Parameter`.
 pub fn plain_tensor<'a>(graph: &Graph<'a>, value: Value) -> Option<(Layout, &'a str)> {
     let parameter = graph.call(value, "torch._utils", "_rebuild_parameter");
+    // torch 0.4 pickled a parameter by its class, and torch 0.3 a tensor with no flags.
+    let parameter = parameter.or_else(|| graph.call(value, "torch.nn.parameter", "Parameter"));
     let value = parameter.and_then(<[Value]>::first).copied().unwrap_or(value);
-    let typed = graph.call(value, "torch._utils", "_rebuild_tensor_v2");
-    let args = typed.or_else(|| graph.call(value, "torch._utils", "_rebuild_tensor_v3"))?;
-    let (&[storage, start, shape, strides, _requires_grad, _hooks], rest) =
-        args.split_first_chunk()?;
+    let rebuilt_by = |function| graph.call(value, "torch._utils", function);
+    let typed = rebuilt_by("_rebuild_tensor_v2").or_else(|| rebuilt_by("_rebuild_tensor"));
+    let args = typed.or_else(|| rebuilt_by("_rebuild_tensor_v3"))?;
+    let (&[storage, start, shape, strides], rest) = args.split_first_chunk()?;
+    // Skip `requires_grad` and the hooks.
+    let rest = rest.get(2..).unwrap_or_default();
     let View::Persistent(id) = graph.view(storage) else { return None };
     let &[_, class, key, _device, _len] = graph.sequence(id)? else { return None };
     let (dtype, flags) = match typed {

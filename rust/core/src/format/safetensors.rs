@@ -156,6 +156,23 @@ fn tensor(key: String, json: &str) -> Parsed<(Tensor, Range<u64>)> {
     }
 }
 
+/// torch's `HuggingFaceStorageWriter` keeps under these where each tensor lies in a larger one.
+pub const SHARDING_INFO: &str = "DCP_SHARDING_INFO";
+const SHARDING_VERSION: &str = "DCP_VERSION";
+
+/// Takes the offsets of a file's tensors out of its metadata, if torch has put any there.
+pub fn take_offsets(metadata: &mut Metadata) -> Parsed<BTreeMap<String, Dims>> {
+    #[derive(Deserialize)]
+    struct Place {
+        saved_offsets: Vec<u64>,
+    }
+    let Some(json) = metadata.remove(SHARDING_INFO) else { return Ok(BTreeMap::new()) };
+    metadata.remove(SHARDING_VERSION);
+    let places: BTreeMap<String, Place> = serde_json::from_str(&json)
+        .map_err(|cause| malformed!("its {SHARDING_INFO} is damaged: {cause}"))?;
+    Ok(places.into_iter().map(|(key, place)| (key, place.saved_offsets.into())).collect())
+}
+
 /// Encodes the length prefix and the header for `tensors`, whose bytes must follow in this order.
 pub fn encode_header(tensors: &[Tensor], metadata: &Metadata) -> Parsed<Vec<u8>> {
     let mut fields = Map::from_iter([(METADATA_KEY.to_owned(), json!(metadata))]);
@@ -189,7 +206,7 @@ pub fn parse_index(json: &[u8]) -> Parsed<BTreeMap<String, String>> {
     }
     // Some editors put a byte order mark first.
     let index = serde_json::from_slice::<Index>(json.strip_prefix(b"\xef\xbb\xbf").unwrap_or(json));
-    Ok(index.map_err(|cause| malformed!("it is no safetensors index: {cause}"))?.weight_map)
+    Ok(index.map_err(|cause| malformed!("it is no index of weights: {cause}"))?.weight_map)
 }
 
 pub fn encode_index(weight_map: &BTreeMap<&str, &str>, total_size: u64) -> Vec<u8> {

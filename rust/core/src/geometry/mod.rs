@@ -41,6 +41,13 @@ impl Region<'_> {
     }
 }
 
+/// The start and the length of one of the `count` pieces into which `torch.chunk` cuts `len`.
+pub fn chunk(len: u64, count: u64, position: u64) -> (u64, u64) {
+    let step = len.div_ceil(count);
+    let start = position.saturating_mul(step).min(len);
+    (start, step.min(len - start))
+}
+
 /// The number of elements, or `None` on overflow.
 pub fn volume(shape: &[u64]) -> Option<u64> {
     if shape.contains(&0) {

@@ -37,6 +37,25 @@ impl Cuboid {
         Some(shared)
     }
 
+    /// The smallest box that holds both.
+    #[must_use]
+    pub fn join(mut self, other: &Self) -> Self {
+        for (dim, (start, size)) in self.offsets.iter_mut().zip(&mut self.sizes).enumerate() {
+            let end = (*start + *size).max(other.offsets[dim] + other.sizes[dim]);
+            *start = other.offsets[dim].min(*start);
+            *size = end - *start;
+        }
+        self
+    }
+
+    /// Cuts it into [`bands`].
+    pub fn bands(&self, limit: u64) -> impl Iterator<Item = Self> {
+        bands(&self.sizes, limit).map(|mut band| {
+            band.offsets.iter_mut().zip(&self.offsets).for_each(|(at, origin)| *at += origin);
+            band
+        })
+    }
+
     fn offsets_from(&self, origin: &[u64]) -> Dims {
         self.offsets.iter().zip(origin).map(|(at, origin)| at - origin).collect()
     }

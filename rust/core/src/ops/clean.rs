@@ -64,7 +64,7 @@ pub fn clean(context: &Context, location: &Location, options: CleanOptions) -> R
     let (ours, mut strays): (Vec<_>, Vec<_>) = unneeded.partition(|name| names::is_ours(name));
     strays.retain(|name| names::is_data_file(name));
     if ours.is_empty() && !present.is_empty() {
-        identify(folder)?;
+        identify(context, folder)?;
     }
     let leftovers = ours.into_iter().map(|name| measure(context, folder, name));
     let leftovers = leftovers.collect::<Result<Vec<_>>>()?;

@@ -5,20 +5,16 @@ use std::hash::RandomState;
 
 use serde::Serialize;
 
-use super::bands::{Carver, Chunks, Cuboid, bands, stored_rows};
-use super::source::Source;
-use super::{Progress, shown};
+use super::bands::stored_rows;
+use super::keys::{self, Filter, Moved, Selection};
+use super::scan::{STRETCH, Scanner, for_each_batch};
+use super::source::{Format, Source};
+use super::{Progress, misuse, shown};
 use crate::Result;
-use crate::engine::{Context, Reader};
-use crate::error::IoContext;
+use crate::engine::Context;
 use crate::format::number::Number;
 use crate::format::{DType, Entry, saved};
-use crate::memory::Scratch;
 use crate::store::Location;
-
-const BATCH_BYTES: u64 = 32 << 20;
-/// Elements that one thread compares at a time.
-const STRETCH: usize = 1 << 18;
 
 #[derive(Debug, Serialize)]
 pub struct Comparison {
@@ -80,7 +76,7 @@ fn dtype_name(entry: &Entry) -> Option<&String> {
     entry.tensor.as_ref().map(|tensor| &tensor.properties.dtype)
 }
 
-fn difference(pair: Pair, reason: Reason, diff: Option<ElementDiff>) -> (String, Difference) {
+fn difference(pair: Pair, reason: Reason, diff: Option<ElementDiff>) -> (Pair, Difference) {
     let tensors = pair.map(|entry| entry.tensor.as_ref());
     let difference = Difference {
         reason,
@@ -90,31 +86,85 @@ fn difference(pair: Pair, reason: Reason, diff: Option<ElementDiff>) -> (String,
         non_finite: diff.map(|diff| diff.non_finite),
         max_abs_diff: diff.and_then(|diff| diff.largest),
     };
-    (pair[0].key.clone(), difference)
+    (pair, difference)
 }
 
+/// The selection's patterns apply to both sides, and its renaming to `a`.
 pub fn diff(
     context: &Context,
-    a: &Location,
-    b: &Location,
+    [a, b]: [&Location; 2],
+    selection: &Selection,
     progress: Progress,
 ) -> Result<Comparison> {
-    let [a, b] = &[Source::open(context, a)?, Source::open(context, b)?];
-    let only_in = |own: &Source, other: &Source| {
-        let keys = own.manifest().entries().iter().map(|entry| &entry.key);
-        keys.filter(|key| other.manifest().find(key).is_none()).cloned().collect::<Vec<_>>()
-    };
-    let (only_in_a, only_in_b) = (only_in(a, b), only_in(b, a));
-    let entries = a.manifest().entries().iter();
-    let pairs: Vec<Pair> = entries.filter_map(|e| Some([e, b.manifest().find(&e.key)?])).collect();
-    let side = |source, side: usize| {
-        let reader = Source::prepare(source, context, pairs.iter().map(|pair| pair[side]))?;
-        Ok(Side { source, reader, buffer: Scratch::default() })
-    };
-    let mut sides = [side(a, 0)?, side(b, 1)?];
+    let (mut a, b, filter) =
+        (Source::open(context, a)?, Source::open(context, b)?, Filter::new(selection));
+    let mut in_a = keys::select(context, &mut a, &filter, &selection.rename).map(|it| it.keys);
+    let mut in_b: Vec<_> = b.manifest().entries().iter().collect();
+    in_b.retain(|entry| takes_from_b(&entry.key, &a, &filter, &selection.rename));
+    let all = [&a, &b].into_iter().flat_map(|source| source.manifest().entries());
+    filter.check_used(all.map(|entry| &*entry.key))?;
+    in_a.iter_mut().for_each(|keys| keys.retain(|key| !key.is_implied));
 
-    let (mut different, mut arrays, mut opaque) = (BTreeMap::new(), Vec::new(), Vec::new());
-    for &pair @ [x, y] in &pairs {
+    let (mut pairs, mut only_in_a, mut names) = (Vec::new(), Vec::new(), HashSet::new());
+    for Moved { entry, key, .. } in in_a? {
+        let own = &a.manifest().entries()[entry];
+        match b.manifest().find(&key) {
+            Some(other) => pairs.push([own, other]),
+            None => only_in_a.extend((!is_unstorable(&a, own, &b)).then(|| key.clone())),
+        }
+        names.insert(key);
+    }
+    in_b.retain(|entry| !names.contains(&entry.key) && !is_unstorable(&b, entry, &a));
+    if names.is_empty()
+        && in_b.is_empty()
+        && !(selection.include.is_empty() && selection.exclude.is_empty())
+    {
+        return Err(misuse("the patterns leave no key"));
+    }
+    let different = differences(context, [&a, &b], &pairs, progress)?;
+    Ok(Comparison {
+        a: shown(a.path()),
+        b: shown(b.path()),
+        identical: only_in_a.is_empty() && in_b.is_empty() && different.is_empty(),
+        compared: pairs.len(),
+        only_in_a,
+        only_in_b: in_b.into_iter().map(|entry| entry.key.clone()).collect(),
+        different: different.into_iter().map(|([_, entry], it)| (entry.key.clone(), it)).collect(),
+    })
+}
+
+/// Patterns speak of `a`'s keys, so a key of `b` goes by what `a` calls it, or would.
+fn takes_from_b(key: &str, a: &Source, filter: &Filter, rename: &[(String, String)]) -> bool {
+    let in_a =
+        rename.iter().filter_map(|(old, new)| Some(format!("{old}{}", key.strip_prefix(new)?)));
+    let in_a: Vec<_> = in_a.chain([key.to_owned()]).collect();
+    match in_a.iter().find(|key| a.manifest().find(key).is_some()) {
+        Some(key) => filter.takes(&[key]),
+        None => filter.takes(&Vec::from_iter(in_a.iter().map(|key| &**key))),
+    }
+}
+
+/// Whether it is an empty dict, for which DCP has no key.
+fn is_unstorable(source: &Source, entry: &Entry, other: &Source) -> bool {
+    other.format == Format::Dcp
+        && source
+            .dicts
+            .binary_search_by_key(&&entry.key, |it| &it.key)
+            .is_ok_and(|it| source.dicts[it].is_empty)
+}
+
+/// Returns the pairs that differ, and how. It verifies all that it reads.
+pub(super) fn differences<'e>(
+    context: &Context,
+    sources: [&Source; 2],
+    pairs: &[Pair<'e>],
+    progress: Progress,
+) -> Result<Vec<(Pair<'e>, Difference)>> {
+    let side =
+        |side: usize| Scanner::new(context, sources[side], pairs.iter().map(|pair| pair[side]));
+    let mut sides = [side(0)?, side(1)?];
+    let (mut different, mut arrays, mut opaque) = (Vec::new(), Vec::new(), Vec::new());
+    for &pair @ [x, y] in pairs {
         if x.tensor.is_some() != y.tensor.is_some() {
             different.extend([difference(pair, Reason::Kind, None)]);
         } else if x.shape() != y.shape() {
@@ -139,88 +189,41 @@ pub fn diff(
     let hasher = RandomState::new();
     for pair @ [x, y] in opaque {
         context.check_interrupt()?;
-        if sides[0].digests(x, &hasher)? != sides[1].digests(y, &hasher)? {
+        if digests(&sides[0], x, &hasher)? != digests(&sides[1], y, &hasher)? {
             let reason = if x.tensor.is_some() { Reason::Records } else { Reason::Value };
             different.extend([difference(pair, reason, None)]);
         }
     }
     sides.iter_mut().try_for_each(|side| side.reader.settle())?;
-    Ok(Comparison {
-        a: shown(a.path()),
-        b: shown(b.path()),
-        identical: only_in_a.is_empty() && only_in_b.is_empty() && different.is_empty(),
-        compared: pairs.len(),
-        only_in_a,
-        only_in_b,
-        different,
-    })
+    Ok(different)
 }
 
-struct Side<'a> {
-    source: &'a Source,
-    reader: Reader,
-    buffer: Scratch,
-}
-
-impl Side<'_> {
-    fn digests(&mut self, entry: &Entry, hasher: &RandomState) -> Result<HashSet<(Vec<u64>, u64)>> {
-        let Self { source, .. } = *self;
-        let digest = |row| {
-            let record = source.records(&self.reader, &[row])?.concat();
-            let offsets = source.manifest().region(entry, row).offsets.to_vec();
-            Ok((offsets, saved::digest(&record, hasher)))
-        };
-        stored_rows(&source.checkpoint, entry).into_iter().map(digest).collect()
-    }
-
-    /// The bytes of each band; `None` for those of a tensor that only torch can decode.
-    fn read(&mut self, bands: &[(&Entry, &DType, &Cuboid)]) -> Result<Vec<Option<&[u8]>>> {
-        let checkpoint = &self.source.checkpoint;
-        let lens = bands.iter().map(|(_, dtype, band)| (band.volume() * dtype.size) as usize);
-        let buffer = self.buffer.get(lens.clone().sum::<usize>().max(BATCH_BYTES as usize));
-        let buffer = buffer.during("get a buffer", self.source.path())?;
-        let (mut carver, mut requests) = (Carver::new(buffer), Vec::new());
-        for (&(entry, _, band), len) in bands.iter().zip(lens.clone()) {
-            Chunks::new(checkpoint, entry).request(band, carver.take(len), &mut requests)?;
-        }
-        let foreign = self.reader.read(&requests)?;
-        drop(requests);
-        let mut carver = Carver::new(buffer);
-        let band = |(&(entry, ..), len): (&(&Entry, _, _), _)| {
-            Some(&*carver.take(len)).filter(|_| !foreign.iter().any(|row| entry.rows.contains(row)))
-        };
-        Ok(bands.iter().zip(lens).map(band).collect())
-    }
+fn digests(
+    side: &Scanner,
+    entry: &Entry,
+    hasher: &RandomState,
+) -> Result<HashSet<(Vec<u64>, u64)>> {
+    let digest = |row| {
+        let record = side.reader.read_records(&[row])?.concat();
+        let offsets = side.source.manifest().region(entry, row).offsets.to_vec();
+        Ok((offsets, saved::digest(&record, hasher)))
+    };
+    stored_rows(&side.source.checkpoint, entry).into_iter().map(digest).collect()
 }
 
 /// Compares each pair's elements. Returns `None` for a pair that only torch can decode.
 fn compare_arrays(
     context: &Context,
-    sides: &mut [Side; 2],
+    sides: &mut [Scanner; 2],
     arrays: &[(Pair, [&'static DType; 2])],
     progress: Progress,
 ) -> Result<Vec<Option<ElementDiff>>> {
-    let width = |array: usize| arrays[array].1[0].size.max(arrays[array].1[1].size);
-    let shape = |array: usize| arrays[array].0[0].shape();
-    let cut = |array| bands(shape(array), BATCH_BYTES / width(array)).map(move |b| (array, b));
-    let len = |(array, band): &(usize, Cuboid)| band.volume() * width(*array);
-    let whole = |array| len(&(array, Cuboid::whole(shape(array))));
-    let (mut done, total) = (0, (0..arrays.len()).map(whole).fold(0, u64::saturating_add));
+    let sizes: Vec<_> =
+        arrays.iter().map(|([entry, _], [x, y])| (entry.shape(), x.size.max(y.size))).collect();
     let mut diffs = vec![Some(ElementDiff::default()); arrays.len()];
-    let mut all = (0..arrays.len()).flat_map(cut).peekable();
-    while all.peek().is_some() {
-        context.check_interrupt()?;
-        let (mut batch, mut bytes) = (Vec::new(), 0);
-        while let Some(band) = all.next_if(|band| bytes + len(band) <= BATCH_BYTES) {
-            bytes += len(&band);
-            batch.push(band);
-        }
+    for_each_batch(context, &sizes, progress, |batch| {
         let wanted = |side: usize| {
-            let of_side = |at: usize| (arrays[at].0[side], arrays[at].1[side]);
-            batch
-                .iter()
-                .map(|(at, band)| (of_side(*at).0, of_side(*at).1, band))
-                .collect::<Vec<_>>()
+            Vec::from_iter(batch.iter().map(|(at, band)| (arrays[*at].0[side], band)))
         };
         let [a, b] = sides;
         let mut stretches = Vec::new();
@@ -237,9 +240,8 @@ fn compare_arrays(
         for ((array, _), found) in stretches.into_iter().zip(found) {
             diffs[array].iter_mut().for_each(|diff| diff.add(found));
         }
-        done += bytes;
-        progress(done, total);
-    }
+        Ok(())
+    })?;
     Ok(diffs)
 }
 

@@ -1,12 +1,12 @@
-//! Describes a checkpoint from its metadata alone.
+//! Describes a checkpoint from its metadata, and if asked from its small values.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 
 use serde::Serialize;
 
 use super::contents::{Contents, TensorSummary};
 use super::source::{Format, Source};
-use super::{optimizer, shown};
+use super::{optimizer, shown, values};
 use crate::engine::Context;
 use crate::format::{Manifest, nesting};
 use crate::geometry::Coverage;
@@ -33,9 +33,12 @@ pub struct Inspection {
     /// Keys whose chunks do not make up the tensor.
     pub incomplete: Vec<String>,
     pub without_optimizer_state: Option<Vec<String>>,
+    /// The contents of small values and tensors by key, if they were asked for.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub small_values: Option<BTreeMap<String, serde_json::Value>>,
 }
 
-pub fn inspect(context: &Context, location: &Location) -> Result<Inspection> {
+pub fn inspect(context: &Context, location: &Location, wants_values: bool) -> Result<Inspection> {
     let source = Source::open(context, location)?;
     let (checkpoint, manifest) = (&source.checkpoint, source.manifest());
     let mut contents = Contents::default();
@@ -72,6 +75,7 @@ pub fn inspect(context: &Context, location: &Location) -> Result<Inspection> {
         attributes: attributes.map_err(|cause| Error::format(source.path(), cause))?,
         incomplete: incomplete.map(|entry| entry.key.clone()).collect(),
         without_optimizer_state: optimizer::without_state(manifest),
+        small_values: wants_values.then(|| values::small_values(context, &source)).transpose()?,
     })
 }
 

@@ -6,22 +6,35 @@ mod bands;
 mod clean;
 mod contents;
 mod convert;
+mod copy;
 mod diff;
+mod finite;
 mod inspect;
+mod keys;
+mod ls;
 mod optimizer;
+mod scan;
+mod side_files;
 mod source;
 mod stage;
+mod team;
 #[cfg(test)]
 mod tests;
+mod values;
 mod verify;
 
 pub use crate::size::parse_size;
 pub use clean::{CleanOptions, Cleaning, Leftover, clean, parse_age};
 pub use contents::{Contents, TensorSummary};
-pub use convert::{Conversion, DEFAULT_MAX_MEMORY, LeftOut, Options, Selection, convert};
+pub use convert::{Conversion, DEFAULT_MAX_MEMORY, LeftOut, Options, average, convert};
+pub use copy::{Copying, copy};
 pub use diff::{Comparison, Difference, Reason, diff};
+pub use finite::{Finiteness, NonFinite};
 pub use inspect::{Inspection, inspect};
-pub use source::{Format, Stored, TorchFile, Wrappers};
+pub use keys::{Renaming, Selection, rename};
+pub use ls::{RunListing, ls};
+pub use source::{Format, Source, Stored, Wrappers};
+pub use team::{Alone, Team};
 pub use verify::{Damage, Verification, verify};
 
 /// A callback that receives the bytes done and the total. It runs on the caller's thread.

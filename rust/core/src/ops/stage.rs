@@ -1,5 +1,6 @@
 //! A hidden folder in which a result is built, so that it appears whole or not at all.
 
+use super::source::Source;
 use crate::engine::{Context, names};
 use crate::store::{self, Location};
 use crate::{Error, ErrorKind, Result};
@@ -55,4 +56,33 @@ pub(super) fn files_under(context: &Context, root: &Location, name: String) -> R
         }
     }
     Ok(files)
+}
+
+/// Refuses a destination where writing would change the source.
+pub(super) fn check_apart(source: &Source, destination: &Location, is_file: bool) -> Result<()> {
+    let real_source = source.location.resolve()?;
+    let overlaps = match destination.resolve() {
+        // The source's files may be links into the destination, or lie there as links.
+        Ok(real) => {
+            let files = 0..source.manifest().files().len() as u32;
+            let is_there = |file: Location| {
+                file.parent().resolve().is_ok_and(|folder| folder == real)
+                    || file.resolve().is_ok_and(|it| it == real || it.parent() == real)
+            };
+            real == real_source
+                || files.map(|file| source.checkpoint.file(file)).any(is_there)
+                || !is_file && real.is_within(&real_source)
+        }
+        Err(_) => {
+            let nearest =
+                destination.absolute()?.ancestors().find_map(|above| above.resolve().ok());
+            !is_file && nearest.is_some_and(|nearest| nearest.is_within(&real_source))
+        }
+    };
+    if overlaps {
+        let error =
+            Error::invalid(destination.path(), "it is the source, lies in it, or holds its files");
+        return Err(error.advise("The source is never changed: choose another destination"));
+    }
+    Ok(())
 }

@@ -7,8 +7,9 @@ use std::sync::Arc;
 use rustix::io::Errno;
 use serde::Serialize;
 
+use super::finite::{self, Finiteness};
 use super::inspect::file_sizes;
-use super::source::{Format, Source, identify};
+use super::source::{Format, Source, folder_of, identify};
 use super::{Progress, shown};
 use crate::engine::{Checkpoint, Context, Reader, names, read_metadata};
 use crate::format::Body;
@@ -34,6 +35,9 @@ pub struct Verification {
     pub longer_than_metadata: Vec<String>,
     /// Whether the checksums also show that all records are from one save.
     pub one_save: bool,
+    /// Set if the tensors were searched for NaNs and infinities.
+    #[serde(flatten)]
+    pub finiteness: Option<Finiteness>,
 }
 
 #[derive(Debug, Serialize)]
@@ -55,13 +59,17 @@ fn damage(error: &Error, directory: &Path) -> Option<Damage> {
     is_damage.then_some(Damage { key, file, range: None, problem })
 }
 
-pub fn verify(context: &Context, location: &Location, progress: Progress) -> Result<Verification> {
-    let identified = identify(location)?;
-    let mut report =
-        Verification { path: identified.location.to_string(), ..Verification::default() };
-    let folder = identified.folder.clone();
+pub fn verify(
+    context: &Context,
+    location: &Location,
+    wants_finite: bool,
+    progress: Progress,
+) -> Result<Verification> {
+    let (location, identified) = (folder_of(location), identify(context, location));
+    let mut report = Verification { path: location.to_string(), ..Verification::default() };
+    let folder = identified.as_ref().map_or(location, |it| it.folder.clone());
     let directory = folder.path();
-    let source = match Source::at(context, identified) {
+    let source = match identified.and_then(|identified| Source::at(context, identified)) {
         Ok(source) => source,
         Err(error) => {
             report.damaged.push(damage(&error, directory).ok_or(error)?);
@@ -89,7 +97,17 @@ pub fn verify(context: &Context, location: &Location, progress: Progress) -> Res
         let rows = audit.check_files(&names::metadata(*rank))?;
         audit.check_records(rows, &|done| progress(done, total))?;
     }
-    report.ok = report.damaged.is_empty();
+    if wants_finite {
+        let damaged: BTreeSet<_> = report.damaged.iter().flat_map(|it| &it.key).collect();
+        let intact = source.manifest().entries().iter().filter(|it| !damaged.contains(&it.key));
+        // A file of the wrong size stops the search, and has been reported.
+        report.finiteness = match finite::scan(context, &source, intact, progress) {
+            Err(error) if !report.damaged.is_empty() && damage(&error, directory).is_some() => None,
+            scanned => Some(scanned?),
+        };
+    }
+    report.ok =
+        report.damaged.is_empty() && report.finiteness.iter().all(|it| it.non_finite.is_empty());
     Ok(report)
 }
 
@@ -190,19 +208,9 @@ impl Audit<'_> {
 
     /// Verifies `rows`, and returns the first damage found. After a failure it replaces `reader`.
     fn attempt(&mut self, reader: &mut Reader, rows: &[usize]) -> Result<Option<Damage>> {
-        let Self { source, checkpoint, .. } = *self;
-        let (values, stored): (Vec<_>, Vec<_>) =
-            rows.iter().partition(|&&row| source.has_checked_value(row).is_some());
-        let unchecked = values.iter().filter(|&&row| source.has_checked_value(row) == Some(false));
-        let key = |&row| checkpoint.manifest.entry_of(row).key.clone();
-        self.report.unverifiable.extend(unchecked.map(key));
-        reader.announce(&stored);
-        let read_value = |&row: &usize| source.records(reader, &[row]).map(drop);
-        let Err(error) =
-            values.iter().try_for_each(read_value).and_then(|()| reader.audit(&stored))
-        else {
-            return Ok(None);
-        };
+        let checkpoint = self.checkpoint;
+        reader.announce(rows);
+        let Err(error) = reader.audit(rows) else { return Ok(None) };
         self.note_unverifiable(&std::mem::replace(reader, self.reader()));
         damage(&error, checkpoint.folder.path()).map(Some).ok_or(error)
     }

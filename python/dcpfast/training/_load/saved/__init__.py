@@ -1,1 +1,1 @@
-"""The checkpoint that a load reads: a DCP folder, or a `torch.save` file."""
+"""The checkpoint that a load reads, in any format that the core opens."""

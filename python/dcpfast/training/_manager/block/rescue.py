@@ -10,7 +10,7 @@ from dcpfast import _native
 from dcpfast._io.options import ReaderOptions
 from dcpfast._tensors.devices import Fence
 from dcpfast.errors import CheckpointError
-from dcpfast.training._load.phases import Source
+from dcpfast.training._load.saved.contents import Source
 from dcpfast.training._manager.folder import RunFolder
 from dcpfast.training._manager.soundness import why_unsound
 from dcpfast.training._manager.tracking.marks import Marker, StepMark

@@ -36,6 +36,9 @@ impl Reader {
         let checkpoint = self.checkpoint.clone();
         let manifest = &checkpoint.manifest;
         rows.iter().try_for_each(|&row| self.check_row(row))?;
+        let (embedded, rows): (Vec<_>, Vec<_>) =
+            rows.iter().partition(|row| checkpoint.embedded.contains_key(row));
+        embedded.into_iter().try_for_each(|row| self.read_records(&[row]).map(drop))?;
         self.probe(
             &self.context,
             rows.iter().copied().filter(|&row| {
@@ -46,7 +49,7 @@ impl Reader {
 
         let (mut payloads, mut archives) = (Vec::new(), Vec::new());
         let (mut frames, mut whole) = (Vec::new(), Vec::new());
-        for &row in rows {
+        for row in rows {
             let (entry, record) = (manifest.entry_of(row), manifest.record(row));
             match (manifest.checked_range(entry, row, record), probed.get(&row)) {
                 (Some(range), _) => {

@@ -9,10 +9,11 @@
 use std::io::IoSliceMut;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
-use super::Request;
 use super::plan::{Check, Payload, Task, Transfer, Work};
 use super::stock::{self, Probed};
+use super::{Request, SMALL_STOCK_RECORD};
 use crate::Result;
 use crate::engine::Checkpoint;
 use crate::engine::checkpoint::missing_if_not_found;
@@ -26,6 +27,10 @@ use crate::store::{IoMode, Object};
 const WORTH_READING_IN_PLACE: u64 = 16 << 10;
 /// A plain record has all its headers this close to its ends, even if they are page-aligned.
 const PROBE: u64 = 32 << 10;
+/// And this close if they are not, which is tried first for a small record.
+const SHORT_PROBE: u64 = 1280;
+/// Widening a piece below this size to whole pages would read much of it twice.
+const WORTH_READING_DIRECTLY: u64 = 64 << 10;
 
 /// Rows that turned out to need the caller's attention.
 #[derive(Default)]
@@ -39,7 +44,7 @@ pub(super) struct Worker {
     mode: IoMode,
     verify: bool,
     /// Jobs come in file order, so one open file is enough however many there are.
-    file: Option<(u32, Arc<dyn Object>)>,
+    file: Option<((u32, IoMode), Arc<dyn Object>)>,
     pub scratch: Scratch,
     findings: Findings,
     pub bytes_read: u64,
@@ -69,26 +74,34 @@ impl Worker {
         std::mem::take(&mut self.findings)
     }
 
-    fn open(&mut self, id: u32) -> Result<Arc<dyn Object>> {
-        if let Some((_, file)) = self.file.as_ref().filter(|(open, _)| *open == id) {
+    fn open(&mut self, id: u32, mode: IoMode) -> Result<Arc<dyn Object>> {
+        if let Some((_, file)) = self.file.as_ref().filter(|(open, _)| *open == (id, mode)) {
             return Ok(file.clone());
         }
-        let file = self.checkpoint.file(id).open_lazily(self.mode).map_err(missing_if_not_found)?;
+        let file = self.checkpoint.file(id).open_lazily(mode).map_err(missing_if_not_found)?;
         let file = Arc::<dyn Object>::from(file);
-        self.file = Some((id, file.clone()));
+        self.file = Some(((id, mode), file.clone()));
         Ok(file)
     }
 
-    /// Parses a large stock record from its two ends.
+    /// Parses a stock record from its two ends.
     pub fn probe(&mut self, row: usize) -> Result<Option<Probed>> {
+        let is_small = self.checkpoint.manifest.record(row).length <= SMALL_STOCK_RECORD;
+        if is_small && let Some(probed) = self.probe_with(row, SHORT_PROBE, IoMode::Buffered)? {
+            return Ok(Some(probed));
+        }
+        self.probe_with(row, PROBE, self.mode)
+    }
+
+    fn probe_with(&mut self, row: usize, len: u64, mode: IoMode) -> Result<Option<Probed>> {
         let record = self.checkpoint.manifest.record(row);
-        let ends = self.open(record.file).and_then(|file| {
-            let end = record.offset + record.length;
-            Ok((file.read_vec(record.offset, PROBE)?, file.read_vec(end - PROBE, PROBE)?))
+        let (len, end) = (len.min(record.length), record.offset + record.length);
+        let ends = self.open(record.file, mode).and_then(|file| {
+            Ok((file.read_vec(record.offset, len)?, file.read_vec(end - len, len)?))
         });
         let (head, tail) =
             ends.map_err(|e| e.for_key(&self.checkpoint.manifest.entry_of(row).key))?;
-        self.bytes_read += 2 * PROBE;
+        self.bytes_read += 2 * len;
         let excerpt = Excerpt { head: &head, tail: &tail, len: record.length };
         let plain = stock::parse(&self.checkpoint, row, excerpt, self.verify)?;
         Ok(plain.map(|plain| Probed::new(plain, self.verify)))
@@ -99,7 +112,11 @@ impl Worker {
         let checkpoint = self.checkpoint.clone();
         let blame =
             |error: crate::Error| error.for_key(&checkpoint.manifest.entry_of(first.row).key);
-        let file = self.open(first.file).map_err(blame)?;
+        let is_piece =
+            matches!(first.work, Work::Blocks(it) if it.resume.is_some() || it.pause.is_some());
+        let is_small = is_piece && last.range.end - first.range.start < WORTH_READING_DIRECTLY;
+        let mode = if is_small { IoMode::Buffered } else { self.mode };
+        let file = self.open(first.file, mode).map_err(blame)?;
         let direct = file.mode() == IoMode::Direct;
         let unit = if direct { PAGE } else { 1 };
         let (start, end) = (first.range.start / unit * unit, last.range.end);
@@ -182,7 +199,15 @@ fn deliver(
 
     let parts = [(before_at, &*before), (in_place_at, &*in_place.bytes), (after_at, &*after)];
     for block in checksum::split(before_at..after_at + after.len() as u64) {
-        let crc = || checksum::crc_of_parts(parts.map(|(at, part)| clip(part, at, &block)));
+        let crc = || {
+            let before = payload.resume.filter(|&(at, _)| at == block.start).map_or(0, |it| it.1);
+            let own = checksum::crc_of_parts(parts.map(|(at, part)| clip(part, at, &block)));
+            checksum::combine(before, own, block.end - block.start)
+        };
+        if let Some((_, so_far)) = payload.pause.as_ref().filter(|(at, _)| *at == block.end) {
+            so_far.store(crc(), Relaxed);
+            continue;
+        }
         let index = checksum::block_of(block.start);
         let intact = match payload.check {
             Check::Skip => true,

@@ -6,6 +6,7 @@
 
 mod audit;
 mod fetch;
+mod pauses;
 mod plan;
 mod stock;
 mod workers;
@@ -24,8 +25,10 @@ use crate::memory::{PAGE, Target, zeroed};
 use crate::store::{IoMode, Limits};
 use crate::{Error, Result, interrupt, lock};
 use fetch::{Findings, Worker};
+use pauses::Pauses;
 use plan::{Check, Payload, Task};
 use stock::Probed;
+pub(crate) use stock::check_whole_record;
 use workers::Workers;
 
 /// A stock record up to this size is read whole, and parsed in memory. A larger one is first
@@ -58,6 +61,8 @@ pub struct Reader {
     limits: Limits,
     workers: Workers,
     notes: Mutex<Notes>,
+    /// Set if chunks are read piece by piece, in order.
+    pauses: Option<Pauses>,
 }
 
 /// Large stock records by row. `None` for one that only torch can decode.
@@ -88,7 +93,15 @@ impl Reader {
             verify,
             limits,
             notes: Mutex::default(),
+            pauses: None,
         }
+    }
+
+    /// For a caller that goes through each chunk from its start to its end, in pieces of any size.
+    /// Each byte is then read once.
+    #[must_use]
+    pub fn in_order(self) -> Self {
+        Self { pauses: Some(Pauses::default()), ..self }
     }
 
     /// Announces the rows that will be read. A file of another format needs this, since its records
@@ -141,37 +154,63 @@ impl Reader {
         let mut sorted: Vec<_> = requests.iter().filter(|r| !r.target.sizes.contains(&0)).collect();
         sorted.sort_by_key(|request| request.row);
         let groups: Vec<_> = sorted.chunk_by(|a, b| a.row == b.row).collect();
-        let rows = groups.iter().map(|group| group[0].row);
-        self.probe(context, rows.clone())?;
-        let probed = lock(&self.notes).probed_among(rows);
+        let is_worth_probing = |group: &&&[&Request]| {
+            let row = group[0].row;
+            let wanted = group.iter().map(|request| request.target.sizes.iter().product::<u64>());
+            let is_piece =
+                || wanted.sum::<u64>() < manifest.region(manifest.entry_of(row), row).volume();
+            manifest.record(row).length > SMALL_STOCK_RECORD || self.pauses.is_some() && is_piece()
+        };
+        self.probe(context, groups.iter().filter(is_worth_probing).map(|group| group[0].row))?;
+        let probed = lock(&self.notes).probed_among(groups.iter().map(|group| group[0].row));
 
         let (mut payloads, mut archives, mut foreign) = (Vec::new(), Vec::new(), Vec::new());
         for group in groups {
-            let row = group[0].row;
-            let (entry, record) = (manifest.entry_of(row), manifest.record(row));
-            let dense = entry.dtype().zip(manifest.checked_range(entry, row, record));
-            match (record.body, dense, probed.get(&row)) {
-                (Body::Dense { .. }, Some((dtype, range)), _) => {
-                    let layout = Layout::row_major(dtype, manifest.region(entry, row).sizes);
-                    let check = Check::Against(manifest.blocks(row)).only_if(self.verify);
-                    payloads.push(Payload::new(row, record, range, check).copying(&layout, group));
-                }
-                (_, _, Some(Some(probed))) => payloads.push(probed.payload(row, record, group)),
-                (Body::Stock | Body::StockZstd, _, None) => {
+            let (row, record) = (group[0].row, manifest.record(group[0].row));
+            match (self.payload(row, &probed), record.body, probed.get(&row)) {
+                (Some((payload, layout)), ..) => payloads.push(payload.copying(&layout, group)),
+                (_, Body::Stock | Body::StockZstd, None) => {
                     archives.push(Task::archive(row, record, group))
                 }
                 _ => foreign.push(row),
             }
         }
+        self.pauses.iter().for_each(|pauses| pauses.plan(&mut payloads));
         let findings = self.run(context, &payloads, archives)?;
+        self.pauses.iter().try_for_each(|pauses| pauses.keep(&self.checkpoint, &payloads))?;
         lock(&self.notes).unverifiable.extend(findings.unverifiable);
         foreign.extend(findings.foreign);
         Ok(foreign)
     }
 
+    /// The elements of a row whose layout is known without reading it.
+    fn payload<'a>(&'a self, row: usize, probed: &'a ProbedRows) -> Option<(Payload<'a>, Layout)> {
+        let manifest = &self.checkpoint.manifest;
+        let (entry, record) = (manifest.entry_of(row), manifest.record(row));
+        if !matches!(record.body, Body::Dense { .. }) {
+            let probed = probed.get(&row)?.as_ref()?;
+            return Some((probed.unread(row, record), probed.layout().clone()));
+        }
+        let check = Check::Against(manifest.blocks(row)).only_if(self.verify);
+        let payload = Payload::new(row, record, manifest.checked_range(entry, row, record)?, check);
+        Some((payload, Layout::row_major(entry.dtype()?, manifest.region(entry, row).sizes)))
+    }
+
     /// The bytes of whole records, checked, and decompressed if need be.
     pub fn read_records(&self, rows: &[usize]) -> Result<Vec<Vec<u8>>> {
-        rereading(&self.limits, || self.read_records_once(rows))
+        let embedded = &self.checkpoint.embedded;
+        let stored = Vec::from_iter(rows.iter().copied().filter(|row| !embedded.contains_key(row)));
+        let mut stored = rereading(&self.limits, || self.read_records_once(&stored))?.into_iter();
+        let record = |&row: &usize| {
+            let Some(value) = embedded.get(&row) else {
+                return Ok(stored.next().unwrap_or_default());
+            };
+            if self.verify && !value.is_checked() {
+                lock(&self.notes).unverifiable.insert(row);
+            }
+            rereading(&self.limits, || value.record(&self.checkpoint, row))
+        };
+        rows.iter().map(record).collect()
     }
 
     fn read_records_once(&self, rows: &[usize]) -> Result<Vec<Vec<u8>>> {
@@ -217,9 +256,23 @@ impl Reader {
         Ok(buffers)
     }
 
-    /// Finishes checking the large stock records that were read. Each has one CRC for all of it,
-    /// so this reads whatever blocks of it no request needed.
+    /// Checks the stock records that have been read to their ends, which takes no more reads.
+    pub fn check_finished(&self) -> Result<()> {
+        let unsettled = &mut lock(&self.notes).unsettled;
+        let mut finished = unsettled.extract_if(.., |(_, probed)| probed.has_been_read());
+        finished.try_for_each(|(row, probed)| probed.check(&self.checkpoint, row))
+    }
+
+    /// Finishes checking what was read. A stock record has one CRC for all of it, so this reads
+    /// whatever blocks of it no request needed.
     pub fn settle(&self) -> Result<()> {
+        let paused = self.pauses.as_ref().map(Pauses::take).unwrap_or_default();
+        let probed = lock(&self.notes).probed_among(paused.iter().map(|&(row, _)| row));
+        let ends_of_blocks = paused.into_iter().filter_map(|(row, resume)| {
+            Some(Payload { resume: Some(resume), ..self.payload(row, &probed)?.0 })
+        });
+        self.run(&self.context, &ends_of_blocks.collect::<Vec<_>>(), Vec::new())?;
+
         let unsettled = std::mem::take(&mut lock(&self.notes).unsettled);
         let manifest = &self.checkpoint.manifest;
         let rest = unsettled.iter().map(|(row, probed)| probed.unread(*row, manifest.record(*row)));
@@ -283,14 +336,11 @@ impl Reader {
     fn probe(&self, context: &Context, rows: impl Iterator<Item = usize>) -> Result<()> {
         // Held throughout, so that two reads of one record share the CRCs that they learn.
         let mut notes = lock(&self.notes);
-        let is_new_and_large = |row: &usize| {
-            let record = self.checkpoint.manifest.record(*row);
-            record.body == Body::Stock
-                && record.length > SMALL_STOCK_RECORD
+        let is_new = |row: &usize| {
+            self.checkpoint.manifest.record(*row).body == Body::Stock
                 && !notes.probed.contains_key(row)
         };
-        let slots: Vec<_> =
-            rows.filter(is_new_and_large).map(|row| (row, OnceLock::new())).collect();
+        let slots: Vec<_> = rows.filter(is_new).map(|row| (row, OnceLock::new())).collect();
         self.workers.run(context, &slots, |worker, (row, slot)| {
             let probed = rereading(&self.limits, || worker.probe(*row))?;
             slot.get_or_init(|| probed.map(Arc::new));

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 use std::sync::OnceLock;
+use std::sync::atomic::AtomicU32;
 
 use super::Request;
 use crate::format::record::{Layout, Signs};
@@ -32,22 +33,27 @@ pub(super) struct Transfer<'a> {
 /// Checksummed bytes in a file, and where they are to go.
 pub(super) struct Payload<'a> {
     pub row: usize,
-    file: u32,
+    pub file: u32,
     /// Where it starts in the file.
     pub start: u64,
-    len: u64,
+    pub len: u64,
     pub check: Check<'a>,
     /// Set if the stored elements need their signs flipped.
     pub signs: Option<(Signs, &'static DType)>,
     /// With none, the blocks whose CRC is still to be learnt are read.
     pub transfers: Vec<Transfer<'a>>,
+    /// Where within a block an earlier read stopped, and the CRC of the block up to there.
+    pub resume: Option<(u64, u32)>,
+    /// Where within a block this read stops, and a place for the CRC of the block up to there.
+    pub pause: Option<(u64, AtomicU32)>,
 }
 
 impl<'a> Payload<'a> {
     /// `range` lies within the record.
     pub fn new(row: usize, record: Record, range: Range<u64>, check: Check<'a>) -> Self {
         let (start, len) = (record.offset + range.start, range.end - range.start);
-        Self { row, file: record.file, start, len, check, signs: None, transfers: Vec::new() }
+        let (file, transfers) = (record.file, Vec::new());
+        Self { row, file, start, len, check, signs: None, transfers, resume: None, pause: None }
     }
 
     /// The boxes of the requests must lie within `layout`, and `layout` within the payload.
@@ -96,22 +102,29 @@ impl<'a> Payload<'a> {
         }
     }
 
-    /// From the first byte needed to the last, in whole blocks if they are to be checked.
-    fn hull(&self) -> Range<u64> {
+    /// From the first byte that is wanted to the last.
+    pub fn wanted(&self) -> Range<u64> {
         let ranges = self.transfers.iter().map(|transfer| transfer.copy.source_range());
         let hull = ranges.reduce(|a, b| a.start.min(b.start)..a.end.max(b.end));
-        let Range { start, end } = hull.unwrap_or(0..self.len);
-        match self.check {
-            Check::Skip => start..end,
-            _ => {
-                start - start % checksum::BLOCK..end.next_multiple_of(checksum::BLOCK).min(self.len)
-            }
+        hull.or(self.resume.map(|(at, _)| at..at + 1)).unwrap_or(0..self.len)
+    }
+
+    /// What is wanted, in whole blocks if they are to be checked by this read alone.
+    fn hull(&self) -> Range<u64> {
+        let Range { start, end } = self.wanted();
+        if matches!(self.check, Check::Skip) {
+            return start..end;
         }
+        let start = self.resume.map_or(start - start % checksum::BLOCK, |(at, _)| at);
+        let block_end = end.next_multiple_of(checksum::BLOCK).min(self.len);
+        start..self.pause.as_ref().map_or(block_end, |(at, _)| *at)
     }
 
     fn needs(&self, block: &Range<u64>) -> bool {
         match (&self.transfers[..], self.check) {
-            ([], Check::Learn(sums)) => sums[checksum::block_of(block.start)].get().is_none(),
+            ([], Check::Learn(sums)) if self.resume.is_none() => {
+                sums[checksum::block_of(block.start)].get().is_none()
+            }
             ([], _) => true,
             (transfers, _) => transfers.iter().any(|transfer| transfer.copy.touches(block)),
         }

@@ -4,12 +4,11 @@ use std::io::Read;
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
-use super::Request;
 use super::plan::{Check, Payload};
 use crate::engine::Checkpoint;
-use crate::format::record::{self, PlainRecord};
+use crate::format::record::{self, Layout, PlainRecord};
 use crate::format::zip::{self, Excerpt, Verdict};
-use crate::format::{DType, FormatError, Record, checksum};
+use crate::format::{Body, DType, FormatError, Record, checksum};
 use crate::{Error, ErrorKind, Result};
 
 /// What a compressed record may expand to: a value, and a chunk beyond its elements.
@@ -39,13 +38,12 @@ impl Probed {
         self.seen.is_some()
     }
 
-    pub fn payload<'a>(
-        &'a self,
-        row: usize,
-        record: Record,
-        requests: &[&'a Request<'a>],
-    ) -> Payload<'a> {
-        self.unread(row, record).copying(&self.plain.layout, requests)
+    pub fn layout(&self) -> &Layout {
+        &self.plain.layout
+    }
+
+    pub fn has_been_read(&self) -> bool {
+        self.seen.as_deref().unwrap_or_default().iter().rev().all(|crc| crc.get().is_some())
     }
 
     /// The blocks that have not been read.
@@ -102,6 +100,18 @@ pub(super) fn parse(
 /// Checks a whole record against the CRCs that are in it.
 pub(super) fn check_record(checkpoint: &Checkpoint, row: usize, bytes: &[u8]) -> Result<Verdict> {
     zip::check_whole(bytes).map_err(|cause| unreadable(checkpoint, row, cause))
+}
+
+/// The same for a record as it is stored, which may be compressed.
+pub(crate) fn check_whole_record(
+    checkpoint: &Checkpoint,
+    row: usize,
+    stored: &[u8],
+) -> Result<Verdict> {
+    match checkpoint.manifest.record(row).body {
+        Body::StockZstd => check_record(checkpoint, row, &decompress(checkpoint, row, stored)?),
+        _ => check_record(checkpoint, row, stored),
+    }
 }
 
 pub(super) fn decompress(checkpoint: &Checkpoint, row: usize, bytes: &[u8]) -> Result<Vec<u8>> {

@@ -20,6 +20,12 @@ pub struct Attributes<'a> {
     pub per_entry: Pairs,
 }
 
+impl Attributes<'_> {
+    pub fn get(&self, name: &str) -> Option<Value> {
+        self.top.iter().find(|pair| self.graph.text(pair[0]) == Some(name)).map(|pair| pair[1])
+    }
+}
+
 pub fn parse(bytes: &[u8]) -> Parsed<Attributes<'_>> {
     let pickle = pickle::parse(if bytes.is_empty() { NOTHING } else { bytes })?;
     let graph = pickle.graph;
@@ -80,9 +86,7 @@ pub fn merge(parts: &[&[u8]]) -> Parsed<Vec<u8>> {
 
 /// `planner_data`, if it is a dict keyed by text, as the default planner's is.
 pub fn planner_mappings<'p>(part: &'p Attributes) -> Option<&'p [[Value; 2]]> {
-    let graph = &part.graph;
-    let pair = part.top.iter().find(|pair| graph.text(pair[0]) == Some("planner_data"))?;
-    named_pairs(graph, pair[1])
+    named_pairs(&part.graph, part.get("planner_data")?)
 }
 
 /// Copies pairs into the dict on top of the stack.

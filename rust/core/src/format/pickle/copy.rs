@@ -37,17 +37,24 @@ pub struct Copier<'g> {
     /// Set if the values may hold tensors: the first new storage key, and each old key's position
     /// in the new numbering.
     storages: Option<(usize, HashMap<&'g str, usize>)>,
+    new_texts: Option<&'g HashMap<String, String>>,
 }
 
 impl<'g> Copier<'g> {
     pub fn new(graph: &'g Graph<'g>) -> Self {
-        Self { graph, written: HashMap::new(), storages: None }
+        Self { graph, written: HashMap::new(), storages: None, new_texts: None }
     }
 
     /// Makes a copier for a `torch.save` archive's values, whose storages get keys from `first_key`
     /// on.
     pub fn renumbering_storages(graph: &'g Graph<'g>, first_key: usize) -> Self {
         Self { storages: Some((first_key, HashMap::new())), ..Self::new(graph) }
+    }
+
+    /// Writes each string that is a key of `new_texts` as its value there.
+    #[must_use]
+    pub fn replacing(self, new_texts: &'g HashMap<String, String>) -> Self {
+        Self { new_texts: Some(new_texts), ..self }
     }
 
     /// The old keys of the storages that were met, in the order of their new ones.
@@ -111,8 +118,12 @@ impl<'g> Copier<'g> {
                 Ok(len) => out.ops(&[LONG1, len]).ops(digits),
                 Err(_) => out.counted(LONG4, digits),
             },
-            View::Float(float) => out.ops(&[BINFLOAT]).ops(&float.to_be_bytes()),
-            View::Text(text) => out.counted(BINUNICODE, text),
+            View::Float(float) => out.float(float),
+            View::Text(text) => match self.new_texts.and_then(|it| it.get(self.graph.text(value)?))
+            {
+                Some(new) => out.text(new),
+                None => out.counted(BINUNICODE, text),
+            },
             View::Bytes(bytes) => out.counted(BINBYTES, bytes),
             View::ByteArray(bytes) => {
                 out.ops(&[BYTEARRAY8]).ops(&(bytes.len() as u64).to_le_bytes()).ops(bytes)

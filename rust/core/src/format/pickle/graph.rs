@@ -111,6 +111,7 @@ pub(super) enum Node {
     Persistent(Value),
 }
 
+const ARGS: usize = 1;
 const STATE: usize = 2;
 const ITEMS: usize = 3;
 const ENTRIES: usize = 4;
@@ -141,7 +142,7 @@ impl<'a> Graph<'a> {
     }
 
     /// Every value that has an identity, in the order in which the pickle makes them.
-    pub fn nodes(&self) -> impl Iterator<Item = Value> {
+    pub fn nodes(&self) -> impl Iterator<Item = Value> + use<> {
         (0..self.nodes.len() as u32).map(Value::Node)
     }
 
@@ -184,6 +185,30 @@ impl<'a> Graph<'a> {
         let slot = slot.filter(|slot| **slot == Value::None);
         *slot.ok_or_else(|| malformed!("the pickle sets the state of what is no new object"))? =
             state;
+        Ok(())
+    }
+
+    /// Turns `OrderedDict(list_of_pairs)`, as Python 2 pickled it, into a dict that is filled later.
+    pub fn fill_from_arguments(&mut self, dict: Value, most_pairs: usize) -> Parsed<usize> {
+        let (Some(Node::Object(_, parts)), Some(&[list])) =
+            (self.node(dict), self.call(dict, "collections", "OrderedDict"))
+        else {
+            return Ok(0);
+        };
+        let pair = |&pair: &Value| <[Value; 2]>::try_from(self.sequence(pair)?).ok();
+        let pairs = self.sequence(list).filter(|pairs| pairs.len() <= most_pairs);
+        let pairs = pairs.and_then(|pairs| pairs.iter().map(pair).collect::<Option<Vec<_>>>());
+        let pairs = pairs.ok_or_else(|| malformed!("the items of a dict are not pairs"))?;
+        self.items[parts as usize + ARGS] = self.add(Node::Tuple(Span::default()))?;
+        self.extend(dict, Container::Dict, pairs.as_flattened()).map(|()| pairs.len())
+    }
+
+    /// Gives a reference to a storage another persistent id.
+    pub fn set_persistent_id(&mut self, reference: Value, id: &[Value]) -> Parsed<()> {
+        if let (Value::Node(at), Some(Node::Persistent(_))) = (reference, self.node(reference)) {
+            let id = self.add_items(id)?;
+            self.nodes[at as usize] = Node::Persistent(self.add(Node::Tuple(id))?);
+        }
         Ok(())
     }
 
@@ -298,6 +323,14 @@ impl<'a> Graph<'a> {
 
     /// Decodes a NumPy integer, since a `torch.Size` keeps those that it is given.
     fn numpy_unsigned(&self, value: Value) -> Option<u64> {
+        let (kind, digits) = self.numpy_scalar(value)?;
+        let is_natural = kind.starts_with('u') || (kind.starts_with('i') && *digits.last()? < 0x80);
+        let number = digits.iter().rev().fold(0, |high, &digit| high << 8 | u64::from(digit));
+        is_natural.then_some(number)
+    }
+
+    /// The type code, such as `f8`, and the little-endian bytes of a NumPy scalar of up to 8 bytes.
+    pub fn numpy_scalar(&self, value: Value) -> Option<(&'a str, Vec<u8>)> {
         let scalar = |module| self.call(value, module, "scalar");
         let &[dtype, digits] =
             scalar("numpy._core.multiarray").or_else(|| scalar("numpy.core.multiarray"))?
@@ -306,11 +339,13 @@ impl<'a> Graph<'a> {
         };
         let kind = self.text(*self.call(dtype, "numpy", "dtype")?.first()?)?;
         let order = self.text(*self.sequence(self.object(dtype)?.state)?.get(1)?)?;
-        let View::Bytes(digits @ [.., top]) = self.view(digits) else { return None };
-        let is_natural = kind.starts_with('u') || (kind.starts_with('i') && *top < 0x80);
-        let number =
-            digits.iter().take(8).rev().fold(0, |high, &digit| high << 8 | u64::from(digit));
-        (is_natural && order != ">" && digits.len() <= 8).then_some(number)
+        let digits: Vec<u8> = match (self.view(digits), self.call(digits, "_codecs", "encode")) {
+            (View::Bytes(digits), _) => digits.iter().take(9).copied().collect(),
+            // Protocol 2 has no bytes: it encodes text as Latin-1.
+            (_, Some(&[text, _])) => self.text(text)?.chars().take(9).map(|c| c as u8).collect(),
+            _ => return None,
+        };
+        (order != ">" && (1..=8).contains(&digits.len())).then_some((kind, digits))
     }
 
     /// The items of a tuple or a list.
@@ -361,8 +396,14 @@ impl<'a> Graph<'a> {
 
     #[inline]
     pub fn attribute(&self, value: Value, name: &str) -> Option<Value> {
+        self.item(self.object(value)?.state, name)
+    }
+
+    /// The value that a dict has under a name.
+    #[inline]
+    pub fn item(&self, dict: Value, name: &str) -> Option<Value> {
         let named = |pair: &&[Value; 2]| self.raw_text(pair[0]) == Some(name.as_bytes());
-        self.attributes(value).iter().rfind(named).map(|pair| pair[1])
+        self.pairs(dict)?.iter().rfind(named).map(|pair| pair[1])
     }
 }
 

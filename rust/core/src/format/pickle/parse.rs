@@ -120,6 +120,8 @@ impl Machine<'_> {
             SHORT_BINUNICODE => Node::Text(self.counted(1)?.0),
             BINUNICODE => Node::Text(self.counted(4)?.0),
             BINUNICODE8 => Node::Text(self.counted(8)?.0),
+            SHORT_BINSTRING => self.string(1)?,
+            BINSTRING => self.string(4)?,
             SHORT_BINBYTES => Node::Bytes(self.counted(1)?.0),
             BINBYTES => Node::Bytes(self.counted(4)?.0),
             BINBYTES8 => Node::Bytes(self.counted(8)?.0),
@@ -198,6 +200,10 @@ impl Machine<'_> {
     /// Memoizes the top value. Python numbers its slots in order, so any other order is refused.
     #[inline]
     fn put(&mut self, slot: usize) -> Parsed<()> {
+        // Python 2 started at 1.
+        if slot == 1 && self.graph.memo.len() == 0 {
+            self.graph.memo.push(Value::None)?;
+        }
         if slot != self.graph.memo.len() {
             return Err(malformed!("the pickle fills its memo out of order"));
         }
@@ -238,6 +244,12 @@ impl Machine<'_> {
         let start = self.input.position() as u32;
         let bytes = self.input.take(len)?;
         Ok((Span { start, len: len as u32 }, bytes))
+    }
+
+    /// Python 2 had one type for text and bytes.
+    fn string(&mut self, width: u8) -> Parsed<Node> {
+        let (span, bytes) = self.counted(width)?;
+        Ok(if str::from_utf8(bytes).is_ok() { Node::Text(span) } else { Node::Bytes(span) })
     }
 
     fn long(&mut self, width: u8) -> Parsed<Node> {

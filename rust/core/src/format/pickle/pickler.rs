@@ -44,6 +44,10 @@ impl Pickler {
         }
     }
 
+    pub fn float(&mut self, float: f64) -> &mut Self {
+        self.ops(&[BINFLOAT]).ops(&float.to_be_bytes())
+    }
+
     pub fn text(&mut self, text: &str) -> &mut Self {
         self.counted(BINUNICODE, text.as_bytes())
     }

@@ -2,14 +2,23 @@
 //! such files too. Nothing is unpickled: values are copied from one pickle into another.
 
 mod digest;
+mod distributed;
 mod flatten;
+mod layout;
+pub mod legacy;
 mod nest;
 mod outline;
+mod summary;
+mod tensors;
 
 pub use digest::digest;
-pub use flatten::{Flat, Leaf, flatten};
+pub use flatten::{Dict, Flat, Leaf, Pickled, Placed, flatten};
+pub use layout::Shape;
 pub use nest::{Stored, nest};
-pub use outline::{Omitted, Outline, outline, wrapper_outline};
+pub use outline::{Omitted, Outline, wrapper_outline};
+pub use summary::{number_as_json, summary};
+
+use std::collections::HashMap;
 
 use super::pickle::{self, Copier, Graph, Pickle, Pickler, Value};
 use super::zip::{Archive, Builder, Excerpt};
@@ -70,6 +79,21 @@ pub fn unpack(bytes: &[u8]) -> Parsed<(Vec<u8>, Vec<&[u8]>)> {
     let opened = Opened::new(bytes)?;
     let (pickle, keys) = extract(&opened.pickle.graph, opened.pickle.root)?;
     Ok((pickle, keys.into_iter().map(|key| opened.storage(key)).collect::<Parsed<_>>()?))
+}
+
+/// The items of a list or a tuple in a `torch.save` file. Each is `None` unless it is a name.
+pub fn names_in(bytes: &[u8]) -> Option<Vec<Option<String>>> {
+    let Pickle { graph, root, .. } = Opened::new(bytes).ok()?.pickle;
+    Some(graph.sequence(root)?.iter().map(|&item| graph.text(item).map(str::to_owned)).collect())
+}
+
+/// Rewrites a `torch.save` file with other strings in place of those that are keys of `new_texts`.
+pub fn with_texts(bytes: &[u8], new_texts: &HashMap<String, String>) -> Parsed<Vec<u8>> {
+    let (opened, mut out) = (Opened::new(bytes)?, Pickler::new(PROTOCOL));
+    let mut copier = Copier::renumbering_storages(&opened.pickle.graph, 0).replacing(new_texts);
+    copier.copy(opened.pickle.root, &mut out)?;
+    let storages = copier.into_storages().into_iter().map(|key| Ok(opened.storage(key)?.to_vec()));
+    Ok(pack(&out.finish(), &storages.collect::<Parsed<Vec<_>>>()?))
 }
 
 struct Opened<'a> {

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use super::PROTOCOL;
+use super::{PROTOCOL, Shape};
 use crate::format::nesting::{Step, flat_key};
 use crate::format::pickle::opcode::*;
 use crate::format::pickle::{self, Copier, MAX_DEPTH, Pickler};
@@ -21,14 +21,16 @@ pub enum Stored<'a> {
 
 type Leaves<'l, 'a> = Vec<&'l (&'a [Step], Stored<'a>)>;
 
-pub fn nest(leaves: &[(&[Step], Stored)]) -> Parsed<Vec<u8>> {
-    let mut nester = Nester { out: Pickler::new(PROTOCOL), holes: 0 };
+/// What lies under a key of `shapes` is nested as that says, and not by its paths.
+pub fn nest(leaves: &[(&[Step], Stored)], shapes: &HashMap<String, Shape>) -> Parsed<Vec<u8>> {
+    let mut nester = Nester { out: Pickler::new(PROTOCOL), holes: 0, shapes };
     nester.level(leaves.iter().collect(), 0)?;
     Ok(nester.out.finish())
 }
 
-struct Nester {
+struct Nester<'s> {
     out: Pickler,
+    shapes: &'s HashMap<String, Shape>,
     holes: u64,
 }
 
@@ -36,14 +38,21 @@ fn clash(path: &[Step]) -> FormatError {
     unsupported!("the keys under {:?} fit into no dict or list. Rename some", flat_key(path))
 }
 
-impl Nester {
+impl Nester<'_> {
     /// Pickles the dict, list or single value that holds `leaves`, which share `depth` steps.
     fn level(&mut self, leaves: Leaves, depth: usize) -> Parsed<()> {
         let here = leaves.first().map_or(&[][..], |(path, _)| &path[..depth]);
+        if let Some(shape) = (depth > 0).then(|| self.shapes.get(&flat_key(here))).flatten()
+            && let Some(mut in_order) = in_order_of(shape, &flat_key(here), &leaves)
+        {
+            return shape.pickle(&mut self.out, &mut |out| {
+                in_order.next().map_or(Ok(()), |leaf| pickle_leaf(out, leaf))
+            });
+        }
         if let [(path, leaf)] = leaves[..]
             && path.len() == depth
         {
-            return self.leaf(leaf);
+            return pickle_leaf(&mut self.out, leaf);
         }
         let (mut groups, mut positions) = (Vec::<(&Step, Leaves)>::new(), HashMap::new());
         for leaf in leaves {
@@ -61,6 +70,7 @@ impl Nester {
         for (step, group) in groups {
             match step {
                 Step::Name(name) if !is_list => drop(self.out.text(name)),
+                &Step::Number(number) if !is_list => drop(self.out.int(number)),
                 &Step::Index(at) if is_list && at - len <= MAX_HOLES - self.holes => {
                     self.out.ops(&[NONE, APPEND].repeat((at - len) as usize));
                     (self.holes, len) = (self.holes + at - len, at + 1);
@@ -72,22 +82,30 @@ impl Nester {
         }
         Ok(())
     }
+}
 
-    fn leaf(&mut self, leaf: &Stored) -> Parsed<()> {
-        match leaf {
-            Stored::Nothing => {
-                self.out.ops(&[NONE]);
-                Ok(())
-            }
-            Stored::Tensor { dtype, shape, first_key } => {
-                pickle_tensor(&mut self.out, dtype, shape, &first_key.to_string());
-                Ok(())
-            }
-            Stored::Value { pickle, first_key } => {
-                let pickle = pickle::parse(pickle)?;
-                Copier::renumbering_storages(&pickle.graph, *first_key)
-                    .copy(pickle.root, &mut self.out)
-            }
+/// Orders the leaves under `root` as `shape` has them. `None` unless it has exactly those.
+fn in_order_of<'l, 'a>(
+    shape: &Shape,
+    root: &str,
+    leaves: &Leaves<'l, 'a>,
+) -> Option<std::vec::IntoIter<&'l Stored<'a>>> {
+    let mut by_key: HashMap<_, _> = leaves.iter().map(|it| (flat_key(it.0), &it.1)).collect();
+    let in_order = shape.keys(root).into_iter().map(|key| by_key.remove(&key));
+    let in_order = in_order.collect::<Option<Vec<_>>>()?;
+    by_key.values().all(|leaf| matches!(leaf, Stored::Nothing)).then(|| in_order.into_iter())
+}
+
+fn pickle_leaf(out: &mut Pickler, leaf: &Stored) -> Parsed<()> {
+    match leaf {
+        Stored::Nothing => drop(out.ops(&[NONE])),
+        Stored::Tensor { dtype, shape, first_key } => {
+            pickle_tensor(out, dtype, shape, &first_key.to_string());
+        }
+        Stored::Value { pickle, first_key } => {
+            let pickle = pickle::parse(pickle)?;
+            Copier::renumbering_storages(&pickle.graph, *first_key).copy(pickle.root, out)?;
         }
     }
+    Ok(())
 }

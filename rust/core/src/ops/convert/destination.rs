@@ -2,10 +2,11 @@
 
 use std::path::Path;
 
-use super::to_safetensors::Volume;
+use super::volumes::Volumes;
 use crate::engine::{Context, names};
-use crate::ops::source::{Format, HUB_INDEX, HUB_WEIGHTS, Source, folder_of};
-use crate::ops::stage::{Stage, taken};
+use crate::format::hub::{Family, Role};
+use crate::ops::source::{Format, Source, folder_of};
+use crate::ops::stage::{Stage, check_apart, taken};
 use crate::ops::{Options, misuse};
 use crate::store::{Deletion, Location};
 use crate::{Error, Result};
@@ -21,16 +22,31 @@ pub(super) struct Destination {
     present: Option<Vec<String>>,
 }
 
-fn choose_format(source: &Source, path: &Path, options: &Options) -> Result<(Format, bool)> {
-    let by_name = match path.extension().and_then(|extension| extension.to_str()) {
-        Some("safetensors") => Some(Format::Safetensors),
-        Some("pt" | "pth" | "bin") => Some(Format::Pt),
+/// The format that the name of a file asks for.
+pub(super) fn format_by_name(path: &Path) -> Option<Format> {
+    match path.extension()?.to_str()? {
+        "safetensors" => Some(Format::Safetensors),
+        "pt" | "pth" | "bin" | "ckpt" => Some(Format::Pt),
         _ => None,
-    };
-    let wants_hub =
-        options.max_shard_size.is_some() || source.format == Format::Dcp && options.mesh.is_none();
-    let otherwise = if wants_hub { Format::Safetensors } else { Format::Dcp };
-    let format = options.to.or(by_name).unwrap_or(otherwise);
+    }
+}
+
+/// Returns the format, and whether the destination is one file. A folder gets the `usual` format,
+/// unless an option asks for another.
+pub(super) fn choose_format(
+    path: &Path,
+    options: &Options,
+    usual: Format,
+) -> Result<(Format, bool)> {
+    let by_name = format_by_name(path);
+    let by_options = options
+        .max_shard_size
+        .map(|_| Format::Safetensors)
+        .or(options.mesh.as_ref().map(|_| Format::Dcp));
+    // A DCP folder for several ranks may be named `last.ckpt`, as Lightning's own are.
+    let is_sharded_ckpt = options.mesh.is_some() && path.extension().is_some_and(|it| it == "ckpt");
+    let format =
+        options.to.or(by_name.filter(|_| !is_sharded_ckpt)).or(by_options).unwrap_or(usual);
     let is_file = format == Format::Pt || format != Format::Dcp && by_name == Some(format);
     if options.max_shard_size.is_some() && (format != Format::Safetensors || is_file) {
         return Err(misuse("a shard size needs a Hugging Face folder as the destination"));
@@ -42,16 +58,20 @@ fn choose_format(source: &Source, path: &Path, options: &Options) -> Result<(For
 }
 
 impl Destination {
-    /// Refuses a destination that is taken, or where writing would change the source.
-    pub fn check(source: &Source, location: &Location, options: &Options) -> Result<Self> {
+    /// Refuses a destination that is taken, or where writing would change a source.
+    pub fn check(
+        sources: &[&Source],
+        location: &Location,
+        (format, is_file): (Format, bool),
+        options: &Options,
+    ) -> Result<Self> {
         let location = folder_of(location);
         let refuse = |problem| Error::invalid(location.path(), problem);
-        let (format, is_file) = choose_format(source, location.path(), options)?;
         let name = || {
             location.name().map(str::to_owned).ok_or_else(|| refuse("it is no file name in UTF-8"))
         };
         let file = is_file.then(name).transpose()?;
-        check_apart(source, &location, is_file)?;
+        sources.iter().try_for_each(|source| check_apart(source, &location, is_file))?;
         let (present, is_taken) = match location.list() {
             // A file can replace a dangling link, but a folder cannot be written through one.
             Err(error) if error.is_dangling_link() && !(is_file && options.overwrite) => {
@@ -80,8 +100,10 @@ impl Destination {
             return Err(taken(&location).advise(advice));
         }
         let destination = Self { location: location.clone(), format, file, present };
-        if format == Format::Safetensors && destination.holds_dcp() {
-            return Err(refuse("it holds a DCP checkpoint, which safetensors would not replace"));
+        if format != Format::Dcp && destination.holds_dcp() {
+            return Err(refuse(
+                "it holds a DCP checkpoint, which files of weights would not replace",
+            ));
         }
         Ok(destination)
     }
@@ -96,9 +118,9 @@ impl Destination {
 
     /// Places the stage inside the destination if that is an existing folder, since it may be a
     /// mount point. Otherwise the stage goes beside the destination.
-    pub fn stage(&self) -> Result<Stage> {
+    pub fn staging(&self, token: &str) -> Location {
         let parent = self.location.parent();
-        Stage::within(if self.exists_as_folder() { &self.location } else { &parent })
+        if self.exists_as_folder() { &self.location } else { &parent }.join(names::stage(token))
     }
 
     pub fn publish_file(&self, context: &Context, stage: &Stage, replace: bool) -> Result<()> {
@@ -106,19 +128,20 @@ impl Destination {
         stage.publish_files(self.file.as_slice(), &self.location.parent(), replace)
     }
 
-    /// Runs a DCP save into an existing folder. The side files are published before the commit,
-    /// unless a checkpoint is being replaced: that keeps its own side files until the commit.
-    pub fn commit_into<T>(
+    /// Runs the commit of a DCP save into an existing folder, which must first take the step that it
+    /// is given. The side files are published before the commit, unless a checkpoint is being
+    /// replaced: that keeps its own side files until the commit.
+    pub fn commit_into(
         &self,
         stage: &Stage,
         side_files: &[String],
-        save: impl FnOnce(Step) -> Result<T>,
-    ) -> Result<T> {
+        commit: impl FnOnce(Step) -> Result<()>,
+    ) -> Result<()> {
         let publish = || stage.publish_files(side_files, &self.location, true);
         if self.holds_dcp() {
-            return save(&|| Ok(())).and_then(|saved| publish().map(|()| saved));
+            return commit(&|| Ok(())).and_then(|()| publish());
         }
-        save(&publish).inspect_err(|_| {
+        commit(&publish).inspect_err(|_| {
             if self.location.join(names::METADATA).exists().is_ok_and(|committed| !committed) {
                 let tops = side_files.iter().filter_map(|name| name.split('/').next());
                 for name in tops.filter(|name| !self.had(name)) {
@@ -132,73 +155,39 @@ impl Destination {
         self.present.iter().flatten().any(|present| present == name)
     }
 
-    /// Publishes safetensors into an existing folder. One move switches it to the new weights. If
-    /// new shards take the names of old ones, the old index is deleted first, so that it never
-    /// names a mix of the two.
+    /// Publishes weights into an existing folder. One move switches it to the new ones. If new shards
+    /// take the names of old ones, all the old ones are deleted first, so that it never has a mix.
     pub fn publish_weights(
         &self,
         context: &Context,
         stage: &Stage,
-        volumes: &[Volume],
+        volumes: &Volumes,
         side_files: &[String],
     ) -> Result<()> {
-        let present = self.present.as_deref().unwrap_or_default();
-        let names: Vec<_> = volumes.iter().map(|volume| volume.name.clone()).collect();
-        let (shards, entry) =
-            if names.len() > 1 { (&names[..], HUB_INDEX) } else { (&[][..], HUB_WEIGHTS) };
-        let remove = |doomed: &dyn Fn(&str) -> bool| {
-            let doomed: Vec<_> = present.iter().filter(|name| doomed(name)).collect();
-            self.location.delete(&doomed, Deletion::Durable)
+        let mut shards: Vec<_> = volumes.files.iter().map(|volume| volume.name.clone()).collect();
+        let entry = volumes.index.clone().or_else(|| shards.pop()).unwrap_or_default();
+        let old = self.present.iter().flatten().filter(|name| volumes.displace(name));
+        let is_shard = |name: &&String| {
+            shards.contains(name) || matches!(Family::of(name), Some((_, Role::Shard { .. })))
         };
+        let (mut old_shards, mut old_entries): (Vec<_>, Vec<_>) = old.partition(is_shard);
+        let is_replacing = !old_entries.is_empty() || !old_shards.is_empty();
+        let remove = |doomed: &[&String]| self.location.delete(doomed, Deletion::Durable);
         context.check_interrupt()?;
         if shards.iter().any(|name| self.had(name)) {
-            remove(&|name| name == HUB_INDEX)?;
+            remove(&Vec::from_iter(
+                old_entries.iter().copied().filter(|it| it.ends_with(".json")),
+            ))?;
+            remove(&std::mem::take(&mut old_shards))?;
         }
-        let is_replacing = self.had(HUB_WEIGHTS) || self.had(HUB_INDEX);
+        // Shards that are all there pass for the weights even with no index, so they come last.
         let (early, late) = side_files.split_at(if is_replacing { 0 } else { side_files.len() });
-        stage.publish_files(&[shards, early].concat(), &self.location, true)?;
-        stage.publish_files(&[entry.to_owned()], &self.location, true)?;
-        remove(&|name| name != entry && [HUB_WEIGHTS, HUB_INDEX].contains(&name))?;
+        for names in [early, &shards, std::slice::from_ref(&entry)] {
+            stage.publish_files(names, &self.location, true)?;
+        }
+        old_entries.retain(|name| **name != entry);
+        remove(&old_entries)?;
         stage.publish_files(late, &self.location, true)?;
-        remove(&|name| is_shard(name) && !names.iter().any(|new| new == name))
+        remove(&old_shards)
     }
-}
-
-fn is_shard(name: &str) -> bool {
-    let numbers = name.strip_prefix("model-").and_then(|rest| rest.strip_suffix(".safetensors"));
-    let numbers = numbers.and_then(|numbers| numbers.split_once("-of-"));
-    numbers.is_some_and(|(number, count)| [number, count].iter().all(|n| n.parse::<u32>().is_ok()))
-}
-
-/// Whether a Hugging Face folder reserves this name for its weights.
-pub(super) fn is_hub_name(name: &str) -> bool {
-    [HUB_WEIGHTS, HUB_INDEX].contains(&name) || is_shard(name)
-}
-
-fn check_apart(source: &Source, destination: &Location, is_file: bool) -> Result<()> {
-    let real_source = source.location.resolve()?;
-    let overlaps = match destination.resolve() {
-        // The source's files may be links into the destination, or lie there as links.
-        Ok(real) => {
-            let files = 0..source.manifest().files().len() as u32;
-            let is_there = |file: Location| {
-                file.parent().resolve().is_ok_and(|folder| folder == real)
-                    || file.resolve().is_ok_and(|it| it == real || it.parent() == real)
-            };
-            real == real_source
-                || files.map(|file| source.checkpoint.file(file)).any(is_there)
-                || !is_file && real.is_within(&real_source)
-        }
-        Err(_) => {
-            let nearest =
-                destination.absolute()?.ancestors().find_map(|above| above.resolve().ok());
-            !is_file && nearest.is_some_and(|nearest| nearest.is_within(&real_source))
-        }
-    };
-    if overlaps {
-        let error =
-            Error::invalid(destination.path(), "it is the source, lies in it, or holds its files");
-        return Err(error.advise("The source is never changed: choose another destination"));
-    }
-    Ok(())
 }

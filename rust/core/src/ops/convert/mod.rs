@@ -1,37 +1,48 @@
 //! Rewrites a checkpoint: in another format, for other ranks, or with other keys and dtypes.
-//! Resharding is a conversion to DCP.
+//! Resharding is a conversion to DCP, and averaging is one with several sources.
+//!
+//! A [`Draft`] says what the destination is to hold. That is laid out as shards or files, which the
+//! members of a team write, and the first one publishes.
 
+mod average;
 mod destination;
+mod filling;
+mod items;
+mod like;
 mod place;
 mod pump;
-mod select;
-mod side_files;
+mod report;
+mod shares;
 mod to_dcp;
 mod to_pt;
 mod to_safetensors;
+mod volumes;
+mod writing;
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 
-use serde::Serialize;
+pub use average::average;
+pub(super) use pump::{Budget, write_bare};
+pub use report::{Conversion, LeftOut};
 
-pub(super) use pump::Budget;
-pub use select::Selection;
-
-use super::contents::{Contents, TensorSummary};
+use super::keys::{self, Filter, Selected, Selection};
 use super::source::{Format, Source};
-use super::{Progress, misuse, shown, some_of};
+use super::{Progress, Team, misuse, side_files};
 use crate::engine::Context;
+use crate::format::hub::{self, Family};
 use crate::format::nesting::{self, SAFETENSORS_METADATA};
+use crate::format::saved::Shape;
 use crate::store::Location;
 use crate::{Error, Result};
-use destination::{Destination, Step, is_hub_name};
-use pump::{Pump, Pumped, carried_rows};
-use select::Item;
+use destination::{Destination, choose_format};
+use items::Item;
+use pump::Pump;
+use shares::Portion;
+use volumes::Volumes;
 
 pub const DEFAULT_MAX_MEMORY: u64 = 256 << 20;
-const DEFAULT_MAX_SHARD_SIZE: u64 = 5_000_000_000;
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Default)]
 pub struct Options {
     /// The output format. With `None`, the destination's name decides: a folder gets safetensors if
     /// the source is DCP and no mesh is given, or if a shard size is. Any other folder gets DCP.
@@ -41,55 +52,87 @@ pub struct Options {
     /// Patterns, and placements such as `0,r`. The first that matches a key applies.
     pub place: Vec<(String, String)>,
     pub selection: Selection,
+    pub dtype: Option<String>,
+    /// A Hugging Face folder, whose names, dtypes and files the model's weights are to get.
+    pub like: Option<Location>,
     pub max_shard_size: Option<u64>,
     pub max_memory: Option<u64>,
     pub overwrite: bool,
     pub dry_run: bool,
 }
 
-#[derive(Debug, Serialize)]
-pub struct Conversion {
-    pub source: String,
-    pub destination: String,
-    pub format: Format,
-    pub dry_run: bool,
-    pub world_size: Option<u32>,
-    /// The total size of the tensors' elements, as written.
-    pub bytes: u64,
-    #[serde(flatten)]
-    pub contents: Contents,
-    /// Other tools' files that were carried over.
-    pub copied_files: Vec<String>,
-    pub left_out: Vec<LeftOut>,
-    /// Notes on anything else that was not converted exactly as asked.
-    pub notes: Vec<String>,
-    /// The number of source records with no checksum, or `None` if the data was not read.
-    pub unverifiable: Option<usize>,
+/// What a conversion runs with.
+#[derive(Clone, Copy)]
+pub(super) struct Means<'a> {
+    pub context: &'a Context,
+    pub budget: Budget,
+    pub team: &'a dyn Team,
+    pub progress: Progress<'a>,
 }
 
-/// A key, a file or an attribute that the destination has no place for.
-#[derive(Debug, Serialize)]
-pub struct LeftOut {
-    pub name: String,
-    pub reason: &'static str,
+/// What a destination is to hold.
+struct Draft<'a> {
+    /// The source of the metadata, and of the side files unless there is a `base`.
+    source: &'a Source,
+    /// Every source that is read.
+    sources: Vec<&'a Source>,
+    base: Option<&'a Source>,
+    items: Vec<Item<'a>>,
+    shapes: HashMap<String, Shape>,
+    /// The format, and whether it is one file.
+    format: (Format, bool),
+    /// Set if the files are given, and not to be chosen.
+    volumes: Option<Volumes>,
+    left_out: Vec<LeftOut>,
+    notes: Vec<String>,
 }
 
 /// What the writers of all formats work from.
+#[derive(Clone, Copy)]
 struct Job<'a> {
     context: &'a Context,
+    team: &'a dyn Team,
     source: &'a Source,
+    base: Option<&'a Source>,
     destination: &'a Destination,
     items: &'a [Item<'a>],
+    shapes: &'a HashMap<String, Shape>,
+    /// This member's share of a DCP destination.
+    share: &'a [Portion],
+    /// The files of any other.
+    volumes: &'a Volumes,
+    side_files: &'a [String],
     slab: u64,
     world_size: u32,
     overwrite: bool,
     progress: Progress<'a>,
 }
 
-impl Job<'_> {
-    fn pump(&self) -> Result<Pump<'_>> {
-        Pump::new(self.context, self.source, self.items, self.slab)
+impl<'a> Job<'a> {
+    fn pump(&self, share: &'a [Portion]) -> Result<Pump<'a>> {
+        Pump::new(self.context, self.items, share, self.slab)
     }
+}
+
+impl<'a> Means<'a> {
+    fn new(
+        context: &'a Context,
+        options: &Options,
+        team: &'a dyn Team,
+        progress: Progress<'a>,
+    ) -> Result<Self> {
+        let budget =
+            Budget::new(options.max_memory.unwrap_or(DEFAULT_MAX_MEMORY), context.threads)?;
+        Ok(Self { context, budget, team, progress })
+    }
+}
+
+/// The outcome of planning, and within it the outcome of the work that the team then did together.
+type Planned = Result<Result<Conversion>>;
+
+/// Tells the team of a failure to plan, since the others wait to hear this member's plan.
+fn told(team: &dyn Team, planned: Planned) -> Result<Conversion> {
+    planned.unwrap_or_else(|error| team.gather(Err(error)).and(Err(misuse("a member has failed"))))
 }
 
 pub fn convert(
@@ -97,180 +140,176 @@ pub fn convert(
     source: &Location,
     destination: &Location,
     options: &Options,
+    team: &dyn Team,
     progress: Progress,
 ) -> Result<Conversion> {
-    let budget = Budget::new(options.max_memory.unwrap_or(DEFAULT_MAX_MEMORY), context.threads)?;
-    convert_within(context, budget, source, destination, options, progress)
+    let means = Means::new(context, options, team, progress);
+    told(team, means.and_then(|means| convert_with(means, source, destination, options)))
 }
 
-pub(super) fn convert_within(
-    context: &Context,
-    Budget { threads, slab }: Budget,
+pub(super) fn convert_with(
+    means: Means,
     source: &Location,
     destination: &Location,
     options: &Options,
-    progress: Progress,
-) -> Result<Conversion> {
-    let context = &context.clone().with_threads(Some(threads));
-    let mesh = options.mesh.as_deref().unwrap_or(&[1]);
-    let world_size = place::world_size(mesh)?;
-    let source = &Source::open(context, source)?;
-    let mut destination = Destination::check(source, destination, options)?;
-    let mut items = select::select(source, &options.selection)?;
-    let planned_bytes = items.iter().map(Item::byte_len).fold(0, u64::saturating_add);
-    destination.location = destination.location.planning(planned_bytes);
-    let destination = &destination;
-    place::place(&mut items, mesh, &options.place)?;
-
-    let mut left_out = Vec::new();
-    let mut volumes = Vec::new();
-    match destination.format {
-        Format::Dcp => {}
-        Format::Pt => to_pt::check_nesting(&items)?,
-        Format::Safetensors => {
-            to_safetensors::leave_out(&mut items, &mut left_out);
-            let max_size = options.max_shard_size.unwrap_or(DEFAULT_MAX_SHARD_SIZE);
-            let max_size = if destination.file.is_some() { u64::MAX } else { max_size };
-            volumes = to_safetensors::split(&mut items, max_size);
-            let first = volumes.first_mut();
-            let first = first.ok_or_else(|| misuse("safetensors can hold none of the keys"))?;
-            destination.file.iter().for_each(|name| first.name.clone_from(name));
+) -> Planned {
+    let context = &means.context.clone().with_threads(Some(means.budget.threads));
+    place::world_size(options.mesh.as_deref().unwrap_or(&[1]))?;
+    let mut source = Source::open(context, source)?;
+    let selected = select(context, &mut source, &options.selection)?;
+    let base =
+        options.like.as_ref().map(|base| like::open_base(context, base, options)).transpose()?;
+    let draft = match &base {
+        Some(base) => {
+            let reads_data = means.team.rank() == 0 && !options.dry_run;
+            like::draft(context, &source, selected, base, destination, reads_data)?
         }
-    }
-    let side_files = carry_over(context, source, destination, &mut left_out)?;
-
-    let (overwrite, known_before) = (options.overwrite, left_out.len());
-    let job =
-        Job { context, source, destination, items: &items, slab, world_size, overwrite, progress };
-    let pumped = match options.dry_run {
-        true => job.pump().map(|_| None)?,
-        false => Some(write(&job, &volumes, &side_files, &mut left_out)?),
+        None => {
+            let usual =
+                if source.format == Format::Dcp { Format::Safetensors } else { Format::Dcp };
+            let mut draft =
+                Draft::new(&source, selected, choose_format(destination.path(), options, usual)?)?;
+            items::cast_all(&mut draft.items, options.dtype.as_deref())?;
+            draft
+        }
     };
-    let is_carried = |index| pumped.as_ref().is_some_and(|pumped| pumped.foreign.contains(&index));
-    for (_, item) in items.iter_mut().enumerate().filter(|(index, _)| is_carried(*index)) {
-        (item.dtype, item.cast) = (None, None);
-    }
-    let unwritten: HashSet<_> = left_out[known_before..].iter().map(|it| &it.name).collect();
-    items.retain(|item| !unwritten.contains(&item.key));
-    Ok(Conversion {
-        source: shown(source.path()),
-        destination: destination.location.to_string(),
-        format: destination.format,
-        dry_run: options.dry_run,
-        world_size: (destination.format == Format::Dcp).then_some(world_size),
-        bytes: items.iter().map(Item::byte_len).fold(0, u64::saturating_add),
-        contents: contents(source, &items),
-        copied_files: side_files,
-        left_out,
-        notes: notes(source, &items, pumped.as_ref()),
-        unverifiable: pumped.map(|pumped| pumped.unverifiable),
-    })
+    draft.carry_out(Means { context, ..means }, destination, options)
 }
 
-/// Returns the side files to copy. Adds the files and attributes that cannot be kept to `left_out`.
-fn carry_over(
-    context: &Context,
-    source: &Source,
-    destination: &Destination,
-    left_out: &mut Vec<LeftOut>,
-) -> Result<Vec<String>> {
-    let format = destination.format;
-    if format != Format::Dcp {
-        let added = nesting::added_attributes(&source.manifest().attributes);
-        let mut added = added.map_err(|cause| Error::format(source.path(), cause))?;
-        added.retain(|name| format != Format::Safetensors || name != SAFETENSORS_METADATA);
-        let reason = "the format has no place for this attribute of the metadata";
-        left_out.extend(added.into_iter().map(|name| LeftOut { name, reason }));
+fn select(context: &Context, source: &mut Source, selection: &Selection) -> Result<Selected> {
+    let filter = Filter::new(selection);
+    let selected = keys::select(context, source, &filter, &selection.rename);
+    let entries = source.manifest().entries();
+    filter.check_used(entries.iter().map(|entry| &*entry.key))?;
+    match selected? {
+        selected if selected.keys.is_empty() && !entries.is_empty() => {
+            Err(misuse("the patterns leave no key"))
+        }
+        selected => Ok(selected),
     }
-    let mut files = side_files::find(context, source, left_out)?;
-    files.retain(|name| {
-        let reason = match format {
-            _ if source.location.join(name) == destination.location => return false,
-            _ if destination.file.is_some() => "one file cannot hold another",
-            Format::Safetensors if is_hub_name(name) => "the new weights take this file's place",
-            _ => return true,
-        };
-        left_out.push(LeftOut { name: name.clone(), reason });
-        false
-    });
-    Ok(files)
 }
 
-fn write(
-    job: &Job,
-    volumes: &[to_safetensors::Volume],
-    side_files: &[String],
-    left_out: &mut Vec<LeftOut>,
-) -> Result<Pumped> {
-    let Job { context, destination, .. } = *job;
-    let folder = &destination.location;
-    let stage = destination.stage()?;
-    side_files::copy(context, &job.source.location, side_files, &stage.folder)?;
-    if destination.format == Format::Dcp && destination.exists_as_folder() {
-        let write = |before_commit: Step| to_dcp::write(job, folder, before_commit);
-        return destination.commit_into(&stage, side_files, write);
+impl<'a> Draft<'a> {
+    fn new(source: &'a Source, selected: Selected, format: (Format, bool)) -> Result<Self> {
+        let Selected { mut keys, shapes, notes } = selected;
+        // Only in DCP does a layout need a key of its own.
+        keys.retain(|key| !key.is_implied || format.0 == Format::Dcp);
+        // From one file to another, a rank's shard stays what it was.
+        if source.is_by_rank || format.0 != Format::Pt {
+            keys.iter().try_for_each(|key| source.check_is_no_shard(key.entry))?;
+        }
+        Ok(Self {
+            source,
+            sources: vec![source],
+            base: None,
+            items: keys.into_iter().map(|key| Item::new(source, key)).collect(),
+            shapes,
+            format,
+            volumes: None,
+            left_out: Vec::new(),
+            notes: [&source.notes[..], &source.doubts, &notes].concat(),
+        })
     }
-    let pumped = match (destination.format, &destination.file) {
-        (Format::Pt, Some(name)) => to_pt::write(job, &stage.folder, name, left_out)?,
-        (Format::Safetensors, _) => to_safetensors::write(job, &stage.folder, volumes)?,
-        _ => to_dcp::write(job, &stage.folder, &|| Ok(()))?,
-    };
-    if destination.file.is_some() {
-        destination.publish_file(context, &stage, job.overwrite)?;
-    } else if destination.exists_as_folder() {
-        destination.publish_weights(context, &stage, volumes, side_files)?;
-    } else {
-        stage.publish_as(context, folder)?;
-    }
-    Ok(pumped)
-}
 
-fn contents(source: &Source, items: &[Item]) -> Contents {
-    let mut contents = Contents::default();
-    for item @ Item { entry, key, shards, .. } in items {
-        let summary = match (item.dtype, &entry.tensor) {
-            (_, None) => {
-                contents.values.push(key.clone());
-                continue;
+    fn carry_out(mut self, means: Means, destination: &Location, options: &Options) -> Planned {
+        let Means { context, budget, team, progress } = means;
+        let mut destination = Destination::check(&self.sources, destination, self.format, options)?;
+        let planned_bytes = self.items.iter().map(Item::byte_len).fold(0, u64::saturating_add);
+        destination.location = destination.location.planning(planned_bytes);
+        let mesh = options.mesh.as_deref().unwrap_or(&[1]);
+        place::place(context, &mut self.items, mesh, &options.place)?;
+        let (share, volumes) = match destination.format {
+            Format::Dcp => {
+                (shares::of_shards(&mut self.items, team.rank(), team.size()), Volumes::default())
             }
-            (Some(dtype), _) => TensorSummary::new(
-                dtype.name,
-                entry.shape(),
-                shards.iter().map(|s| s.cuboid.region()),
-            ),
-            (None, Some(tensor)) => {
-                let rows = carried_rows(source, item);
-                let chunks = rows.iter().map(|&row| source.manifest().region(entry, row));
-                TensorSummary::new(&tensor.properties.dtype, entry.shape(), chunks)
+            _ => (Vec::new(), self.lay_out_files(context, &destination, options, team.size())?),
+        };
+        let side_files = self.carry_over(context, &destination, &volumes)?;
+        let job = Job {
+            context,
+            team,
+            source: self.source,
+            base: self.base,
+            destination: &destination,
+            items: &self.items,
+            shapes: &self.shapes,
+            share: &share,
+            volumes: &volumes,
+            side_files: &side_files,
+            slab: budget.slab,
+            world_size: place::world_size(mesh)?,
+            overwrite: options.overwrite,
+            progress,
+        };
+        writing::check(&job)?;
+        let pumped = writing::write(&job, options.dry_run);
+        Ok(pumped.map(|pumped| report::of(&job, pumped, self.left_out, self.notes)))
+    }
+
+    fn lay_out_files(
+        &mut self,
+        context: &Context,
+        destination: &Destination,
+        options: &Options,
+        members: usize,
+    ) -> Result<Volumes> {
+        if destination.format == Format::Pt {
+            to_pt::restore_integer_keys(context, self.source, &mut self.items)?;
+            to_pt::check_nesting(&self.items)?;
+        } else if self.volumes.is_none() {
+            to_safetensors::leave_out(self.source, &mut self.items, &mut self.left_out)?;
+            if self.items.is_empty() {
+                return Err(misuse("safetensors can hold none of the keys"));
+            }
+        }
+        let volumes = match (self.volumes.take(), &destination.file) {
+            (Some(given), _) => given,
+            (None, Some(name)) => Volumes::one(name, &self.items),
+            (None, None) => {
+                let stem = nesting::weights_name(&self.source.manifest().attributes);
+                let stem = stem.map_err(|cause| Error::format(self.source.path(), cause))?;
+                // peft reads no shards.
+                let members = if stem.as_deref() == Some(hub::ADAPTER) { 1 } else { members };
+                let family = Family::new(stem.as_deref().unwrap_or(hub::MODEL), hub::SAFETENSORS);
+                Volumes::split(&self.items, family, options.max_shard_size, members)
             }
         };
-        contents.tensors.insert(key.clone(), summary);
+        if destination.format == Format::Safetensors {
+            volumes.align(&mut self.items);
+        }
+        Ok(volumes)
     }
-    contents
-}
 
-fn notes(source: &Source, items: &[Item], pumped: Option<&Pumped>) -> Vec<String> {
-    let mut notes = source.notes.clone();
-    let mut note = |what: &str, applies: &dyn Fn(&Item) -> bool| {
-        let keys: Vec<_> = items.iter().filter(|item| applies(item)).map(|it| &it.key).collect();
-        notes.extend((!keys.is_empty()).then(|| format!("{what}: {}", some_of(&keys))));
-    };
-    note("only torch can decode these, so their chunks and dtypes are as they were", &|item| {
-        item.dtype.is_none() && item.entry.tensor.is_some()
-    });
-    note("step counters were cast to 16 bits too, which rounds them", &|item| {
-        let is_narrowed = item.cast.and(item.dtype).is_some_and(|dtype| dtype.size == 2);
-        is_narrowed && item.entry.shape().is_empty() && item.key.ends_with("step")
-    });
-    notes.extend(source.checkpoint.local_ranks.filter(|&ranks| ranks > 1).map(|ranks| {
-        format!(
-            "{ranks} ranks' parts were merged; of a key that each stored whole, rank 0's is kept"
-        )
-    }));
-    if pumped.is_some_and(|pumped| !pumped.sync_supported) {
-        notes.push(
-            "this file system cannot fsync, so the result may not survive a power cut".into(),
-        );
+    /// Returns the side files to copy. Notes the files and attributes that cannot be kept.
+    fn carry_over(
+        &mut self,
+        context: &Context,
+        destination: &Destination,
+        volumes: &Volumes,
+    ) -> Result<Vec<String>> {
+        let Self { source, left_out, .. } = self;
+        if let Some(base) = self.base {
+            return like::side_files(context, base, left_out);
+        }
+        let format = destination.format;
+        if format != Format::Dcp {
+            let added = nesting::added_attributes(&source.manifest().attributes);
+            let mut added = added.map_err(|cause| Error::format(source.path(), cause))?;
+            added.retain(|name| format != Format::Safetensors || name != SAFETENSORS_METADATA);
+            let reason = "the format has no place for this attribute of the metadata";
+            left_out.extend(added.into_iter().map(|name| LeftOut { name, reason }));
+        }
+        let mut files = side_files::find(context, source, |_| true, left_out)?;
+        files.retain(|name| {
+            let reason = match destination.file {
+                _ if source.location.join(name) == destination.location => return false,
+                Some(_) => "one file cannot hold another",
+                None if volumes.displace(name) => "the new weights take this file's place",
+                None => return true,
+            };
+            left_out.push(LeftOut { name: name.clone(), reason });
+            false
+        });
+        Ok(files)
     }
-    notes
 }

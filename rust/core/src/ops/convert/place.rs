@@ -1,13 +1,18 @@
 //! Cuts tensors over a device mesh as DTensor does, and gives each chunk to one rank.
 
-use std::collections::HashMap;
+use std::collections::HashSet;
 
-use super::select::{Item, Pattern};
+use super::items::Item;
 use crate::Result;
+use crate::engine::Context;
+use crate::geometry::chunk;
 use crate::ops::bands::Cuboid;
+use crate::ops::keys::Pattern;
 use crate::ops::misuse;
 
 const MAX_WORLD_SIZE: u32 = 1 << 20;
+/// How many of the ranks that hold a shard are considered for writing it.
+const MAX_CANDIDATES: usize = 64;
 
 pub(super) struct Shard {
     pub rank: u32,
@@ -40,13 +45,19 @@ fn parse(text: &str, mesh: &[u32]) -> Result<Placement> {
 }
 
 /// Fills in every tensor's shards. The first rule that matches its old or new key applies.
-pub(super) fn place(items: &mut [Item], mesh: &[u32], rules: &[(String, String)]) -> Result<()> {
+pub(super) fn place(
+    context: &Context,
+    items: &mut [Item],
+    mesh: &[u32],
+    rules: &[(String, String)],
+) -> Result<()> {
     let rule = |(pattern, placement)| Ok((Pattern::new(pattern), parse(placement, mesh)?));
     let rules = rules.iter().map(|(pattern, placement)| (&**pattern, &**placement)).map(rule);
     let rules = rules.collect::<Result<Vec<_>>>()?;
     let rows = vec![Some(0); mesh.len()];
     let mut loads = vec![0; world_size(mesh)? as usize];
-    for item in items.iter_mut() {
+    for (turn, item) in items.iter_mut().enumerate() {
+        context.check_interrupt()?;
         let (Some(dtype), shape) = (item.dtype, item.entry.shape()) else { continue };
         let applies =
             |pattern: &Pattern| pattern.matches(&item.key) || pattern.matches(&item.entry.key);
@@ -61,7 +72,7 @@ pub(super) fn place(items: &mut [Item], mesh: &[u32], rules: &[(String, String)]
             _ => Ok(None),
         };
         let dims = placement.iter().map(resolve).collect::<Result<Vec<_>>>()?;
-        item.shards = shards(shape, mesh, &dims, &loads);
+        item.shards = shards(shape, mesh, &dims, &loads, turn);
         for Shard { rank, cuboid } in &item.shards {
             let load = &mut loads[*rank as usize];
             *load = load.saturating_add(cuboid.volume() * dtype.size);
@@ -72,33 +83,63 @@ pub(super) fn place(items: &mut [Item], mesh: &[u32], rules: &[(String, String)]
 }
 
 /// Lists a tensor's shards. As in DCP, a replicated one goes to the rank with the least to write.
-fn shards(shape: &[u64], mesh: &[u32], dims: &[Option<usize>], loads: &[u64]) -> Vec<Shard> {
-    let (mut shards, mut by_offsets) = (Vec::<Shard>::new(), HashMap::new());
-    for rank in 0..loads.len() as u32 {
-        let cuboid = local_box(shape, mesh, dims, rank);
-        let known = *by_offsets.entry(cuboid.offsets.clone()).or_insert(shards.len());
-        match shards.get_mut(known) {
-            Some(shard) if loads[rank as usize] < loads[shard.rank as usize] => shard.rank = rank,
-            Some(_) => {}
-            None => shards.push(Shard { rank, cuboid }),
+/// Among many ranks, each `turn` considers others.
+fn shards(
+    shape: &[u64],
+    mesh: &[u32],
+    dims: &[Option<usize>],
+    loads: &[u64],
+    turn: usize,
+) -> Vec<Shard> {
+    let mut shards = vec![Shard { rank: 0, cuboid: Cuboid::whole(shape) }];
+    let (mut stride, mut replicating) = (loads.len() as u32, Vec::new());
+    for (&parts, &dim) in mesh.iter().zip(dims) {
+        stride /= parts;
+        match dim {
+            Some(dim) => {
+                shards = shards.iter().flat_map(|it| cut(it, shape, dim, parts, stride)).collect()
+            }
+            None => replicating.push((parts as usize, stride)),
         }
+    }
+    let mut seen = HashSet::new();
+    shards.retain(|shard| seen.insert(shard.cuboid.offsets.clone()));
+
+    let replicas: usize = replicating.iter().map(|&(parts, _)| parts).product();
+    let distance = |mut replica: usize| {
+        let steps = replicating.iter().rev().map(|&(parts, stride)| {
+            let position = replica % parts;
+            replica /= parts;
+            position as u32 * stride
+        });
+        steps.sum::<u32>()
+    };
+    let candidates = (0..replicas.min(MAX_CANDIDATES))
+        .map(|it| distance((turn * MAX_CANDIDATES + it) % replicas));
+    let candidates: Vec<_> = candidates.collect();
+    for shard in &mut shards {
+        let ranks = candidates.iter().map(|distance| shard.rank + distance);
+        shard.rank = ranks.min_by_key(|&rank| (loads[rank as usize], rank)).unwrap_or(shard.rank);
     }
     shards
 }
 
-/// Computes one rank's box. Each mesh dimension in turn cuts what the earlier ones left, as
-/// `torch.chunk` would. An empty shard lies at the end of its dimension.
-fn local_box(shape: &[u64], mesh: &[u32], dims: &[Option<usize>], rank: u32) -> Cuboid {
-    let mut local = Cuboid::whole(shape);
-    let mut stride: u32 = mesh.iter().product();
-    for (&parts, &dim) in mesh.iter().zip(dims) {
-        stride /= parts;
-        let Some(dim) = dim else { continue };
-        let (size, position) = (local.sizes[dim], u64::from(rank / stride % parts));
-        let step = size.div_ceil(parts.into());
-        let start = (position * step).min(size);
-        local.sizes[dim] = step.min(size - start);
-        local.offsets[dim] = if start == size { shape[dim] } else { local.offsets[dim] + start };
-    }
-    local
+/// Cuts a shard along `dim` as `torch.chunk` would. Of the empty pieces, which all lie at the end of
+/// the dimension, only the first is given.
+fn cut(
+    shard: &Shard,
+    shape: &[u64],
+    dim: usize,
+    parts: u32,
+    stride: u32,
+) -> impl Iterator<Item = Shard> {
+    let mut has_ended = false;
+    (0..parts).map_while(move |position| {
+        let mut cuboid = shard.cuboid.clone();
+        let (start, size) = chunk(cuboid.sizes[dim], parts.into(), position.into());
+        cuboid.offsets[dim] = if size == 0 { shape[dim] } else { cuboid.offsets[dim] + start };
+        cuboid.sizes[dim] = size;
+        (!std::mem::replace(&mut has_ended, size == 0))
+            .then_some(Shard { rank: shard.rank + position * stride, cuboid })
+    })
 }

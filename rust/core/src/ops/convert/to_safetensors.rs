@@ -1,32 +1,41 @@
-//! Writes one safetensors file, or the shards and the index of a Hugging Face folder.
+//! Writes safetensors files.
 
-use std::cmp::Reverse;
-use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
+use super::items::Item;
 use super::pump::{Pumped, Sink, write_bare};
-use super::select::Item;
-use super::{Job, LeftOut};
+use super::volumes::Volume;
+use super::{Job, LeftOut, shares};
 use crate::engine::{FileId, Piece, Writer};
 use crate::format::nesting;
 use crate::format::safetensors::{self, Metadata, Tensor};
-use crate::ops::source::{HUB_INDEX, HUB_WEIGHTS};
+use crate::ops::optimizer::Optimizers;
+use crate::ops::source::Source;
 use crate::store::Location;
 use crate::{Error, ErrorKind, Result};
-
-/// A file, and the items in it.
-pub(super) struct Volume {
-    pub name: String,
-    items: Range<usize>,
-}
 
 fn tensor(item: &Item) -> Option<Tensor> {
     Some(Tensor { key: item.key.clone(), dtype: item.dtype?, shape: item.entry.shape().into() })
 }
 
-/// Removes the items that the format has no place for.
-pub(super) fn leave_out(items: &mut Vec<Item>, left_out: &mut Vec<LeftOut>) {
+fn not_plain(item: &Item) -> Error {
+    let problem = "it is no plain tensor, which is all that safetensors holds. Exclude it";
+    Error::new(ErrorKind::Unsupported, item.source.path(), problem).for_key(&item.entry.key)
+}
+
+/// Removes the items that the format has no place for. A weight that only torch can decode is an
+/// error, since the rest would pass for the model.
+pub(super) fn leave_out(
+    source: &Source,
+    items: &mut Vec<Item>,
+    left_out: &mut Vec<LeftOut>,
+) -> Result<()> {
+    let optimizers = Optimizers::of(source.manifest());
+    let is_weight = |item: &&Item| !item.is_per_rank() && !optimizers.have(&item.entry.key);
+    let undecodable =
+        items.iter().filter(|item| item.dtype.is_none() && item.entry.tensor.is_some());
+    undecodable.filter(is_weight).try_for_each(|item| Err(not_plain(item)))?;
     items.retain(|item| {
         let reason = match tensor(item) {
             Some(tensor) if tensor.is_storable() => return true,
@@ -36,34 +45,12 @@ pub(super) fn leave_out(items: &mut Vec<Item>, left_out: &mut Vec<LeftOut>) {
         left_out.push(LeftOut { name: item.key.clone(), reason });
         false
     });
-}
-
-/// Splits the items among files, in order. Within a file, wider dtypes go first, so that every
-/// tensor is aligned.
-pub(super) fn split(items: &mut [Item], max_size: u64) -> Vec<Volume> {
-    let (mut ranges, mut size) = (Vec::<Range<usize>>::new(), 0u64);
-    for (index, item) in items.iter().enumerate() {
-        size = size.saturating_add(item.byte_len());
-        match ranges.last_mut() {
-            Some(last) if size <= max_size => last.end += 1,
-            _ => {
-                size = item.byte_len();
-                ranges.push(index..index + 1);
-            }
-        }
-    }
-    let count = ranges.len();
-    let volume = |(range, number): (Range<usize>, usize)| {
-        items[range.clone()].sort_by_key(|item| Reverse(item.dtype.map(|dtype| dtype.size)));
-        let shard = format!("model-{number:05}-of-{count:05}.safetensors");
-        Volume { name: if count == 1 { HUB_WEIGHTS.to_owned() } else { shard }, items: range }
-    };
-    ranges.into_iter().zip(1..).map(volume).collect()
+    Ok(())
 }
 
 struct SafetensorsSink<'a> {
     job: &'a Job<'a>,
-    volumes: std::iter::Peekable<std::slice::Iter<'a, Volume>>,
+    volumes: std::iter::Peekable<std::slice::Iter<'a, &'a Volume>>,
     metadata: Metadata,
     writer: Writer,
     file: Option<FileId>,
@@ -92,32 +79,23 @@ impl Sink for SafetensorsSink<'_> {
     }
 
     fn record(&mut self, item: usize, _: usize, _: Piece) -> Result<()> {
-        let problem = "it is no plain tensor, which is all that safetensors holds. Exclude it";
-        let error = Error::new(ErrorKind::Unsupported, self.job.source.path(), problem);
-        Err(error.for_key(&self.job.items[item].entry.key))
+        Err(not_plain(&self.job.items[item]))
     }
 }
 
-/// Writes the files, and an index if there are several.
-pub(super) fn write(job: &Job, folder: &Location, volumes: &[Volume]) -> Result<Pumped> {
-    let metadata = nesting::safetensors_metadata(&job.source.manifest().attributes);
-    let mut metadata = metadata.map_err(|cause| Error::format(job.source.path(), cause))?;
+pub(super) fn write(job: &Job, volumes: &[&Volume], folder: &Location) -> Result<Pumped> {
+    let model = job.base.unwrap_or(job.source);
+    let metadata = nesting::safetensors_metadata(&model.manifest().attributes);
+    let mut metadata = metadata.map_err(|cause| Error::format(model.path(), cause))?;
     // transformers refuses a file that does not state its format.
     metadata.entry("format".to_owned()).or_insert_with(|| "pt".to_owned());
-    let pump = job.pump()?;
+    let share: Vec<_> =
+        volumes.iter().flat_map(|it| shares::whole(job.items, it.items.clone())).collect();
+    let pump = job.pump(&share)?;
     let writer = Writer::create(job.context, folder)?;
     let mut sink =
         SafetensorsSink { job, volumes: volumes.iter().peekable(), metadata, writer, file: None };
     let mut pumped = pump.run(&mut sink, job.progress)?;
-    if volumes.len() > 1 {
-        let places = volumes.iter().flat_map(|volume| {
-            job.items[volume.items.clone()].iter().map(|item| (&*item.key, &*volume.name))
-        });
-        let total_size = job.items.iter().map(Item::byte_len).sum();
-        let index = safetensors::encode_index(&places.collect(), total_size);
-        let file = sink.writer.open_file(HUB_INDEX.to_owned());
-        write_bare(&mut sink.writer, file, Arc::new(index))?;
-    }
     pumped.finish(sink.writer, true)?;
     Ok(pumped)
 }

@@ -1,14 +1,13 @@
 //! Finds the checkpoint that a user means by a location, and tells its format.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
-use super::Format;
-use crate::engine::names;
+use super::{Format, by_rank, signatures};
+use crate::engine::{Context, names};
+use crate::format::hub::{self, Family, Role};
 use crate::store::Location;
-use crate::{Error, ErrorKind, Result};
-
-pub const HUB_WEIGHTS: &str = "model.safetensors";
-pub const HUB_INDEX: &str = "model.safetensors.index.json";
+use crate::{Error, Result};
 
 /// The limits on the search for a run's checkpoints: how many folders, and how deep.
 const MAX_SEARCHED: usize = 2000;
@@ -19,12 +18,23 @@ pub struct Identified {
     /// The folder or the file that was meant.
     pub location: Location,
     pub folder: Location,
-    /// The file to start from. A DCP folder has none.
-    pub name: Option<String>,
+    pub files: Files,
+    /// What a Hugging Face folder calls its weights.
+    pub family: Option<Family>,
 }
 
-pub(super) fn is_index(name: &str) -> bool {
-    name.ends_with(".json")
+/// How the files of a checkpoint are found.
+pub enum Files {
+    /// From `.metadata`.
+    Dcp,
+    /// The location is the only one.
+    One,
+    /// From the index of this name.
+    Indexed(String),
+    /// Each of these has whole tensors, and keys of its own.
+    Listed(Vec<String>),
+    /// Each of these has one rank's shards. Its keys go under the name beside it, if there is one.
+    ByRank(Vec<(Option<String>, String)>),
 }
 
 /// The location itself, or its folder if it names a metadata file.
@@ -37,82 +47,156 @@ fn has_metadata(present: &[String]) -> bool {
     present.iter().any(|name| name == names::METADATA) || !names::local_ranks(present).is_empty()
 }
 
-pub fn identify(location: &Location) -> Result<Identified> {
-    let folder = folder_of(location);
-    let present = match folder.list() {
-        Err(error) if error.is_not_a_folder() => return file(folder),
-        outcome => outcome?,
-    };
-    // Data files with no metadata are an unfinished save. Opening it as DCP reports that.
-    let (format, name) = match weights(&present) {
-        _ if has_metadata(&present) => (Format::Dcp, None),
-        Some(name) => (Format::Safetensors, Some(name.to_owned())),
-        None if present.iter().any(|name| names::is_data_file(name)) => (Format::Dcp, None),
-        None => return Err(no_checkpoint(&folder)),
-    };
-    Ok(Identified { format, location: folder.clone(), folder, name })
+pub fn identify(context: &Context, location: &Location) -> Result<Identified> {
+    look(context, location)?.ok_or_else(|| {
+        let path = location.path();
+        match checkpoints_in(location) {
+            None => Error::invalid(path, "it holds no checkpoint").advise("Check the path"),
+            Some(advice) => Error::invalid(path, format!("it is not one checkpoint. {advice}")),
+        }
+    })
 }
 
-/// Picks a folder's safetensors file or index, in the order that transformers looks for them.
-fn weights(present: &[String]) -> Option<&str> {
-    let only = |suffix| match present.iter().filter(|n| n.ends_with(suffix)).collect::<Vec<_>>()[..]
-    {
-        [only] => Some(only.as_str()),
-        _ => None,
+/// `None` for a folder that is no checkpoint.
+pub(super) fn look(context: &Context, location: &Location) -> Result<Option<Identified>> {
+    let folder = folder_of(location);
+    let present = match folder.list() {
+        Err(error) if error.is_not_a_folder() => return file(folder).map(Some),
+        outcome => outcome?,
     };
-    // One shard is not the model, even if the others and the index have not arrived.
-    let is_shard = |name: &&str| name.contains("-of-");
-    let usual = [HUB_WEIGHTS, HUB_INDEX].into_iter().find(|name| present.iter().any(|n| n == name));
-    usual.or(only(".safetensors.index.json")).or(only(".safetensors").filter(|n| !is_shard(n)))
+    let families = families(&present);
+    let of_ranks =
+        present.iter().filter(|it| Family::of(it).is_some_and(|it| it.0.is_of_one_rank()));
+    let of_ranks: BTreeSet<_> = of_ranks.map(|name| (None, name.clone())).collect();
+    let in_family = |(family, roles): (&Family, &Vec<Role>)| {
+        Ok((format_of(family), family_files(&folder, family, roles)?, Some(family.clone())))
+    };
+    let (format, files, family) = match choose(&families, hub::SAFETENSORS) {
+        _ if has_metadata(&present) => (Format::Dcp, Files::Dcp, None),
+        Some(chosen) => in_family(chosen)?,
+        None if !of_ranks.is_empty() => {
+            (Format::Safetensors, Files::ByRank(Vec::from_iter(of_ranks)), None)
+        }
+        // Data files with no metadata are an unfinished save. Opening it as DCP reports that.
+        None if present.iter().any(|name| names::is_data_file(name)) => {
+            (Format::Dcp, Files::Dcp, None)
+        }
+        None => match choose(&families, hub::BIN) {
+            Some(chosen) => in_family(chosen)?,
+            None => match by_rank::find(context, &folder, &present)? {
+                files if files.is_empty() => return Ok(None),
+                files => (Format::Pt, Files::ByRank(files), None),
+            },
+        },
+    };
+    Ok(Some(Identified { format, location: folder.clone(), folder, files, family }))
+}
+
+fn format_of(family: &Family) -> Format {
+    if family.extension == hub::BIN { Format::Pt } else { Format::Safetensors }
+}
+
+type Families = BTreeMap<Family, Vec<Role>>;
+
+fn families(present: &[String]) -> Families {
+    let mut families = Families::new();
+    for (family, role) in present.iter().filter_map(|name| Family::of(name)) {
+        families.entry(family).or_default().push(role);
+    }
+    // Trainers keep other things in `.bin` files too, such as `training_args.bin`.
+    families.retain(|family, roles| {
+        let is_weights = family.stem.ends_with("model") || *roles != [Role::Whole];
+        !family.is_of_one_rank() && (is_weights || family.extension == hub::SAFETENSORS)
+    });
+    families
+}
+
+/// Picks the weights that transformers would, or else the only ones that stand out.
+fn choose<'f>(families: &'f Families, extension: &str) -> Option<(&'f Family, &'f Vec<Role>)> {
+    let preferences: [fn(&Family, &[Role]) -> bool; 4] = [
+        |family, _| [hub::MODEL, hub::TORCH_MODEL].contains(&&*family.stem),
+        |_, roles| roles.contains(&Role::Index),
+        // A variant is named as in `diffusion_pytorch_model.fp16.safetensors`.
+        |family, _| family.stem.ends_with("_pytorch_model"),
+        |_, _| true,
+    ];
+    preferences.into_iter().find_map(|is_preferred| {
+        let mut found = families
+            .iter()
+            .filter(|(it, roles)| it.extension == extension && is_preferred(it, roles));
+        found.next().filter(|_| found.next().is_none())
+    })
+}
+
+fn family_files(folder: &Location, family: &Family, roles: &[Role]) -> Result<Files> {
+    if roles.contains(&Role::Whole) {
+        return Ok(Files::Listed(vec![family.name(Role::Whole)]));
+    } else if roles.contains(&Role::Index) {
+        return Ok(Files::Indexed(family.name(Role::Index)));
+    }
+    let mut by_count = BTreeMap::<u32, BTreeMap<u32, String>>::new();
+    for name in folder.list()? {
+        if let Some((_, Role::Shard { number, count })) =
+            Family::of(&name).filter(|it| it.0 == *family)
+        {
+            by_count.entry(count).or_default().insert(number, name);
+        }
+    }
+    let lacking = |count: u32, shards: &BTreeMap<u32, String>| {
+        let number = (1..=count).find(|number| !shards.contains_key(number))?;
+        Some(folder.path().join(family.name(Role::Shard { number, count })))
+    };
+    let mut whole = by_count.iter().filter(|&(&count, shards)| lacking(count, shards).is_none());
+    match (whole.next(), whole.next()) {
+        (Some((_, shards)), None) => Ok(Files::Listed(shards.values().cloned().collect())),
+        (Some(_), Some(_)) => {
+            let error = Error::invalid(folder.path(), "it has two sets of shards, and no index");
+            Err(error.advise("Remove the set that is out of date"))
+        }
+        (None, _) => {
+            let path = by_count.iter().find_map(|(&count, shards)| lacking(count, shards));
+            Err(Error::incomplete(
+                path.as_deref().unwrap_or(folder.path()),
+                "this shard is missing",
+            ))
+        }
+    }
 }
 
 fn file(location: Location) -> Result<Identified> {
-    let refuse = |problem| Err(Error::new(ErrorKind::Unsupported, location.path(), problem));
-    let Some(name) = location.name() else {
-        return refuse("its name is not UTF-8");
-    };
-    let file = location.open()?;
-    let format = match &file.read_vec(0, file.size()?.min(9))?[..] {
-        _ if names::is_data_file(name) => return refuse("it is one data file. Give its folder"),
-        b"version h" => return refuse("it is a Git LFS pointer. Fetch the file itself"),
-        _ if name.ends_with(".safetensors") || name.ends_with(".safetensors.index.json") => {
-            Format::Safetensors
+    let named = location.name().and_then(|name| Some((name.to_owned(), Family::of(name)?)));
+    let (format, files, family) = match named {
+        Some((name, (family, Role::Index))) => {
+            (format_of(&family), Files::Indexed(name), Some(family))
         }
-        [b'P', b'K', 3, 4, ..] => Format::Pt,
-        [_, _, _, _, 0, 0, 0, 0, b'{'] if !is_index(name) => Format::Safetensors,
-        [0x80, 2..=5, ..] => {
-            return refuse(
-                "it is a bare pickle, or from before torch 1.6. Save it again with torch",
-            );
-        }
-        _ => return refuse("it is no DCP folder, safetensors file or torch.save file"),
+        _ => (signatures::format_of(&location)?, Files::One, None),
     };
-    Ok(Identified { format, name: Some(name.to_owned()), folder: location.parent(), location })
+    Ok(Identified { format, folder: location.parent(), location, files, family })
 }
 
-fn no_checkpoint(root: &Location) -> Error {
-    let path = root.path();
-    let is_file = |name: &str| [".safetensors", ".pt", ".pth"].iter().any(|e| name.ends_with(e));
+/// Lists the checkpoints in and below a folder, as advice. `None` if there are none.
+pub(super) fn checkpoints_in(root: &Location) -> Option<String> {
     let (mut found, mut level, mut searched) = (Vec::new(), vec![PathBuf::new()], 0);
     for depth in 0..=SEARCH_DEPTH {
         for folder in std::mem::take(&mut level).into_iter().take(MAX_SEARCHED - searched) {
             searched += 1;
             let Ok(present) = root.join(&folder).list() else { continue };
-            if has_metadata(&present) || weights(&present).is_some() {
+            let families = families(&present);
+            let has_weights =
+                [hub::SAFETENSORS, hub::BIN].iter().any(|it| choose(&families, it).is_some());
+            if has_metadata(&present) || has_weights {
                 found.push(folder);
                 continue;
             }
             for name in present.iter().filter(|name| !names::is_ours(name)) {
-                if depth == 0 && is_file(name) { &mut found } else { &mut level }
-                    .push(folder.join(name));
+                let is_file = depth == 0 && signatures::is_named_as_weights(name);
+                if is_file { &mut found } else { &mut level }.push(folder.join(name));
             }
         }
     }
-    if found.is_empty() {
-        return Error::invalid(path, "it holds no checkpoint").advise("Check the path");
-    }
     // Shorter first, so that step-900 comes before step-1000.
     found.sort_by_key(|folder| (folder.as_os_str().len(), folder.clone()));
-    let lines: String = found.iter().map(|it| format!("\n  {}", path.join(it).display())).collect();
-    Error::invalid(path, format!("it is not one checkpoint. Name one of those in it:{lines}"))
+    let line = |it: &PathBuf| format!("\n  {}", root.path().join(it).display());
+    let lines: String = found.iter().map(line).collect();
+    (!found.is_empty()).then(|| format!("Name one of those in it:{lines}"))
 }

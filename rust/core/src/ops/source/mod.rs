@@ -1,29 +1,35 @@
 //! The input of an operation. Every format is presented as a [`Checkpoint`], so that one pipeline
 //! reads and checks them all.
 
+mod archive;
+mod by_rank;
 mod identify;
+mod import;
+mod other_formats;
 mod safetensors;
+mod signatures;
 mod torch_file;
 mod wrappers;
 
-use std::collections::HashMap;
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use serde::Serialize;
 
-pub(super) use identify::{HUB_INDEX, HUB_WEIGHTS, folder_of, identify};
-pub use torch_file::TorchFile;
+pub(super) use archive::Archive;
+pub(super) use identify::{folder_of, identify};
+pub(super) use signatures::is_named_as_weights;
+pub(super) use wrappers::members_of_record;
 pub use wrappers::{Stored, Wrappers};
 
 use super::bands::stored_rows;
-use crate::engine::{Checkpoint, Context, Reader};
-use crate::format::record::PlainRecord;
-use crate::format::{Body, Entry, Manifest, Parsed, Properties, Record, TensorInfo};
-use crate::geometry::{Dims, Region};
+use crate::engine::{Checkpoint, Context, Reader, names};
+use crate::format::hub::Family;
+use crate::format::saved::Dict;
+use crate::format::{Entry, Manifest};
 use crate::store::Location;
-use crate::{Error, Result};
-use identify::Identified;
-use torch_file::SavedValue;
+use crate::{Error, ErrorKind, Result};
+use identify::{Files, Identified};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -47,74 +53,88 @@ impl std::str::FromStr for Format {
     }
 }
 
-pub(super) struct Source {
+pub struct Source {
     pub format: Format,
     /// A file, or a folder that may hold other tools' files too.
     pub location: Location,
     pub is_folder: bool,
+    /// Whether each of its files is one rank's.
+    pub is_by_rank: bool,
     /// The file that lists the others, if the format has one besides `.metadata`.
     pub index: Option<String>,
+    /// What a Hugging Face folder calls its weights.
+    pub family: Option<Family>,
     pub checkpoint: Arc<Checkpoint>,
-    /// Notes on what was lost in flattening the source to keys.
+    /// The dicts of a `torch.save` file, in the order of their keys.
+    pub dicts: Vec<Dict>,
+    /// The entries that are listed as values, and are one rank's part of a tensor.
+    pub shards: HashSet<usize>,
+    /// Notes on what a conversion loses by flattening the source to keys.
     pub notes: Vec<String>,
-    values: HashMap<usize, SavedValue>,
-}
-
-/// The parts of a safetensors or `torch.save` file, collected while it is parsed.
-#[derive(Default)]
-struct Import {
-    manifest: Manifest,
-    notes: Vec<String>,
-    layouts: HashMap<usize, PlainRecord>,
-    values: HashMap<usize, SavedValue>,
-}
-
-impl Import {
-    /// Adds a tensor whose storage is the `plain.payload` bytes at `offset` in `file`.
-    fn add_tensor(
-        &mut self,
-        key: String,
-        file: u32,
-        offset: u64,
-        plain: PlainRecord,
-    ) -> Parsed<()> {
-        let (shape, length) = (&plain.layout.shape, plain.payload.end);
-        let properties = Properties::plain(plain.layout.dtype.name);
-        self.manifest.add_entry(key, Some(TensorInfo { properties, shape: shape.clone() }))?;
-        let offsets = &Dims::from_elem(0, shape.len());
-        let row = self.manifest.add_row(Region { offsets, sizes: shape })?;
-        self.manifest.place(row, Record { file, offset, length, body: Body::Stock }, &[])?;
-        self.layouts.insert(row, plain);
-        Ok(())
-    }
-
-    fn checkpoint(&mut self, folder: Location) -> Checkpoint {
-        let mut checkpoint = Checkpoint::of(folder, std::mem::take(&mut self.manifest));
-        checkpoint.layouts = std::mem::take(&mut self.layouts);
-        checkpoint
-    }
+    /// Notes on what the source may lack, whatever is done with it.
+    pub doubts: Vec<String>,
 }
 
 impl Source {
     pub fn open(context: &Context, location: &Location) -> Result<Self> {
-        Self::at(context, identify(location)?)
+        Self::at(context, identify(context, location)?)
     }
 
-    pub fn at(context: &Context, identified: Identified) -> Result<Self> {
-        let Identified { format, location, folder, name } = identified;
-        let index = name.clone().filter(|name| identify::is_index(name));
-        let mut import = match (format, name) {
-            (Format::Safetensors, Some(name)) => Some(safetensors::open(context, &folder, name)?),
-            (_, Some(name)) => Some(torch_file::open(context, &location, name)?),
-            (_, None) => None,
+    /// Opens the DCP checkpoint in a folder. See [`Checkpoint::open`] for `own_rank`.
+    pub fn dcp(context: &Context, folder: &Location, own_rank: u32) -> Result<Self> {
+        Ok(Self::of(Format::Dcp, folder.clone(), Checkpoint::open(context, folder, own_rank)?))
+    }
+
+    /// Like [`Self::open`], for each of a job's ranks: a DCP checkpoint is found with no listing.
+    pub fn open_on_rank(context: &Context, location: &Location, own_rank: u32) -> Result<Self> {
+        let folder = folder_of(location);
+        let absence = match Self::dcp(context, &folder, own_rank) {
+            Err(error)
+                if error.is_not_found() || error.is_not_a_folder() || error.is_forbidden() =>
+            {
+                error
+            }
+            opened => return opened,
         };
-        let is_folder = location == folder;
-        let checkpoint = Arc::new(match &mut import {
-            Some(import) => import.checkpoint(folder),
-            None => Checkpoint::open(context, &folder, 0)?,
-        });
-        let Import { notes, values, .. } = import.unwrap_or_default();
-        Ok(Self { format, location, is_folder, index, checkpoint, notes, values })
+        // Weights beside data files are not what the save that never finished would have held.
+        let is_dcp = |name: &String| names::is_data_file(name) || name.ends_with(names::METADATA);
+        match folder.list() {
+            Ok(present) if present.iter().any(is_dcp) => return Err(absence),
+            Err(error) if !error.is_not_a_folder() => return Err(absence),
+            _ => {}
+        }
+        match identify::look(context, &folder).map_err(signatures::damage_if_unknown)? {
+            Some(identified) => Self::at(context, identified),
+            None => Err(match identify::checkpoints_in(&folder) {
+                Some(advice) => {
+                    Error::missing(absence, &format!("it has no .metadata. {advice}"), "")
+                }
+                None => absence,
+            }),
+        }
+    }
+
+    pub(super) fn at(context: &Context, identified: Identified) -> Result<Self> {
+        match identified.files {
+            Files::Dcp => Self::dcp(context, &identified.folder, 0),
+            _ => other_formats::open(context, identified),
+        }
+    }
+
+    fn of(format: Format, location: Location, checkpoint: Checkpoint) -> Self {
+        Self {
+            format,
+            is_folder: location == checkpoint.folder,
+            location,
+            is_by_rank: false,
+            index: None,
+            family: None,
+            checkpoint: Arc::new(checkpoint),
+            dicts: Vec::new(),
+            shards: HashSet::new(),
+            notes: Vec::new(),
+            doubts: Vec::new(),
+        }
     }
 
     pub fn path(&self) -> &std::path::Path {
@@ -125,39 +145,52 @@ impl Source {
         &self.checkpoint.manifest
     }
 
+    /// Fails if the entry is one rank's part of a tensor, which nothing here can make whole.
+    pub fn check_is_no_shard(&self, entry: usize) -> Result<()> {
+        if !self.shards.contains(&entry) {
+            return Ok(());
+        }
+        let error = Error::new(
+            ErrorKind::Unsupported,
+            self.path(),
+            "it is one rank's shard, not a whole tensor",
+        );
+        Err(error.for_key(&self.manifest().entries()[entry].key).advise(match self.is_by_rank {
+            false => "Give the folder that has every rank's file",
+            true => "It is a ShardedTensor, a partial sum or a strided shard, which only torch can join: \
+                load the files in a job like the one that saved them, and save it as DCP",
+        }))
+    }
+
     /// Checks that these entries' chunks and files are complete, and returns a reader for them.
-    pub fn prepare<'e>(
+    pub(super) fn prepare<'e>(
         &self,
         context: &Context,
         entries: impl Iterator<Item = &'e Entry>,
     ) -> Result<Reader> {
         let mut rows = Vec::new();
         for entry in entries {
+            context.check_interrupt()?;
             self.checkpoint.check_coverage(entry)?;
             rows.extend(stored_rows(&self.checkpoint, entry));
         }
-        self.checkpoint.check_files(context, &rows)?;
-        let reader = Reader::new(context, self.checkpoint.clone(), true);
-        reader.announce(&rows);
+        self.reader(context, &rows)
+    }
+
+    /// Checks that the files of these rows are whole, and returns a reader for them.
+    pub(super) fn reader(&self, context: &Context, rows: &[usize]) -> Result<Reader> {
+        self.checkpoint.check_files(context, rows)?;
+        let reader = Reader::new(context, self.checkpoint.clone(), true).in_order();
+        reader.announce(rows);
         Ok(reader)
     }
 
-    /// Reads and verifies rows that are not plain tensors, and returns each as a DCP record.
-    pub fn records(&self, reader: &Reader, rows: &[usize]) -> Result<Vec<Vec<u8>>> {
-        if self.format == Format::Dcp {
-            return reader.read_records(rows);
+    /// Reads and verifies the records of entries that are values.
+    pub(super) fn values(&self, context: &Context, entries: &[&Entry]) -> Result<Vec<Vec<u8>>> {
+        let rows: Vec<_> = entries.iter().map(|entry| entry.rows.start).collect();
+        match rows.is_empty() {
+            true => Ok(Vec::new()),
+            false => self.prepare(context, entries.iter().copied())?.read_records(&rows),
         }
-        let values = rows.iter().filter_map(|row| Some((*row, self.values.get(row)?)));
-        values.map(|(row, value)| value.record(&self.checkpoint, row)).collect()
-    }
-
-    /// Estimates the length of the record that [`Self::records`] returns for a row.
-    pub fn record_len(&self, row: usize) -> u64 {
-        self.values.get(&row).map_or(self.manifest().record(row).length, SavedValue::len)
-    }
-
-    /// Whether checksums cover a value of a `torch.save` file. `None` for any other row.
-    pub fn has_checked_value(&self, row: usize) -> Option<bool> {
-        self.values.get(&row).map(|value| value.is_checked)
     }
 }

@@ -7,12 +7,15 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
-use super::Import;
+use super::import::{self, Content};
+use crate::engine::embedded::Extent;
 use crate::engine::{Checkpoint, Context};
-use crate::format::record::{self, Layout, PlainRecord};
+use crate::format::record::{self, Layout};
 use crate::format::saved::{self, Omitted};
 use crate::format::zip::{self, Excerpt, Member};
-use crate::format::{Body, FormatError, Record, checksum, pickle};
+use crate::format::{
+    Body, FormatError, Manifest, Properties, Record, TensorInfo, checksum, pickle,
+};
 use crate::store::{IoMode, Object};
 use crate::{Error, Result};
 
@@ -52,9 +55,9 @@ enum Found {
 }
 
 struct Inner {
-    /// Where its storage starts in the record.
-    start: u64,
-    plain: PlainRecord,
+    layout: Layout,
+    /// Its storage, within the record.
+    extent: Extent,
 }
 
 impl Wrappers {
@@ -65,6 +68,7 @@ impl Wrappers {
             let body = manifest.records().get(*row).map(|record| record.body);
             matches!(body, Some(Body::Stock | Body::Opaque))
                 && !checkpoint.layouts.contains_key(row)
+                && !checkpoint.embedded.contains_key(row)
         };
         let archives: Vec<_> = rows.iter().copied().filter(is_archive).collect();
         checkpoint.check_files(context, &archives)?;
@@ -72,7 +76,8 @@ impl Wrappers {
             examine(checkpoint, row).map_err(|error| error.for_key(&manifest.entry_of(row).key))
         })?;
 
-        let (mut found, mut import) = (found.into_iter(), Import::default());
+        let mut found = found.into_iter();
+        let mut inner = Checkpoint::of(checkpoint.folder.clone(), Manifest::default());
         let (mut stored, mut files) = (Vec::new(), HashMap::new());
         for row in rows {
             let is_dense =
@@ -82,24 +87,28 @@ impl Wrappers {
                 None if manifest.records().get(*row).is_some_and(is_dense) => Stored::Plain,
                 None | Some(Found::Other) => Stored::Other,
                 Some(Found::Wrapper(outline, tensors)) => {
-                    let (record, first) = (manifest.record(*row), import.manifest.entries().len());
+                    let (record, first) = (manifest.record(*row), inner.manifest.entries().len());
                     let next = files.len() as u32;
                     let file = *files.entry(record.file).or_insert(next);
                     if file == next {
                         let info = manifest.files()[record.file as usize].clone();
-                        import.manifest.add_file(info).map_err(blame)?;
+                        inner.manifest.add_file(info).map_err(blame)?;
                     }
-                    for Inner { start, plain } in tensors {
+                    for Inner { layout, extent: Extent { bytes, crc } } in tensors {
+                        let properties = Properties::plain(layout.dtype.name);
+                        let info = TensorInfo { properties, shape: layout.shape.clone() };
                         let key = manifest.entry_of(*row).key.clone();
-                        import
-                            .add_tensor(key, file, record.offset + start, plain)
-                            .map_err(blame)?;
+                        inner.manifest.add_entry(key, Some(info)).map_err(blame)?;
+                        let bytes = record.offset + bytes.start..record.offset + bytes.end;
+                        let (extent, content) = (Extent { bytes, crc }, Content::Plain(layout));
+                        let stored = import::Stored { file, extent, content, place: None };
+                        stored.add_to(&mut inner).map_err(blame)?;
                     }
-                    Stored::Wrapper { outline, inner: first..import.manifest.entries().len() }
+                    Stored::Wrapper { outline, inner: first..inner.manifest.entries().len() }
                 }
             });
         }
-        Ok(Self { stored, inner: import.checkpoint(checkpoint.folder.clone()) })
+        Ok(Self { stored, inner })
     }
 }
 
@@ -128,6 +137,31 @@ impl Windows {
         };
         let (at, bytes) = &self.read[window];
         Ok(bytes[(start - at) as usize..(end - at) as usize].to_vec())
+    }
+
+    /// The end of the record, from its zip directory on.
+    fn tail(&mut self) -> Examined<Vec<u8>> {
+        let len = self.record.length;
+        let end = self.get(len.saturating_sub(WINDOW)..len)?;
+        let directory = zip::find_directory(Excerpt { head: &[], tail: &end, len })?;
+        let directory = directory.ok_or(Declined::NotUnderstood)?;
+        self.get(directory.at.min(len - end.len() as u64)..len)
+    }
+
+    /// The entries in the order of their names, and whether they have checksums.
+    fn members<'t>(&mut self, tail: &'t [u8]) -> Examined<(Vec<Member<'t>>, bool)> {
+        let len = self.record.length;
+        let listed = zip::list(Excerpt { head: &[], tail, len })?.unwrap_or_default();
+        require(listed.len() <= MAX_ENTRIES)?;
+        let mut members = Vec::new();
+        for entry in &listed {
+            let (at, header_len) = entry.header();
+            members.push(entry.member(&self.get(at..at.saturating_add(header_len))?, len)?);
+        }
+        zip::check_distinct(&mut members)?;
+        require(members.iter().all(|member| !member.compressed))?;
+        let has_checksums = members.iter().any(|member| member.crc != 0);
+        Ok((members, has_checksums))
     }
 
     fn checked(&mut self, member: &Member, has_checksums: bool) -> Examined<Vec<u8>> {
@@ -166,29 +200,39 @@ fn examine(checkpoint: &Checkpoint, row: usize) -> Result<Found> {
     let blocks = checkpoint.manifest.blocks(row).iter().copied();
     let crc =
         (record.body == Body::Opaque).then(|| checksum::combine_blocks(blocks, record.length));
-    match outline(Windows { file, record, read: Vec::new() }, crc) {
-        Ok(found) => Ok(found),
-        Err(Declined::NotUnderstood) => Ok(Found::Other),
+    let found = outline(Windows { file, record, read: Vec::new() }, crc);
+    Ok(unless_not_understood(found)?.unwrap_or(Found::Other))
+}
+
+/// The entries of a stock record's zip. `None` if only a read of all of it can tell.
+pub(in crate::ops) fn members_of_record(
+    checkpoint: &Checkpoint,
+    row: usize,
+) -> Result<Option<Vec<Extent>>> {
+    let record = checkpoint.manifest.record(row);
+    let mut windows =
+        Windows { file: checkpoint.file(record.file).open()?, record, read: Vec::new() };
+    let extents = windows.tail().and_then(|tail| {
+        let (members, has_checksums) = windows.members(&tail)?;
+        Ok(members
+            .into_iter()
+            .map(|it| Extent { bytes: it.data, crc: has_checksums.then_some(it.crc) })
+            .collect())
+    });
+    unless_not_understood(extents)
+}
+
+fn unless_not_understood<T>(examined: Examined<T>) -> Result<Option<T>> {
+    match examined {
+        Ok(found) => Ok(Some(found)),
+        Err(Declined::NotUnderstood) => Ok(None),
         Err(Declined::Failed(error)) => Err(error),
     }
 }
 
 fn outline(mut windows: Windows, record_crc: Option<u32>) -> Examined<Found> {
-    let len = windows.record.length;
-    let end = windows.get(len.saturating_sub(WINDOW)..len)?;
-    let directory = zip::find_directory(Excerpt { head: &[], tail: &end, len })?;
-    let directory = directory.ok_or(Declined::NotUnderstood)?;
-    let tail = windows.get(directory.at.min(len - end.len() as u64)..len)?;
-    let listed = zip::list(Excerpt { head: &[], tail: &tail, len })?.unwrap_or_default();
-    require(listed.len() <= MAX_ENTRIES)?;
-    let mut members = Vec::new();
-    for entry in &listed {
-        let (at, header_len) = entry.header();
-        members.push(entry.member(&windows.get(at..at.saturating_add(header_len))?, len)?);
-    }
-    zip::check_distinct(&mut members)?;
-    require(members.iter().all(|member| !member.compressed))?;
-    let has_checksums = members.iter().any(|member| member.crc != 0);
+    let tail = windows.tail()?;
+    let (members, has_checksums) = windows.members(&tail)?;
     let find = |name: &str| {
         let found = members.binary_search_by_key(&name.as_bytes(), |member| member.name);
         found.map(|at| &members[at]).map_err(|_| Declined::NotUnderstood)
@@ -222,10 +266,8 @@ fn outline(mut windows: Windows, record_crc: Option<u32>) -> Examined<Found> {
 }
 
 fn inner_tensor(layout: Layout, member: &Member, has_checksums: bool) -> Examined<Inner> {
-    let Range { start, end } = member.data;
-    require(layout.fits(end - start))?;
-    let crc = has_checksums.then_some(member.crc);
-    Ok(Inner { start, plain: PlainRecord { layout, payload: 0..end - start, crc } })
+    let extent = Extent { bytes: member.data.clone(), crc: has_checksums.then_some(member.crc) };
+    require(layout.fits(extent.len())).map(|()| Inner { layout, extent })
 }
 
 /// The CRC of the whole record, if the `unread` entries have the CRCs that the directory gives them.

@@ -44,3 +44,36 @@ proptest! {
         prop_assert_eq!(get(&system, "/last.safetensors"), Some(original));
     }
 }
+
+/// A band stops within a block, whose checksum a later band must finish.
+#[test]
+fn damage_is_found_wherever_a_thin_band_stops() {
+    let (system, shapes) = (Simulated::new(Disk::default()), [vec![40, 12]]);
+    put(&system, "/0.safetensors", &model(&shapes, 1));
+    run(&system, "/0.safetensors", "/columns", &options(&vec![(3, [2, 0, 0])], &shapes), 1 << 16)
+        .unwrap();
+    let name = system
+        .at("/columns")
+        .list()
+        .unwrap()
+        .into_iter()
+        .find(|it| it.starts_with("__1_"))
+        .unwrap();
+    let (path, mut refused) = (format!("/columns/{name}"), 0);
+    let good = get(&system, &path).unwrap();
+    for at in (0..good.len()).step_by(3) {
+        let mut bytes = good.clone();
+        bytes[at] ^= 1;
+        put(&system, &path, &bytes);
+        match run(&system, "/columns", &format!("/{at}.out.safetensors"), &Options::default(), 100)
+        {
+            Ok(()) => {
+                assert_eq!(get(&system, &format!("/{at}.out.safetensors")), Some(model(&shapes, 1)))
+            }
+            Err(_) => refused += 1,
+        }
+        let copied = copy(&context(), &system.at("/columns"), &system.at("/copy"), &|_, _| {});
+        assert!(copied.is_err() && system.at("/copy").list().is_err(), "byte {at}");
+    }
+    assert!(refused >= 40 * 4 * 2 / 3, "{refused}");
+}

@@ -1,4 +1,4 @@
-//! Whatever fails, and whenever the process dies or the power goes, a conversion leaves the whole
+//! Whatever fails, and whenever the process dies or the power goes, a conversion or a copy leaves the whole
 //! old or the whole new destination, and one that returned is durable.
 
 use std::cell::RefCell;
@@ -41,6 +41,8 @@ struct Scenario {
     options: Options,
     before: Before,
     start: Disk,
+    /// If set, the destination is made as a copy of this, which is the conversion's result.
+    original: Option<String>,
     /// Cached results, since most crash points of most runs leave the same files.
     verdicts: RefCell<HashMap<Files, Found>>,
 }
@@ -57,7 +59,10 @@ fn scenarios() -> Vec<Scenario> {
     for before in [Before::Nothing, Before::EmptyFolder, Before::Old(sharded), Before::Old(whole)] {
         all.extend([sharded, whole].map(|size| ("/out/hub", size, before)));
     }
-    all.into_iter().map(|(path, size, before)| Scenario::new(path, size, before)).collect()
+    let new = |&(path, size, before): &_| Scenario::new(path, size, before);
+    let copies =
+        all.iter().filter(|it| !matches!(it.2, Before::Old(_))).map(new).map(Scenario::by_copy);
+    all.iter().map(new).chain(copies).collect()
 }
 
 fn source(generation: u16) -> String {
@@ -86,11 +91,29 @@ impl Scenario {
         for folder in ["/", "/out", path] {
             let _ = system.sync_directory(folder.as_ref());
         }
-        Self { path, options, before, start: system.disk(), verdicts: RefCell::default() }
+        Self {
+            path,
+            options,
+            before,
+            start: system.disk(),
+            original: None,
+            verdicts: RefCell::default(),
+        }
+    }
+
+    fn by_copy(self) -> Self {
+        let (system, original) = (Simulated::new(self.start), self.path.replace("/out/", "/in/"));
+        run(&system, &source(NEW), &original, &self.options, SLAB).unwrap();
+        Self { start: system.disk(), original: Some(original), ..self }
     }
 
     fn run(&self, system: &Simulated) -> Result<()> {
-        run(system, &source(NEW), self.path, &self.options, SLAB)
+        match &self.original {
+            Some(it) => {
+                copy(&context(), &system.at(it), &system.at(self.path), &|_, _| {}).map(drop)
+            }
+            None => run(system, &source(NEW), self.path, &self.options, SLAB),
+        }
     }
 
     fn ops(&self) -> Vec<Op> {
@@ -110,12 +133,22 @@ impl Scenario {
     fn found(&self, system: &Simulated) -> Found {
         let Some(files) = self.files(system) else { return Found::Nothing };
         let entries = [".metadata", ".pt", "/a.safetensors", "/model.safetensors", ".index.json"];
-        if !files.iter().any(|(path, _)| entries.iter().any(|entry| path.ends_with(entry))) {
+        // Shards that are all there open with no index.
+        let has_all_shards =
+            files.iter().filter(|(path, _)| path.contains("-of-00002")).count() == 2;
+        if !has_all_shards
+            && !files.iter().any(|(path, _)| entries.iter().any(|entry| path.ends_with(entry)))
+        {
             return Found::NoCheckpoint;
         }
         let is = |&generation: &u16| {
             let (source, progress) = (source(generation), &|_, _| {});
-            let compared = diff(&context(), &system.at(source), &system.at(self.path), progress);
+            let compared = diff(
+                &context(),
+                [&system.at(source), &system.at(self.path)],
+                &Selection::default(),
+                progress,
+            );
             compared.is_ok_and(|compared| compared.identical)
         };
         let is_folder = !self.path.contains('.');

@@ -6,7 +6,7 @@ mod crashes;
 mod objects;
 mod parsers;
 
-use super::convert::{Budget, convert_within};
+use super::convert::{Budget, Means, convert_with};
 use super::*;
 use crate::Result;
 use crate::engine::Context;
@@ -48,7 +48,13 @@ fn get(system: &Simulated, path: &str) -> Option<Vec<u8>> {
 }
 
 fn run_between(from: &Location, to: &Location, options: &Options, slab: u64) -> Result<()> {
-    convert_within(&context(), Budget { threads: 1, slab }, from, to, options, &|_, _| {}).map(drop)
+    let means = Means {
+        context: &context(),
+        budget: Budget { threads: 1, slab },
+        team: &Alone,
+        progress: &|_, _| {},
+    };
+    convert_with(means, from, to, options)?.map(drop)
 }
 
 fn run(system: &Simulated, from: &str, to: &str, options: &Options, slab: u64) -> Result<()> {

@@ -20,7 +20,7 @@ fn a_model_goes_through_every_format_in_a_bucket_and_back_to_files() {
     let mut last = system.at("/hub");
     for (next, options) in steps {
         run_between(&last, &next, &options, 1 << 16).unwrap();
-        assert!(verify(&context(), &next, &|_, _| {}).unwrap().ok);
+        assert!(verify(&context(), &next, false, &|_, _| {}).unwrap().ok);
         last = next;
     }
     assert_eq!(contents(&last), Some(original));

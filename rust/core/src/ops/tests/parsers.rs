@@ -31,6 +31,62 @@ fn nested_pickle() -> Vec<u8> {
     out.finish()
 }
 
+/// What Python 2 and torch 0.3 wrote of `OrderedDict(whole=[1, 2, 3, 4], view=[3, 4])`, whose second
+/// storage is a view of the first.
+fn legacy_file() -> Vec<u8> {
+    let tensor = |view: &[u8], len: u8| {
+        let storage =
+            [b"((U\x07storagectorch\nShortStorage\nU\x017U\x03cpuK\x04", view, b"tQ"].concat();
+        [b"ctorch._utils\n_rebuild_tensor\n", &storage[..], b"K\x00K", &[len], b"\x85K\x01\x85tR"]
+            .concat()
+    };
+    [
+        &b"\x80\x02\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19.\x80\x02M\xe9\x03."[..],
+        b"\x80\x02}q\x01U\x0dlittle_endian\x88s.",
+        b"\x80\x02ccollections\nOrderedDict\nq\x01]q\x02(](U\x05whole",
+        &tensor(b"N", 4),
+        b"e](U\x04view",
+        &tensor(b"U\x018K\x02K\x02\x87", 2),
+        b"ee\x85R.\x80\x02]U\x017a.",
+        &4u64.to_le_bytes(),
+        &[1, 0, 2, 0, 3, 0, 4, 0],
+    ]
+    .concat()
+}
+
+/// One of two ranks' files, with its half of `{"w": DTensor([0, 1, 2, 3])}`.
+fn rank_file(rank: u8, edits: &[(Index, u8)]) -> Vec<u8> {
+    let (mut out, dtype) = (Pickler::new(2), DType::named("uint8").unwrap());
+    let class = ("torch.distributed.tensor", "DTensor");
+    out.ops(b"}").text("w").global("torch._tensor", "_rebuild_from_type_v2").ops(b"(");
+    out.global("torch._utils", "_rebuild_wrapper_subclass").global(class.0, class.1);
+    out.global(class.0, class.1).global("torch", "uint8").dims(&[4]).ops(b"\x87}(");
+    pickle_tensor(out.text("_local_tensor"), dtype, &[2], "0");
+    out.text("_spec").global("m", "DTensorSpec").ops(b")\x81}(").text("mesh");
+    out.global("m", "DeviceMesh").ops(b")\x81}(").text("_coordinate_on_dim").dims(&[rank.into()]);
+    out.text("_layout")
+        .global("m", "_MeshLayout")
+        .ops(b")\x81}")
+        .text("shape")
+        .dims(&[2])
+        .ops(b"sbub");
+    out.text("placements")
+        .global("m", "Shard")
+        .ops(b")\x81}")
+        .text("dim")
+        .int(0)
+        .ops(b"sb\x85ubutRs");
+    saved::pack(&edited(out.finish(), edits), &[vec![2 * rank, 2 * rank + 1]])
+}
+
+fn joined(files: [Vec<u8>; 2]) -> Result<Vec<u8>> {
+    let storage = Simulated::new(Disk::default());
+    put(&storage, "/in/rank0.pt", &files[0]);
+    put(&storage, "/in/rank1.pt", &files[1]);
+    run(&storage, "/in", "/out.safetensors", &Options::default(), 1 << 16)?;
+    Ok(get(&storage, "/out.safetensors").unwrap())
+}
+
 fn edited(mut bytes: Vec<u8>, edits: &[(Index, u8)]) -> Vec<u8> {
     edits.iter().for_each(|(at, byte)| *at.get_mut(&mut bytes) = *byte);
     bytes
@@ -59,16 +115,43 @@ proptest! {
     }
 
     #[test]
+    fn an_edited_legacy_file_is_refused_or_lies_within_itself(edits in edits(any::<u8>())) {
+        if let Ok(Some(found)) = saved::legacy::parse(&edited(legacy_file(), &edits)) {
+            prop_assert!(found.storages.iter().all(|it| it.start <= it.end && it.end <= found.len));
+            prop_assert!(pickle::parse(&found.pickle).is_ok());
+        }
+    }
+
+    #[test]
+    fn an_edited_rank_never_gives_a_tensor_with_holes(edits in edits(prop_oneof![0..5u8, any::<u8>()])) {
+        // An edit of its strides may repeat one of the rank's own elements.
+        if let Ok(file) = joined([rank_file(0, &[]), rank_file(1, &edits)]) {
+            prop_assert!(matches!(file[..], [.., 0, 1, 2 | 3, 2 | 3]), "{file:?}");
+        }
+    }
+
+    #[test]
+    fn an_edited_layout_or_value_is_refused_or_small(edits in edits(any::<u8>())) {
+        let layout = b"\x80\x02U\x04dictU\x07Counter]q\x00(K\x03U\x05value\x85\x86NU\x05tuple]\x86\x86e\x87.";
+        let keys = |pickle: &[u8]| saved::Shape::parse(&saved::pack(pickle, &[])).map(|it| it.keys("a"));
+        prop_assert_eq!(keys(layout), Some(vec!["a.3".to_owned()]));
+        let layout = edited(layout.to_vec(), &edits);
+        prop_assert!(keys(&layout).is_none_or(|keys| keys.len() <= layout.len()));
+        let summary = saved::summary(&saved::pack(&edited(nested_pickle(), &edits), &[vec![0; 8]]));
+        prop_assert!(summary.is_none_or(|json| json.to_string().len() < 10_000));
+    }
+
+    #[test]
     fn a_pickle_with_good_checksums_is_refused_or_converts_to_itself(edits in edits(any::<u8>())) {
         let file = saved::pack(&edited(nested_pickle(), &edits), &[b"abcdefgh".to_vec()]);
         saved::digest(&file, &RandomState::new());
         // A stride of 0 lets a few bytes stand for any number.
         let storage = Simulated::new(Disk::default());
         put(&storage, "/in.pt", &file);
-        let found = inspect(&context(), &storage.at("/in.pt"));
+        let found = inspect(&context(), &storage.at("/in.pt"), true);
         if found.is_ok_and(|found| found.contents.tensors.values().all(|t| t.bytes < Some(1 << 20))) {
             run(&storage, "/in.pt", "/out.pt", &Options::default(), 1 << 16).unwrap();
-            let compared = diff(&context(), &storage.at("/in.pt"), &storage.at("/out.pt"), &|_, _| {});
+            let compared = diff(&context(), [&storage.at("/in.pt"), &storage.at("/out.pt")], &Selection::default(), &|_, _| {});
             prop_assert!(compared.unwrap().identical);
         }
     }
@@ -90,9 +173,20 @@ fn no_damaged_byte_of_a_pt_file_changes_a_tensor_unnoticed() {
 }
 
 #[test]
+fn a_file_from_python_2_and_the_files_of_two_ranks_convert() {
+    let file = converted("/old.pth", &legacy_file(), "/out.safetensors").unwrap();
+    assert!(file.ends_with(&[1, 0, 2, 0, 3, 0, 4, 0, 3, 0, 4, 0]));
+    assert!(joined([0, 1].map(|rank| rank_file(rank, &[]))).unwrap().ends_with(&[0, 1, 2, 3]));
+    let twice = joined([0, 0].map(|rank| rank_file(rank, &[])));
+    assert_eq!(twice.unwrap_err().kind(), ErrorKind::Incomplete);
+}
+
+#[test]
 fn every_truncation_is_refused() {
     let pt = converted("/in.safetensors", &weights(), "/out.pt").unwrap();
-    for (name, good) in [("/in.pt", pt), ("/in.safetensors", weights())] {
+    for (name, good) in
+        [("/in.pt", pt), ("/old.pth", legacy_file()), ("/in.safetensors", weights())]
+    {
         assert!((0..good.len()).all(|len| converted(name, &good[..len], "/out.pt").is_err()));
     }
 }
@@ -103,7 +197,10 @@ fn a_zip_directory_that_is_longer_than_the_first_read() {
     let pt = converted("/in.safetensors", &many, "/out.pt").unwrap();
     let storage = Simulated::new(Disk::default());
     put(&storage, "/in.pt", &pt);
-    assert_eq!(inspect(&context(), &storage.at("/in.pt")).unwrap().contents.tensors.len(), 5000);
+    assert_eq!(
+        inspect(&context(), &storage.at("/in.pt"), true).unwrap().contents.tensors.len(),
+        5000
+    );
 }
 
 #[test]

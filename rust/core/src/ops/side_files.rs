@@ -3,8 +3,7 @@
 use std::collections::{HashSet, VecDeque};
 use std::sync::Arc;
 
-use super::LeftOut;
-use super::pump::write_bare;
+use super::convert::{LeftOut, write_bare};
 use crate::Result;
 use crate::engine::{Context, Writer, names};
 use crate::ops::source::Source;
@@ -14,10 +13,12 @@ use crate::store::Location;
 const PIECE: u64 = 1 << 20;
 const PIECES_IN_FLIGHT: usize = 4;
 
-/// Lists the side files, by their paths within the source's folder.
+/// Lists the side files, by their paths within the source's folder. Of the names in that folder
+/// itself, it looks only at those that are `wanted`.
 pub(super) fn find(
     context: &Context,
     source: &Source,
+    wanted: impl Fn(&str) -> bool,
     left_out: &mut Vec<LeftOut>,
 ) -> Result<Vec<String>> {
     if !source.is_folder {
@@ -29,7 +30,7 @@ pub(super) fn find(
     let mut own: HashSet<_> = parts.map(names::metadata).chain(source.index.clone()).collect();
     own.extend(source.manifest().files().iter().map(|file| file.name.clone()));
     let mut found = Vec::new();
-    for name in present.into_iter().filter(|name| !names::is_ours(name)) {
+    for name in present.into_iter().filter(|name| !names::is_ours(name) && wanted(name)) {
         found.extend(files_under(context, root, name)?);
     }
     found.sort_unstable();

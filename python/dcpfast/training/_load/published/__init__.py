@@ -1,0 +1,1 @@
+"""Loads of published weights: the conventions of Hugging Face's libraries, and the meta device."""

@@ -1,0 +1,158 @@
+//! Describes each folder of a run from its metadata and the sizes of its files. It changes nothing.
+
+use std::time::SystemTime;
+
+use serde::Serialize;
+
+use super::folders::Status;
+use super::{Catalog, Entry, Listing, Names, Wanted};
+use crate::engine::Checkpoint;
+use crate::engine::names::METADATA;
+use crate::store::Stat;
+use crate::{ErrorKind, Result};
+
+#[derive(Debug, Serialize)]
+pub struct Overview {
+    /// Oldest first.
+    pub checkpoints: Vec<Folder>,
+    /// The folder that a plain resume would try to load.
+    pub resume: Option<String>,
+    /// What it would warn of, or why it would fail.
+    pub notes: Vec<String>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Folder {
+    pub name: String,
+    pub step: u64,
+    pub line: u32,
+    pub rescue: bool,
+    pub tags: Vec<String>,
+    pub state: State,
+    /// Why it is not complete.
+    pub problem: Option<String>,
+    /// Whether it lies outside the history of the current line.
+    pub set_aside: bool,
+    pub bytes: u64,
+    /// The time since its commit, or else since its last write.
+    pub age_seconds: Option<u64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum State {
+    /// Its metadata is intact, and its files have their sizes.
+    Complete,
+    Unfinished,
+    Damaged,
+    /// It is of a later release, or cannot be opened. A resume stops at it.
+    Unreadable,
+    /// It holds only other people's files.
+    Foreign,
+}
+
+impl Catalog {
+    pub fn overview(&self) -> Result<Overview> {
+        let listing = self.listing()?;
+        let is_in_history = listing.record.history(self.current_line(&listing)?);
+        let mut checkpoints = Vec::new();
+        for entry in listing.entries.iter().rev() {
+            self.context.check_interrupt()?;
+            let Some((state, problem)) = self.state(entry, &listing)? else { continue };
+            let (Entry { name, line, step, rescue }, (bytes, age_seconds)) =
+                (entry.clone(), self.measure(entry)?);
+            let tags = listing
+                .record
+                .tags
+                .iter()
+                .filter(|it| *it.1 == name)
+                .map(|it| it.0.clone())
+                .collect();
+            let (rescue, set_aside) = (rescue.is_some(), !is_in_history(entry));
+            checkpoints.push(Folder {
+                name,
+                step,
+                line,
+                rescue,
+                tags,
+                state,
+                problem,
+                set_aside,
+                bytes,
+                age_seconds,
+            });
+        }
+        let damaged = checkpoints.iter().filter(|it| it.state == State::Damaged);
+        let rejected: Names = damaged.map(|it| it.name.clone()).collect();
+        let (resume, notes) = match self.search(&Wanted::Newest, &rejected) {
+            Ok(search) => {
+                let is_stuck = search.found.is_none() && !rejected.is_empty();
+                let stuck = is_stuck.then(|| "none of its checkpoints loads".to_owned());
+                (
+                    search.found.map(|it| it.entry.name),
+                    search.mistake.or(stuck).into_iter().chain(search.doubts).collect(),
+                )
+            }
+            Err(error) if error.kind() == ErrorKind::Incomplete => (None, vec![error.to_string()]),
+            Err(error) => return Err(error),
+        };
+        Ok(Overview { checkpoints, resume, notes })
+    }
+
+    /// `None` for a folder that has gone since the root was listed.
+    fn state(&self, entry: &Entry, listing: &Listing) -> Result<Option<(State, Option<String>)>> {
+        let check = || {
+            let checkpoint = Checkpoint::open(&self.context, &self.location(entry), 0)?;
+            checkpoint
+                .check_files(&self.context, &Vec::from_iter(0..checkpoint.manifest.records().len()))
+        };
+        let error = match self.status(entry) {
+            Ok(Status::Absent) => return Ok(None),
+            Ok(Status::Foreign) => return Ok(Some((State::Foreign, None))),
+            Ok(Status::Unfinished) => {
+                return Ok(Some((
+                    State::Unfinished,
+                    Some(self.why_unfinished(entry, &listing.entries)?),
+                )));
+            }
+            status => match status.and_then(|_| check()) {
+                Ok(()) => return Ok(Some((State::Complete, None))),
+                Err(error) => error,
+            },
+        };
+        let state = match error.kind() {
+            ErrorKind::Interrupted => return Err(error),
+            ErrorKind::Corrupt | ErrorKind::Incomplete => State::Damaged,
+            _ => State::Unreadable,
+        };
+        let file =
+            error.path().strip_prefix(self.location(entry).path()).ok().and_then(|it| it.to_str());
+        let file = file.filter(|it| !it.is_empty()).map(|it| format!("{it}: ")).unwrap_or_default();
+        Ok(Some((state, Some(file + error.problem()))))
+    }
+
+    /// The size of the files directly in a folder, and its age. A trainer may be deleting them.
+    fn measure(&self, entry: &Entry) -> Result<(u64, Option<u64>)> {
+        let folder = self.location(entry);
+        let stat = |name: &String| {
+            Ok(folder.join(name).open().and_then(|_| folder.join(name).stat()).ok())
+        };
+        let (commit, sizes) = (folder.join(METADATA).stat().ok(), folder.sizes());
+        let stats: Vec<Stat> = match (commit, &sizes) {
+            (Some(_), Some(_)) => Vec::new(),
+            _ => self
+                .context
+                .map(&folder.list().unwrap_or_default(), stat)?
+                .into_iter()
+                .flatten()
+                .collect(),
+        };
+        let bytes =
+            sizes.map_or_else(|| stats.iter().map(|it| it.len).sum(), |it| it.values().sum());
+        let written = commit.map(|it| it.modified).or(stats.iter().map(|it| it.modified).max());
+        Ok((
+            bytes,
+            written.map(|at| SystemTime::now().duration_since(at).unwrap_or_default().as_secs()),
+        ))
+    }
+}

@@ -1,0 +1,89 @@
+//! The names that Hugging Face's libraries give to files of weights.
+
+/// What transformers calls a model's weights, in safetensors and in `torch.save` files.
+pub const MODEL: &str = "model";
+pub const TORCH_MODEL: &str = "pytorch_model";
+/// What peft calls an adapter's.
+pub const ADAPTER: &str = "adapter_model";
+pub const SAFETENSORS: &str = "safetensors";
+pub const BIN: &str = "bin";
+
+const INDEX_SUFFIX: &str = ".index.json";
+
+/// The files of one set of weights: `STEM.EXTENSION`, or numbered shards and their index.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Family {
+    pub stem: String,
+    pub extension: &'static str,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    Whole,
+    Index,
+    Shard { number: u32, count: u32 },
+}
+
+impl Family {
+    pub fn new(stem: &str, extension: &'static str) -> Self {
+        Self { stem: stem.to_owned(), extension }
+    }
+
+    pub fn of(name: &str) -> Option<(Self, Role)> {
+        let indexed = name.strip_suffix(INDEX_SUFFIX);
+        let (stem, extension) = indexed.unwrap_or(name).rsplit_once('.')?;
+        let extension = [SAFETENSORS, BIN].into_iter().find(|&known| known == extension)?;
+        let shard = || {
+            let (rest, count) = stem.rsplit_once("-of-")?;
+            let (stem, number) = rest.rsplit_once('-')?;
+            Some((stem, Role::Shard { number: number.parse().ok()?, count: count.parse().ok()? }))
+        };
+        let (stem, role) = match indexed {
+            Some(_) => (stem, Role::Index),
+            None => shard().unwrap_or((stem, Role::Whole)),
+        };
+        Some((Self::new(stem, extension), role))
+    }
+
+    pub fn name(&self, role: Role) -> String {
+        let Self { stem, extension } = self;
+        match role {
+            Role::Whole => format!("{stem}.{extension}"),
+            Role::Index => format!("{stem}.{extension}{INDEX_SUFFIX}"),
+            Role::Shard { number, count } => {
+                format!("{stem}-{number:05}-of-{count:05}.{extension}")
+            }
+        }
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        Self::of(name).is_some_and(|(family, _)| family == *self)
+    }
+
+    /// The same weights as safetensors, which a library loads in preference to any other format.
+    #[must_use]
+    pub fn as_safetensors(&self) -> Self {
+        Self::new(if self.stem == TORCH_MODEL { MODEL } else { &self.stem }, SAFETENSORS)
+    }
+
+    /// Whether these are one rank's files from torch's `HuggingFaceStorageWriter`.
+    pub fn is_of_one_rank(&self) -> bool {
+        let rank = self.stem.strip_prefix("shard-").and_then(|rest| rest.strip_suffix("-model"));
+        self.extension == SAFETENSORS && rank.is_some_and(|rank| rank.parse::<u32>().is_ok())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn names_parse_back() {
+        for family in [Family::new("model.fp16", SAFETENSORS), Family::new("a-of-b", BIN)] {
+            for role in [Role::Whole, Role::Index, Role::Shard { number: 2, count: 123_456 }] {
+                assert_eq!(Family::of(&family.name(role)), Some((family.clone(), role)));
+            }
+        }
+        assert_eq!(["config.json", "model.pt", "bin"].map(Family::of), [None, None, None]);
+    }
+}

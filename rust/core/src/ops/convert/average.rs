@@ -1,0 +1,199 @@
+//! The weighted mean of checkpoints. It is the last one, with the mean in place of each weight.
+
+use super::destination::choose_format;
+use super::items::{self, Item, Term};
+use super::{Conversion, Draft, Means, Options, select};
+use crate::engine::Context;
+use crate::format::Entry;
+use crate::format::number::part_to_average;
+use crate::ops::diff::differences;
+use crate::ops::keys::{Filter, training};
+use crate::ops::optimizer::Optimizers;
+use crate::ops::source::{Format, Source};
+use crate::ops::{Alone, Progress, misuse, some_of};
+use crate::store::Location;
+use crate::{Error, Result};
+
+/// Each source has threads and buffers of its own.
+const MAX_SOURCES: usize = 256;
+
+pub fn average(
+    context: &Context,
+    sources: &[Location],
+    weights: Option<&[f64]>,
+    destination: &Location,
+    options: &Options,
+    progress: Progress,
+) -> Result<Conversion> {
+    let means = Means::new(context, options, &Alone, progress)?;
+    let context = &context.clone().with_threads(Some(means.budget.threads));
+    let weights = checked_weights(weights, sources.len())?;
+    let mut opened =
+        sources.iter().map(|it| Source::open(context, it)).collect::<Result<Vec<_>>>()?;
+    let selected = select(context, &mut opened[sources.len() - 1], &options.selection)?;
+    let last = &opened[sources.len() - 1];
+    let usual = if last.format == Format::Dcp || last.family.is_none() {
+        Format::Dcp
+    } else {
+        Format::Safetensors
+    };
+    let mut draft = Draft::new(last, selected, choose_format(destination.path(), options, usual)?)?;
+    draft.sources = opened.iter().collect();
+    items::cast_all(&mut draft.items, options.dtype.as_deref())?;
+
+    let mut terms = Terms {
+        sources: &opened,
+        weights,
+        optimizers: Optimizers::of(last.manifest()),
+        last,
+        options,
+    };
+    terms.check_none_has_more()?;
+    let mut kept = Vec::new();
+    for mut item in std::mem::take(&mut draft.items) {
+        draft.items.extend(terms.give_to(&mut item, &mut kept)?.then_some(item));
+    }
+    if draft.items.iter().all(|item| item.terms.is_empty()) {
+        return Err(misuse("there is no floating tensor to average, other than optimizer state"));
+    }
+    if !options.dry_run {
+        draft.notes.extend(terms.compare(context, &kept)?);
+    }
+    draft.carry_out(Means { context, ..means }, destination, options)?
+}
+
+fn checked_weights(weights: Option<&[f64]>, count: usize) -> Result<Vec<f64>> {
+    let weights = weights.map_or_else(|| vec![1.0; count], <[f64]>::to_vec);
+    let total: f64 = weights.iter().sum();
+    if !(1..=MAX_SOURCES).contains(&count) {
+        Err(misuse(format!("an average takes from 1 to {MAX_SOURCES} sources, not {count}")))
+    } else if weights.len() != count {
+        Err(misuse(format!("there are {} weights for {count} sources", weights.len())))
+    } else if weights.iter().any(|&it| it < 0.0) || !total.is_normal() {
+        Err(misuse(format!(
+            "the weights must be finite, not negative, and not all zero: {weights:?}"
+        )))
+    } else {
+        Ok(weights)
+    }
+}
+
+struct Terms<'a> {
+    sources: &'a [Source],
+    weights: Vec<f64>,
+    last: &'a Source,
+    optimizers: Optimizers<'a>,
+    options: &'a Options,
+}
+
+/// Whether a key is a model's, and not an optimizer's or one that `dcpfast.save` keeps for itself.
+fn is_weight(key: &str, optimizers: &Optimizers) -> bool {
+    (!key.starts_with(training::OWN) || key.starts_with(training::MASTERS)) && !optimizers.have(key)
+}
+
+impl<'a> Terms<'a> {
+    fn check_none_has_more(&self) -> Result<()> {
+        let filter = Filter::new(&self.options.selection);
+        for source in self.sources {
+            let optimizers = Optimizers::of(source.manifest());
+            for (number, Entry { key, tensor, .. }) in
+                source.manifest().entries().iter().enumerate()
+            {
+                if !is_weight(key, &optimizers) || !filter.takes(&[key]) {
+                    continue;
+                }
+                source.check_is_no_shard(number)?;
+                if tensor.is_some()
+                    && self.last.manifest().find(key).is_none_or(|it| it.tensor.is_none())
+                {
+                    return Err(misfit(
+                        self.last,
+                        key,
+                        format!("it lacks this tensor of {}", source.location),
+                    ));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Makes the item a mean if it is to be one. Adds any other weight to `kept`. Returns false for an
+    /// item that is to be dropped.
+    fn give_to(&mut self, item: &mut Item<'a>, kept: &mut Vec<&'a Entry>) -> Result<bool> {
+        let Entry { key, tensor: Some(own), .. } = item.entry else { return Ok(true) };
+        let copy_of = training::as_own_copy(key).map(|[_, usual, _]| usual);
+        let usual = copy_of.filter(|it| self.last.manifest().find(it).is_some()).unwrap_or(key);
+        if !is_weight(usual, &self.optimizers) {
+            return Ok(true);
+        }
+        let is_float = item.dtype.and(item.entry.dtype()).and_then(part_to_average).is_some();
+        for (source, &weight) in self.sources.iter().zip(&self.weights) {
+            let found = source.manifest().find(key).and_then(|it| Some((it, it.tensor.as_ref()?)));
+            let (entry, theirs) = match found {
+                // The mean of the usual key then serves every rank.
+                None if usual != key => return Ok(false),
+                Some((_, theirs)) if usual != key && theirs.shape != own.shape => return Ok(false),
+                None => {
+                    return Err(misfit(
+                        source,
+                        key,
+                        format!("it lacks this tensor of {}", self.last.location),
+                    ));
+                }
+                Some(found) => found,
+            };
+            let [a, b] = [theirs, own].map(|it| format!("{} {:?}", it.properties.dtype, it.shape));
+            let are_real = [entry, item.entry]
+                .iter()
+                .all(|it| it.dtype().is_some_and(|dtype| part_to_average(dtype) == Some(dtype)));
+            if a != b && !(are_real && self.options.dtype.is_some() && theirs.shape == own.shape) {
+                return Err(misfit(
+                    source,
+                    key,
+                    format!("it is {a} here, and {b} in {}", self.last.location),
+                ));
+            }
+            // A source with no weight may hold a NaN.
+            item.terms.extend((is_float && weight > 0.0).then_some(Term { source, entry, weight }));
+        }
+        kept.extend((!is_float && usual == key).then_some(item.entry));
+        Ok(true)
+    }
+
+    /// Compares the weights that have no mean. Integers may differ, and get a note.
+    fn compare(&self, context: &Context, kept: &[&'a Entry]) -> Result<Option<String>> {
+        let mut integers = Vec::new();
+        for source in
+            self.sources.iter().filter(|it| !std::ptr::eq(*it, self.last) && !kept.is_empty())
+        {
+            let pairs =
+                kept.iter().filter_map(|&entry| Some([source.manifest().find(&entry.key)?, entry]));
+            for ([entry, _], difference) in
+                differences(context, [source, self.last], &Vec::from_iter(pairs), &|_, _| {})?
+            {
+                let is_integer =
+                    entry.dtype().is_some_and(|it| it.name.contains("int") || it.name == "bool");
+                if !is_integer || difference.differing.is_none() {
+                    let problem = "it differs between the sources, and a quantized tensor or a subclass has no mean";
+                    return Err(misfit(source, &entry.key, problem.to_owned()));
+                }
+                integers.push(&entry.key);
+            }
+        }
+        integers.sort_unstable();
+        integers.dedup();
+        let note = || {
+            format!(
+                "integers are not averaged, so these are the last source's: {}",
+                some_of(&integers)
+            )
+        };
+        Ok((!integers.is_empty()).then(note))
+    }
+}
+
+fn misfit(source: &Source, key: &str, problem: String) -> Error {
+    Error::invalid(source.path(), problem)
+        .for_key(key)
+        .advise("Average checkpoints of one model, or exclude the key")
+}

@@ -1,0 +1,171 @@
+//! Fills a slab with the elements of a batch: as they are stored, cast, or as a mean of sources.
+
+use std::path::Path;
+use std::sync::Mutex;
+
+use super::items::{Item, Term};
+use super::pump::Part;
+use crate::engine::{Context, Reader, Request};
+use crate::error::IoContext;
+use crate::format::DType;
+use crate::format::number::{self, part_to_average};
+use crate::memory::Scratch;
+use crate::ops::bands::{Carver, Chunks, Cuboid, stored_rows};
+use crate::ops::source::Source;
+use crate::{Result, interrupt, lock};
+
+/// Elements that one thread computes at a time.
+const STRETCH: usize = 1 << 18;
+
+pub(super) struct Filler<'a> {
+    context: &'a Context,
+    readers: Vec<(&'a Source, Reader)>,
+    /// The buffer for elements that have been read, and are still to be cast or averaged.
+    inputs: Scratch,
+}
+
+fn is_computed(item: &Item) -> bool {
+    item.cast.is_some() || !item.terms.is_empty()
+}
+
+fn size(dtype: Option<&DType>) -> usize {
+    dtype.map_or(0, |dtype| dtype.size as usize)
+}
+
+impl<'a> Filler<'a> {
+    /// Checks that the sources have what is wanted of each item: a box, or else its records.
+    pub fn new(
+        context: &'a Context,
+        wanted: impl Iterator<Item = (&'a Item<'a>, Option<Cuboid>)>,
+    ) -> Result<Self> {
+        let mut rows = Vec::<(&Source, Vec<usize>)>::new();
+        for (item, hull) in wanted {
+            context.check_interrupt()?;
+            for Term { source, entry, .. } in item.inputs() {
+                source.checkpoint.check_coverage(entry)?;
+                let mut own = stored_rows(&source.checkpoint, entry);
+                let is_met = |row| {
+                    hull.as_ref().is_some_and(|it| {
+                        it.intersect(source.manifest().region(entry, row)).is_some()
+                    })
+                };
+                own.retain(|&row| item.dtype.is_none() || is_met(row));
+                match rows.iter_mut().find(|(known, _)| std::ptr::eq(*known, source)) {
+                    Some((_, rows)) => rows.extend(own),
+                    None => rows.push((source, own)),
+                }
+            }
+        }
+        let readers =
+            rows.into_iter().map(|(source, rows)| Ok((source, source.reader(context, &rows)?)));
+        Ok(Self { context, readers: readers.collect::<Result<_>>()?, inputs: Scratch::default() })
+    }
+
+    fn position(readers: &[(&Source, Reader)], source: &Source) -> usize {
+        readers.iter().position(|(known, _)| std::ptr::eq(*known, source)).unwrap_or(0)
+    }
+
+    /// `room` is the bytes that the slab needs, and that the inputs do. Returns whether each item
+    /// has rows that only torch can decode.
+    pub fn fill(
+        &mut self,
+        wanted: &[(&Item, &[Part])],
+        slab: &mut Scratch,
+        room: [usize; 2],
+    ) -> Result<Vec<bool>> {
+        let slab = slab.get(room[0]).during("get a buffer", Path::new(""))?;
+        let inputs = self.inputs.get(room[1]).during("get a buffer", Path::new(""))?;
+        let (mut after, mut before) = (Carver::new(slab), Carver::new(inputs));
+        let mut requests: Vec<(&Reader, Vec<Request>)> =
+            self.readers.iter().map(|it| (&it.1, Vec::new())).collect();
+        for &(item, parts) in wanted.iter().filter(|(_, parts)| !parts.is_empty()) {
+            for Term { source, entry, .. } in item.inputs() {
+                let chunks = Chunks::new(&source.checkpoint, entry);
+                let requests = &mut requests[Self::position(&self.readers, source)].1;
+                for Part { cuboid, range, .. } in parts {
+                    let bytes = match is_computed(item) {
+                        true => before.take(cuboid.volume() as usize * size(entry.dtype())),
+                        false => after.take_at(range.start, range.len()),
+                    };
+                    chunks.request(cuboid, bytes, requests)?;
+                }
+            }
+        }
+        let foreign = self.context.map(&requests, |(reader, requests)| {
+            let foreign = reader.read_until(requests, interrupt::current())?;
+            reader.check_finished().map(|()| foreign)
+        })?;
+        drop(requests);
+        let is_foreign = |Term { source, entry, .. }| {
+            foreign[Self::position(&self.readers, source)]
+                .iter()
+                .any(|row| entry.rows.contains(row))
+        };
+        let are_foreign = wanted.iter().map(|(item, _)| item.inputs().any(is_foreign)).collect();
+        compute(self.context, wanted, inputs, slab).map(|()| are_foreign)
+    }
+
+    /// Reads and verifies rows that are not plain tensors.
+    pub fn records(&self, rows: impl Iterator<Item = (&'a Source, usize)>) -> Result<Vec<Vec<u8>>> {
+        let rows: Vec<_> =
+            rows.map(|(source, row)| (Self::position(&self.readers, source), row)).collect();
+        let mut records = Vec::new();
+        for run in rows.chunk_by(|a, b| a.0 == b.0) {
+            records.extend(
+                self.readers[run[0].0]
+                    .1
+                    .read_records(&Vec::from_iter(run.iter().map(|it| it.1)))?,
+            );
+        }
+        Ok(records)
+    }
+
+    /// Finishes the checks of all that was read. Returns how many records had no checksum.
+    pub fn settle(&self) -> Result<usize> {
+        self.readers
+            .iter()
+            .map(|(_, reader)| reader.settle().map(|()| reader.stats().unverifiable))
+            .sum()
+    }
+}
+
+/// Turns the inputs, which lie by item, then by source and then by part, into the slab's elements.
+fn compute(
+    context: &Context,
+    wanted: &[(&Item, &[Part])],
+    mut inputs: &[u8],
+    slab: &mut [u8],
+) -> Result<()> {
+    let (mut after, mut jobs) = (Carver::new(slab), Vec::new());
+    for &(item, parts) in wanted.iter().filter(|(item, _)| is_computed(item)) {
+        let (count, new_size) =
+            (parts.iter().map(|it| it.cuboid.volume() as usize).sum::<usize>(), size(item.dtype));
+        let take = |term: Term| {
+            let own;
+            (own, inputs) = inputs.split_at(count * size(term.entry.dtype()));
+            own.chunks(STRETCH * size(term.entry.dtype()))
+        };
+        let mut terms: Vec<_> = item.inputs().map(take).collect();
+        // The parts of a band lie end to end.
+        let Some(first) = parts.first() else { continue };
+        for target in
+            after.take_at(first.range.start, count * new_size).chunks_mut(STRETCH * new_size)
+        {
+            let terms: Vec<_> = terms.iter_mut().filter_map(Iterator::next).collect();
+            jobs.push((item, terms, Mutex::new(target)));
+        }
+    }
+    context.for_each(&jobs, |(item, inputs, target)| {
+        let target = &mut **lock(target);
+        let terms = item.terms.iter().zip(inputs);
+        let terms = terms.filter_map(|(term, &bytes)| {
+            Some((part_to_average(term.entry.dtype()?)?, term.weight, bytes))
+        });
+        let terms: Vec<_> = terms.collect();
+        match (item.dtype.and_then(part_to_average), item.cast) {
+            (Some(to), _) if !terms.is_empty() => number::mean(&terms, to, target),
+            (_, cast) => cast.into_iter().for_each(|cast| cast.apply(inputs[0], target)),
+        }
+        Ok(())
+    })
+}

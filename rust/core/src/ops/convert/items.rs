@@ -1,0 +1,78 @@
+//! The keys of a destination: where each comes from, and its dtype.
+
+use super::place::Shard;
+use crate::Result;
+use crate::format::nesting::Step;
+use crate::format::number::Cast;
+use crate::format::{Body, DType, Entry};
+use crate::ops::keys::{Moved, training};
+use crate::ops::misuse;
+use crate::ops::source::Source;
+
+/// One key of the destination.
+pub(super) struct Item<'a> {
+    pub source: &'a Source,
+    pub entry: &'a Entry,
+    pub key: String,
+    pub path: Vec<Step>,
+    /// The dtype to write. `None` for an item whose records are copied as they are.
+    pub dtype: Option<&'static DType>,
+    pub cast: Option<Cast>,
+    /// If there are any, their weighted mean is written in place of the entry's elements.
+    pub terms: Vec<Term<'a>>,
+    /// The chunks to write, if it has a `dtype`.
+    pub shards: Vec<Shard>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Term<'a> {
+    pub source: &'a Source,
+    pub entry: &'a Entry,
+    pub weight: f64,
+}
+
+impl<'a> Item<'a> {
+    pub fn new(source: &'a Source, Moved { entry, key, path, .. }: Moved) -> Self {
+        let (manifest, entry) = (source.manifest(), &source.manifest().entries()[entry]);
+        let is_array = entry.rows.clone().all(|row| manifest.record(row).body != Body::Opaque);
+        let dtype = entry.dtype().filter(|_| is_array);
+        Self { source, entry, key, path, dtype, cast: None, terms: Vec::new(), shards: Vec::new() }
+    }
+
+    /// What `dcpfast.save` keeps for itself is neither split nor cast.
+    pub fn is_per_rank(&self) -> bool {
+        self.entry.key.starts_with(training::OWN)
+    }
+
+    /// Changes its dtype, if it is a floating one.
+    pub fn cast_to(&mut self, to: &'static DType) {
+        if let Some(cast) = self.dtype.and_then(|from| Cast::new(from, to)) {
+            (self.dtype, self.cast) = (Some(to), Some(cast));
+        }
+    }
+
+    /// What is read for it.
+    pub fn inputs(&self) -> impl Iterator<Item = Term<'a>> + Clone {
+        let own = Term { source: self.source, entry: self.entry, weight: 1.0 };
+        self.terms.iter().copied().chain(self.terms.is_empty().then_some(own))
+    }
+
+    /// The size of its elements as written, or 0 for an item whose records are copied as they are.
+    pub fn byte_len(&self) -> u64 {
+        self.dtype.map_or(0, |dtype| self.entry.shape().iter().product::<u64>() * dtype.size)
+    }
+
+    /// About how long its records are, if it is copied as records.
+    pub fn record_len(&self) -> u64 {
+        let lens = self.entry.rows.clone().map(|row| self.source.checkpoint.record_len(row));
+        lens.fold(0, u64::saturating_add)
+    }
+}
+
+pub(super) fn cast_all(items: &mut [Item], dtype: Option<&str>) -> Result<()> {
+    let Some(name) = dtype else { return Ok(()) };
+    let problem = || misuse(format!("cannot cast to {name:?}. Give bf16, fp16, fp32 or fp64"));
+    let to = Cast::target(name).ok_or_else(problem)?;
+    items.iter_mut().filter(|item| !item.is_per_rank()).for_each(|item| item.cast_to(to));
+    Ok(())
+}

@@ -1,0 +1,218 @@
+//! Finds the model among a checkpoint's keys, and the key of the base that each weight is.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+use crate::format::nesting::{Step, flat_key};
+use crate::ops::keys::{Moved, training};
+use crate::ops::optimizer::{Optimizers, splits};
+use crate::ops::some_of;
+use crate::ops::source::Source;
+use crate::{Error, Result};
+
+const MODEL: &str = "model.";
+/// What torch's wrappers add anywhere in a name. DDP's `module.` is found as part of the prefix.
+const WRAPPERS: [&str; 3] = ["_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"];
+/// The old endings that transformers replaces in every model as it loads it.
+const OLD_ENDINGS: [(&str, &str); 4] = [
+    ("LayerNorm.gamma", "LayerNorm.weight"),
+    ("LayerNorm.beta", "LayerNorm.bias"),
+    (".weight_g", ".parametrizations.weight.original0"),
+    (".weight_v", ".parametrizations.weight.original1"),
+];
+
+pub(super) struct Matching {
+    /// By the number of the base's entry.
+    pub matched: HashMap<usize, Moved>,
+    /// The model's other tensors, and its values.
+    pub unmatched: Vec<Moved>,
+    pub values: Vec<Moved>,
+    pub notes: Vec<String>,
+}
+
+fn canonical(key: &str) -> String {
+    let key = key.split('.').filter(|part| !WRAPPERS.contains(part)).collect::<Vec<_>>().join(".");
+    let renewed =
+        OLD_ENDINGS.iter().find_map(|(old, new)| Some(format!("{}{new}", key.strip_suffix(old)?)));
+    renewed.unwrap_or(key)
+}
+
+/// Yields the key as an adapter's file might have it, and the adapter's name, which peft leaves out.
+fn without_adapter(key: &str) -> impl Iterator<Item = (String, String)> {
+    let parts: Vec<_> = key.split('.').collect();
+    let without = |range: std::ops::Range<usize>| {
+        [&parts[..range.start], &parts[range.end..]].concat().join(".")
+    };
+    let mut found = Vec::new();
+    for (at, &[holder, name]) in parts.windows(2).filter_map(|it| it.first_chunk()).enumerate() {
+        let is_near_end = at + 3 >= parts.len() && holder.contains('_');
+        match holder {
+            "modules_to_save" => found.push((without(at..at + 2), name)),
+            "lora_magnitude_vector" => found.push((without(at + 1..parts.len()), name)),
+            _ if is_near_end && !["base_layer", "original_module"].contains(&name) => {
+                found.push((without(at + 1..at + 2), name));
+            }
+            _ => {}
+        }
+    }
+    found.into_iter().map(|(key, name)| (key, name.to_owned())).collect::<Vec<_>>().into_iter()
+}
+
+/// What goes from the start of the source's keys, and what comes in its place.
+type Prefixes<'b> = (String, &'b str);
+
+struct Pair {
+    key: usize,
+    base_entry: usize,
+    adapter: Option<String>,
+}
+
+fn parent(path: &[Step]) -> &[Step] {
+    path.split_last().map_or(path, |(_, parent)| parent)
+}
+
+pub(super) fn find(
+    source: &Source,
+    mut keys: Vec<Moved>,
+    base: &Source,
+    is_adapter: bool,
+) -> Result<Matching> {
+    let (entries, optimizers) = (source.manifest().entries(), Optimizers::of(source.manifest()));
+    keys.retain(|it| {
+        !entries[it.entry].key.starts_with(training::OWN)
+            && !optimizers.have(&entries[it.entry].key)
+    });
+    let is_tensor =
+        |key: &Moved| entries[key.entry].tensor.is_some() || source.shards.contains(&key.entry);
+    let in_base: Vec<_> =
+        base.manifest().entries().iter().map(|entry| canonical(&entry.key)).collect();
+    let (pairs, mut notes) =
+        best(source, base, &keys, candidates(&keys, is_tensor, &in_base, is_adapter))?;
+
+    // A state dict is one flat dict, so the model is what lies beside the weights that match.
+    let parents: Vec<_> = pairs.iter().map(|pair| parent(&keys[pair.key].path)).collect();
+    let is_shared = |depth: usize| parents.iter().all(|it| it.get(depth) == parents[0].get(depth));
+    let root = parents[0][..(0..parents[0].len()).take_while(|&it| is_shared(it)).count()].to_vec();
+    let is_top_level = parents.iter().all(|it| it.is_empty());
+    let adapters: BTreeSet<_> = pairs.iter().filter_map(|pair| pair.adapter.clone()).collect();
+    let mut places = HashMap::new();
+    let mut takers = HashMap::new();
+    for Pair { key, base_entry, .. } in pairs {
+        places.entry(key).or_insert(base_entry);
+        if let Some(rival) = takers.insert(base_entry, key).filter(|&rival| rival != key) {
+            let problem = format!(
+                "both it and {:?} match {:?} of the base",
+                keys[rival].key,
+                base.manifest().entries()[base_entry].key
+            );
+            return Err(Error::invalid(source.path(), problem)
+                .for_key(&keys[key].key)
+                .advise("Exclude one"));
+        }
+    }
+
+    let (mut matched, mut unmatched, mut values, mut frozen) =
+        (HashMap::new(), Vec::new(), Vec::new(), Vec::new());
+    for (number, key) in keys.into_iter().enumerate() {
+        let is_adapters =
+            key.key.split('.').any(|part| adapters.contains(part) || part.starts_with("lora_"));
+        match places.get(&number) {
+            Some(&base_entry) => drop(matched.insert(base_entry, key)),
+            None if !key.path.starts_with(&root) || is_top_level && key.path.len() > 1 => {}
+            None if !is_tensor(&key) => values.extend((!root.is_empty()).then_some(key)),
+            None if is_adapter
+                && !is_adapters
+                && !optimizers.trained.contains(&entries[key.entry].key) =>
+            {
+                frozen.push(key.key)
+            }
+            None => unmatched.push(key),
+        }
+    }
+    if !frozen.is_empty() {
+        notes.push(format!(
+            "the base is an adapter, so the weights under it are left out: {}",
+            some_of(&frozen)
+        ));
+    }
+    Ok(Matching { matched, unmatched, values, notes })
+}
+
+/// For each change of prefix, the weights that it would give a key of the base.
+fn candidates<'b>(
+    keys: &[Moved],
+    is_tensor: impl Fn(&Moved) -> bool,
+    in_base: &'b [String],
+    is_adapter: bool,
+) -> BTreeMap<Prefixes<'b>, Vec<Pair>> {
+    // A model with no head lacks the first part of the names, such as `bert.`.
+    let mut by_ending = HashMap::<_, Vec<_>>::new();
+    for (number, key) in in_base.iter().enumerate() {
+        splits(key)
+            .take(2)
+            .for_each(|(head, rest)| by_ending.entry(rest).or_default().push((head, number)));
+    }
+    let mut found = BTreeMap::<_, Vec<_>>::new();
+    for (number, key) in keys.iter().enumerate().filter(|(_, key)| is_tensor(key)) {
+        let (plain, root) = (canonical(&key.key), flat_key(parent(&key.path)) + ".");
+        let of_adapters =
+            without_adapter(&plain).filter(|_| is_adapter).map(|(key, name)| (key, Some(name)));
+        for (spelling, adapter) in [(plain.clone(), None)].into_iter().chain(of_adapters) {
+            for (prefix, rest) in splits(&spelling) {
+                let is_whole_name =
+                    ["", MODEL, &root].contains(&prefix.trim_end_matches("module."));
+                for &(head, base_entry) in by_ending
+                    .get(rest)
+                    .into_iter()
+                    .flatten()
+                    .filter(|it| it.0.is_empty() || is_whole_name)
+                {
+                    let pair = Pair { key: number, base_entry, adapter: adapter.clone() };
+                    found.entry((prefix.to_owned(), head)).or_default().push(pair);
+                }
+            }
+        }
+    }
+    found
+}
+
+/// Takes the change that fits most weights. A moving average fits as well as its model does.
+fn best(
+    source: &Source,
+    base: &Source,
+    keys: &[Moved],
+    mut found: BTreeMap<Prefixes, Vec<Pair>>,
+) -> Result<(Vec<Pair>, Vec<String>)> {
+    let rank = |((prefix, head), pairs): &(&Prefixes, &Vec<Pair>)| {
+        (pairs.len(), head.is_empty(), prefix.starts_with(MODEL), Reverse(prefix.len()))
+    };
+    let Some((chosen, pairs)) = found.iter().max_by_key(rank) else {
+        let own = some_of(&Vec::from_iter(keys.iter().map(|it| &it.key)));
+        let theirs = some_of(&Vec::from_iter(base.manifest().entries().iter().map(|it| &it.key)));
+        let problem = format!(
+            "none of its keys, such as {own}, matches one of {}, such as {theirs}",
+            base.location
+        );
+        return Err(Error::invalid(source.path(), problem)
+            .advise("Use the base that the run began with, or rename the keys"));
+    };
+    let is_rival = |(other, theirs): &(&Prefixes, &Vec<Pair>)| {
+        theirs.len() == pairs.len() && other.1 == chosen.1 && other.0 != chosen.0
+    };
+    let rivals: Vec<_> = found.iter().filter(is_rival).map(|((prefix, _), _)| prefix).collect();
+    let mut notes = Vec::new();
+    if !rivals.is_empty() {
+        let (own, others) = (&chosen.0, some_of(&rivals));
+        if !own.starts_with(MODEL) || rivals.iter().any(|it| it.starts_with(MODEL)) {
+            let problem = format!(
+                "the weights under {own:?} and those under {others} fit the base equally well"
+            );
+            return Err(Error::invalid(source.path(), problem).advise("Include only one of them"));
+        }
+        notes.push(format!(
+            "the weights under {own:?} were taken. To take those under {others}, include only them"
+        ));
+    }
+    let chosen = chosen.clone();
+    Ok((found.remove(&chosen).unwrap_or_default(), notes))
+}

@@ -1,0 +1,258 @@
+//! Copies a checkpoint's files byte for byte. Each byte is read once, and checked before it is written.
+
+mod checks;
+
+use std::io::IoSliceMut;
+use std::sync::{Arc, Mutex};
+
+use serde::Serialize;
+
+use super::convert::{LeftOut, write_bare};
+use super::source::{Format, Source, folder_of};
+use super::stage::{Stage, check_apart, taken};
+use super::{Progress, misuse, shown, side_files};
+use crate::engine::{Checkpoint, Context, Writer, names};
+use crate::error::IoContext;
+use crate::format::metadata;
+use crate::memory::{PAGE, Scratch, SharedPiece};
+use crate::store::{Deletion, Location, PutMode};
+use crate::{Error, Result, lock};
+use checks::FileChecks;
+
+/// How much of a file is read at once. The windows before it are being written meanwhile.
+const WINDOW: u64 = 32 << 20;
+const WINDOWS: usize = 3;
+
+#[derive(Debug, Serialize)]
+pub struct Copying {
+    pub source: String,
+    pub destination: String,
+    pub format: Format,
+    pub files: Vec<String>,
+    /// The total size of the checkpoint's own files, without its metadata.
+    pub bytes: u64,
+    pub left_out: Vec<LeftOut>,
+    /// The number of records with no checksum.
+    pub unverifiable: usize,
+}
+
+/// Where the files go, and how they come to count.
+struct Target {
+    location: Location,
+    /// The name of a destination that is one file.
+    file: Option<String>,
+    /// `None` in a bucket, where an object appears whole and moving it would copy it again.
+    stage: Option<Stage>,
+    /// Whether the whole stage becomes the destination.
+    moves_stage: bool,
+}
+
+pub fn copy(
+    context: &Context,
+    source: &Location,
+    destination: &Location,
+    progress: Progress,
+) -> Result<Copying> {
+    let source = Source::open(context, source)?;
+    let folder = &source.checkpoint.folder;
+    let mut left_out = Vec::new();
+    let side_files = side_files::find(context, &source, |_| true, &mut left_out)?;
+    let (indexes, parts) = read_indexes(context, &source)?;
+    let parts: Vec<_> =
+        if parts.is_empty() { vec![&*source.checkpoint] } else { parts.iter().collect() };
+    source.prepare(context, source.manifest().entries().iter())?;
+
+    let data_files =
+        parts.iter().flat_map(|part| part.manifest.files()).map(|file| file.name.clone());
+    let (early, data_files) = (side_files.len(), Vec::from_iter(data_files));
+    let mut files =
+        [side_files, data_files, indexes.iter().map(|it| it.0.clone()).collect()].concat();
+    let target = Target::check(&source, destination, &files, indexes.len())?;
+    let (mut checks, mut names) = (Vec::new(), files[early..].iter());
+    for part in parts {
+        let of_part = checks::of(context, part, source.format)?.into_iter().zip(&mut names);
+        checks.extend(
+            of_part.map(|(checks, name)| (checks, target.file.as_ref().unwrap_or(name).clone())),
+        );
+    }
+    let bytes = checks.iter().map(|(it, _)| it.size).fold(0, u64::saturating_add);
+
+    let writing = target
+        .stage
+        .as_ref()
+        .map_or_else(|| target.folder(), |it| it.folder.clone())
+        .planning(bytes);
+    let written = side_files::copy(context, folder, &files[..early], &writing).and_then(|()| {
+        let unverifiable = copy_checked(context, checks, &writing, &|done| progress(done, bytes))?;
+        context.check_interrupt().map(|()| unverifiable)
+    });
+    let unverifiable =
+        written.inspect_err(|_| drop(writing.delete(&files[..early], Deletion::Lazy)))?;
+    for (name, bytes) in &indexes {
+        writing
+            .join(name)
+            .put(bytes, PutMode::Create)
+            .map_err(|it| if it.is_conflict() { taken(&target.location) } else { it })?;
+    }
+    target.file.iter().for_each(|name| files = vec![name.clone()]);
+    target.publish(context, &files, files.len() - indexes.len())?;
+    let (path, destination) = (shown(source.path()), target.location.to_string());
+    Ok(Copying {
+        source: path,
+        destination,
+        format: source.format,
+        files,
+        bytes,
+        left_out,
+        unverifiable,
+    })
+}
+
+type Index = (String, Vec<u8>);
+
+/// Reads the files that list the others. DCP's are also decoded, so that the very bytes that are
+/// copied say what the data is checked against.
+fn read_indexes(context: &Context, source: &Source) -> Result<(Vec<Index>, Vec<Checkpoint>)> {
+    let Checkpoint { folder, local_ranks, .. } = &*source.checkpoint;
+    let names: Vec<_> = match (source.format, local_ranks) {
+        (Format::Dcp, Some(ranks)) => (0..*ranks as u32).map(Some).map(names::metadata).collect(),
+        (Format::Dcp, None) => vec![names::metadata(None)],
+        _ => source.index.iter().cloned().collect(),
+    };
+    let read = |name: &String| {
+        let file = folder.join(name).open()?;
+        let bytes = file.read_vec(0, file.size()?)?;
+        let manifest = (source.format == Format::Dcp).then(|| metadata::decode(&bytes)).transpose();
+        let manifest = manifest.map_err(|cause| Error::format(file.path(), cause))?;
+        Ok(((name.clone(), bytes), manifest.map(|it| Checkpoint::of(folder.clone(), it))))
+    };
+    let (indexes, parts): (Vec<_>, Vec<_>) = context.map(&names, read)?.into_iter().unzip();
+    // A checkpoint whose records were found in another way than by its metadata is checked as opened.
+    Ok((
+        indexes,
+        parts.into_iter().flatten().filter(|_| source.checkpoint.layouts.is_empty()).collect(),
+    ))
+}
+
+impl Target {
+    /// The last `indexes` of `files` are those that make the others count.
+    fn check(
+        source: &Source,
+        location: &Location,
+        files: &[String],
+        indexes: usize,
+    ) -> Result<Self> {
+        let (location, is_file) =
+            (folder_of(location), !source.is_folder && source.index.is_none());
+        let refuse = |problem| Error::invalid(location.path(), problem);
+        let file = is_file
+            .then(|| location.name().ok_or_else(|| refuse("it is no file name in UTF-8")))
+            .transpose()?;
+        check_apart(source, &location, is_file)?;
+        let in_bucket = location.limits().is_by_requests();
+        // With no stage, a copy that was killed has left files of its own, and no index.
+        let is_leftover = |name: &String| {
+            let is_ours = |file: &String| file.split('/').next() == Some(name);
+            names::is_ours(name)
+                || in_bucket && indexes > 0 && files[..files.len() - indexes].iter().any(is_ours)
+        };
+        let exists = match location.list() {
+            Err(error) if error.is_not_found() && !error.is_dangling_link() => false,
+            Err(error) if error.is_not_a_folder() => return Err(refusal(&location)),
+            Ok(_) if is_file => return Err(refuse("it is a folder. Name a file")),
+            Ok(present) if !present.iter().all(is_leftover) => return Err(refusal(&location)),
+            listed => listed.map(|_| true)?,
+        };
+        let moves_stage =
+            !is_file && !exists && location.limits().has_folders && location.can_replace();
+        let beside = if is_file || moves_stage { location.parent() } else { location.clone() };
+        let stage = (!in_bucket).then(|| Stage::within(&beside)).transpose()?;
+        Ok(Self { file: file.map(str::to_owned), stage, moves_stage, location: location.clone() })
+    }
+
+    fn folder(&self) -> Location {
+        if self.file.is_some() { self.location.parent() } else { self.location.clone() }
+    }
+
+    /// The files from `first_index` on are moved only once the others are durable in their places.
+    fn publish(&self, context: &Context, files: &[String], first_index: usize) -> Result<()> {
+        match &self.stage {
+            Some(stage) if self.moves_stage => stage.publish_as(context, &self.location),
+            Some(stage) => {
+                let (data, indexes) = files.split_at(first_index);
+                stage.publish_files(data, &self.folder(), self.file.is_none())?;
+                stage.publish_files(indexes, &self.folder(), false)
+            }
+            None => Ok(()),
+        }
+    }
+}
+
+fn refusal(destination: &Location) -> Error {
+    taken(destination).advise("A copy replaces nothing: choose another destination")
+}
+
+/// Returns how many records had no checksum. A file is finished only once it has passed its checks.
+fn copy_checked(
+    context: &Context,
+    files: Vec<(FileChecks, String)>,
+    folder: &Location,
+    progress: &dyn Fn(u64),
+) -> Result<usize> {
+    let mut writer = Writer::create(context, folder)?;
+    let mut buffers: [Arc<Scratch>; WINDOWS] = Default::default();
+    let (mut done, mut unverifiable) = (0, 0);
+    let mut files = files.into_iter().peekable();
+    let mut open = None;
+    while files.peek().is_some() {
+        context.check_interrupt()?;
+        buffers.rotate_left(1);
+        writer.wait_until(|| Arc::strong_count(&buffers[0]) == 1)?;
+        let Some((checks, name)) = files.peek_mut() else { break };
+        let range = checks.next_window(WINDOW);
+        let start = range.start - range.start % PAGE;
+        let buffer = Arc::get_mut(&mut buffers[0]).ok_or_else(|| misuse("a buffer is in use"))?;
+        let len = (range.end.next_multiple_of(PAGE) - start) as usize;
+        let buffer = &mut buffer
+            .get(len.max((WINDOW + 2 * PAGE) as usize))
+            .during("get a buffer", folder.path())?[..len];
+        read(context, &checks.location, buffer, start, range.end)?;
+        let within = (range.start - start) as usize..(range.end - start) as usize;
+        checks.take(context, &buffer[within.clone()])?;
+
+        let file = *open.get_or_insert_with(|| writer.open_file(name.clone()));
+        write_bare(
+            &mut writer,
+            file,
+            Arc::new(SharedPiece { buffer: buffers[0].clone(), range: within }),
+        )?;
+        done += range.end - range.start;
+        progress(done);
+        if range.end == checks.size {
+            unverifiable += checks.unverifiable;
+            writer.close_file(file)?;
+            (open, _) = (None, files.next());
+        }
+    }
+    writer.finish(true).map(|_| unverifiable)
+}
+
+/// Fills `buffer` with a file's bytes from `start` up to `end`, in parallel.
+fn read(
+    context: &Context,
+    location: &Location,
+    buffer: &mut [u8],
+    start: u64,
+    end: u64,
+) -> Result<()> {
+    let limits = location.parent().limits();
+    let (file, size) =
+        (location.open_in(limits.mode)?, limits.request_size.next_multiple_of(PAGE) as usize);
+    let pieces: Vec<_> =
+        buffer.chunks_mut(size).map(Mutex::new).zip((start..).step_by(size)).collect();
+    context.for_each(&pieces, |&(ref piece, at)| {
+        let piece = &mut **lock(piece);
+        let end = end.min(at + piece.len() as u64);
+        file.read(&mut [IoSliceMut::new(piece)], at, end)
+    })
+}

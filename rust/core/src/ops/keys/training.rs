@@ -1,0 +1,117 @@
+//! The keys that `dcpfast.save` keeps for itself, many of which are named after other keys.
+//! `docs/resuming.md` lists them.
+
+use std::collections::{HashMap, HashSet};
+
+use super::groups::Names;
+use super::{Filter, Moves};
+use crate::format::saved::{self, Shape};
+use crate::ops::optimizer::splits;
+use crate::ops::some_of;
+use crate::{Error, Result};
+
+pub const OWN: &str = "dcpfast.";
+pub const MASTERS: &str = "dcpfast.masters.";
+pub const RANKS: &str = "dcpfast.ranks.";
+pub const LAYOUTS: &str = "dcpfast.layouts.";
+pub const DESCRIPTION: &str = "dcpfast.description";
+const MODEL: &str = "model.";
+
+/// Cuts the key of one rank's own copy into what comes before the usual key, that key, and the rest.
+pub fn as_own_copy(key: &str) -> Option<[&str; 3]> {
+    let (_, rest) = key.strip_prefix(RANKS)?.split_once('.')?;
+    let (usual, after) = match rest.strip_prefix("shards.") {
+        Some(shard) => shard.split_at(shard.rfind('.')?),
+        None => (rest, ""),
+    };
+    Some([&key[..key.len() - usual.len() - after.len()], usual, after])
+}
+
+/// Moves each rank's own copies after their usual keys, and renames the weights in the description.
+pub(super) fn follow(moves: &mut Moves, parameters: &Names) -> Result<()> {
+    let mut weights = Names::new();
+    for (entry, key) in moves.taken() {
+        if moves.has_moved(entry) {
+            let names = key.strip_prefix(MODEL).zip(moves.all[entry].key.strip_prefix(MODEL));
+            weights.extend(names.map(|(old, new)| (old.to_owned(), new.to_owned())));
+            continue;
+        }
+        let Some([before, usual, after]) = as_own_copy(key) else { continue };
+        let as_flat_state = || {
+            let rest = usual.strip_prefix("flat_states.")?;
+            let renamed = |(name, field): (&str, &str)| {
+                Some(format!("flat_states.{}.{field}", parameters.get(name.strip_suffix('.')?)?))
+            };
+            splits(rest).find_map(renamed)
+        };
+        if let Some(new) = moves.new_key(usual).map(str::to_owned).or_else(as_flat_state) {
+            moves.move_to(entry, format!("{before}{new}{after}"));
+        }
+    }
+    let is_description =
+        |key: &str| as_own_copy(key).map_or(key, |[_, usual, _]| usual) == DESCRIPTION;
+    let taken =
+        moves.taken().into_iter().filter(|&(_, key)| is_description(key) && !weights.is_empty());
+    let entries = taken.map(|(entry, _)| &moves.manifest().entries()[entry]);
+    let entries: Vec<_> = entries.filter(|entry| entry.tensor.is_none()).collect();
+    for (entry, record) in entries.iter().zip(moves.source.values(moves.context, &entries)?) {
+        let record = saved::with_texts(&record, &weights)
+            .map_err(|cause| Error::format(moves.source.path(), cause))?;
+        moves.rewritten.insert(entry.rows.start, record);
+    }
+    Ok(())
+}
+
+/// Takes each layout wherever the keys that it describes have gone, or drops it if they no longer
+/// fit it. Returns the layouts by the new keys of what they describe.
+pub(super) fn follow_layouts(
+    moves: &mut Moves,
+    filter: Option<&Filter>,
+) -> Result<HashMap<String, Shape>> {
+    let manifest = moves.manifest();
+    let mut roots = HashSet::new();
+    for (_, key) in moves.taken() {
+        roots.extend(splits(key).map(|(prefix, _)| prefix.trim_end_matches('.')).chain([key]));
+    }
+    let (mut layouts, mut shapes, mut dropped) = (Vec::new(), HashMap::new(), Vec::new());
+    for (number, entry) in manifest.entries().iter().enumerate().filter(|it| it.1.tensor.is_none())
+    {
+        let Some(root) = entry.key.strip_prefix(LAYOUTS) else { continue };
+        let is_implied =
+            || roots.contains(root) && !filter.is_some_and(|it| it.excludes(&entry.key));
+        layouts.extend((moves.is_taken[number] || is_implied()).then_some((number, root, entry)));
+    }
+    let records =
+        moves.source.values(moves.context, &Vec::from_iter(layouts.iter().map(|it| it.2)))?;
+    for ((entry, root, _), record) in layouts.into_iter().zip(records) {
+        let Some(shape) = Shape::parse(&record) else { continue };
+        let Some(new_root) = new_root(moves, root, &shape.keys(root)) else {
+            moves.is_taken[entry] = false;
+            dropped.extend(roots.contains(root).then_some(root));
+            continue;
+        };
+        moves.all[entry].is_implied = !std::mem::replace(&mut moves.is_taken[entry], true);
+        if !moves.has_moved(entry) {
+            moves.move_to(entry, format!("{LAYOUTS}{new_root}"));
+        }
+        shapes.insert(new_root, shape);
+    }
+    if !dropped.is_empty() {
+        moves.notes.push(format!(
+            "some keys under {} are gone or renamed, so the order and the types that were recorded for its dicts are not kept",
+            some_of(&dropped)
+        ));
+    }
+    Ok(shapes)
+}
+
+/// Where the keys under `root` are now, if they are all together and have the same names there.
+fn new_root(moves: &Moves, root: &str, keys: &[String]) -> Option<String> {
+    let Some(first) = keys.first() else { return Some(root.to_owned()) };
+    let new_keys = keys.iter().map(|key| moves.new_key(key)).collect::<Option<HashSet<_>>>()?;
+    let moved = moves.new_key(first)?.strip_suffix(&first[root.len()..]);
+    let fits = |new_root: &&str| {
+        keys.iter().all(|key| new_keys.contains(&*format!("{new_root}{}", &key[root.len()..])))
+    };
+    moved.into_iter().chain([root]).find(fits).map(str::to_owned)
+}

@@ -1,0 +1,167 @@
+//! Collects what the files of another format hold, and presents it as a [`Checkpoint`].
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+
+use crate::engine::Checkpoint;
+use crate::engine::embedded::{Embedded, Extent};
+use crate::format::nesting::{self, Step};
+use crate::format::record::{Layout, PlainRecord};
+use crate::format::{Body, Parsed, Properties, Record, TensorInfo, malformed, safetensors, saved};
+use crate::geometry::{Dims, Region};
+
+/// What one file holds under one key.
+pub(super) struct Stored {
+    pub file: u32,
+    /// A plain tensor's storage, or else the pickle of the whole file.
+    pub extent: Extent,
+    pub content: Content,
+    /// Set if it is a chunk of a larger tensor.
+    pub place: Option<Place>,
+}
+
+pub(super) enum Content {
+    Plain(Layout),
+    Pickled(Embedded, saved::Pickled),
+}
+
+pub(super) struct Place {
+    pub offsets: Dims,
+    /// The shape of the whole tensor. If the file does not say, it ends where its chunks do.
+    pub whole: Option<Dims>,
+}
+
+impl Stored {
+    fn info(&self) -> Option<TensorInfo> {
+        match &self.content {
+            Content::Plain(Layout { dtype, shape, .. }) => {
+                Some(TensorInfo { properties: Properties::plain(dtype.name), shape: shape.clone() })
+            }
+            Content::Pickled(_, saved::Pickled::Tensor(info)) => Some(info.clone()),
+            Content::Pickled(..) => None,
+        }
+    }
+
+    /// Judges by checksums, so without them it tells only some differences.
+    fn differs_from(&self, other: &Self) -> bool {
+        use Embedded::Pickled;
+        match (&self.content, &other.content) {
+            (Content::Plain(a), Content::Plain(b)) => a != b || self.extent.crc != other.extent.crc,
+            (
+                Content::Pickled(Pickled { pickle: a, storages: in_a, .. }, _),
+                Content::Pickled(Pickled { pickle: b, storages: in_b, .. }, _),
+            ) => a != b || !in_a.iter().map(|it| it.crc).eq(in_b.iter().map(|it| it.crc)),
+            _ => true,
+        }
+    }
+
+    /// Adds it as a row of the checkpoint's last entry.
+    pub fn add_to(self, checkpoint: &mut Checkpoint) -> Parsed<()> {
+        let sizes = self.info().map(|info| info.shape).unwrap_or_default();
+        let offsets = self.place.map_or_else(|| Dims::from_elem(0, sizes.len()), |it| it.offsets);
+        let row = checkpoint.manifest.add_row(Region { offsets: &offsets, sizes: &sizes })?;
+        let (file, offset, length) = (self.file, self.extent.bytes.start, self.extent.len());
+        let body = match self.content {
+            Content::Plain(layout) => {
+                checkpoint
+                    .layouts
+                    .insert(row, PlainRecord { layout, payload: 0..length, crc: self.extent.crc });
+                Body::Stock
+            }
+            Content::Pickled(embedded, _) => {
+                checkpoint.embedded.insert(row, embedded);
+                Body::Opaque
+            }
+        };
+        checkpoint.manifest.place(row, Record { file, offset, length, body }, &[])
+    }
+}
+
+struct Key {
+    path: Vec<Step>,
+    tensor: Option<TensorInfo>,
+    rows: Vec<Stored>,
+    /// The offsets of its chunks, and whether each is empty. A replica's repeat them.
+    corners: HashSet<(Dims, bool)>,
+}
+
+#[derive(Default)]
+pub(super) struct Import {
+    /// Whether several files may have one key, since each is a rank's.
+    pub is_by_rank: bool,
+    pub metadata: safetensors::Metadata,
+    pub dicts: BTreeMap<String, saved::Dict>,
+    /// A checksum of all that describes the files' contents.
+    pub crc: u32,
+    /// The keys that several ranks stored whole, and differently.
+    pub differing: Vec<String>,
+    /// The keys of DTensors that lie wholly in one file.
+    pub distributed: Vec<String>,
+    keys: Vec<Key>,
+    positions: HashMap<String, usize>,
+}
+
+impl Import {
+    pub fn add(&mut self, path: Vec<Step>, stored: Stored) -> Parsed<()> {
+        let (name, info) = (nesting::flat_key(&path), stored.info());
+        let position = *self.positions.entry(name.clone()).or_insert(self.keys.len());
+        let is_new = position == self.keys.len();
+        if is_new {
+            self.keys.push(Key {
+                path,
+                tensor: info.clone(),
+                rows: Vec::new(),
+                corners: HashSet::new(),
+            });
+        } else if !self.is_by_rank {
+            return Err(malformed!("the key {name:?} is in two of its files"));
+        }
+        let key = &mut self.keys[position];
+        let disagreement = || malformed!("its files disagree on the type or shape of {name:?}");
+        let is_chunk = key.rows.first().unwrap_or(&stored).place.is_some();
+        match (&stored.place, &mut key.tensor, info) {
+            (Some(Place { offsets, whole }), Some(tensor), Some(chunk)) if is_chunk => {
+                let ends =
+                    offsets.iter().zip(&chunk.shape).map(|(at, len)| at.saturating_add(*len));
+                let reach = ends.zip(&tensor.shape).map(|(end, known)| end.max(*known)).collect();
+                let shape = whole.clone().unwrap_or(reach);
+                let fits = [offsets.len(), chunk.shape.len()] == [tensor.shape.len(); 2];
+                let agrees = is_new || whole.is_none() || shape == tensor.shape;
+                if !fits || !agrees || chunk.properties != tensor.properties {
+                    return Err(disagreement());
+                }
+                tensor.shape = shape;
+                if key.corners.insert((offsets.clone(), chunk.shape.contains(&0))) {
+                    key.rows.push(stored);
+                }
+            }
+            (None, ..) if is_new => key.rows.push(stored),
+            (None, ..) if !is_chunk => {
+                self.differing.extend(stored.differs_from(&key.rows[0]).then_some(name))
+            }
+            _ => return Err(disagreement()),
+        }
+        Ok(())
+    }
+
+    /// Fills a checkpoint that has the files already. Returns the entries that are values only
+    /// because they are one rank's part of a tensor.
+    pub fn fill(
+        &mut self,
+        checkpoint: &mut Checkpoint,
+        weights_name: Option<&str>,
+    ) -> Parsed<HashSet<usize>> {
+        let paths = self.keys.iter().map(|key| &key.path[..]);
+        checkpoint.manifest.attributes =
+            nesting::new_attributes(paths, &self.metadata, weights_name);
+        checkpoint.fingerprint = format!("files/{:08x}", self.crc);
+        let mut shards = HashSet::new();
+        for (entry, Key { path, tensor, rows, .. }) in self.keys.drain(..).enumerate() {
+            let is_shard =
+                |it: &Stored| matches!(it.content, Content::Pickled(_, saved::Pickled::Shard));
+            shards.extend(rows.iter().any(is_shard).then_some(entry));
+            checkpoint.manifest.add_entry(nesting::flat_key(&path), tensor)?;
+            rows.into_iter().try_for_each(|stored| stored.add_to(checkpoint))?;
+        }
+        Ok(shards)
+    }
+}

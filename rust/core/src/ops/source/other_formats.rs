@@ -1,0 +1,152 @@
+//! Opens the safetensors or `torch.save` files of one checkpoint, however many they are.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::archive::Archive;
+use super::identify::{Files, Identified};
+use super::import::Import;
+use super::{Format, Source, safetensors, torch_file};
+use crate::engine::embedded::Embedded;
+use crate::engine::safetensors::read_header;
+use crate::engine::{Checkpoint, Context};
+use crate::format::safetensors::{check_len, parse_index};
+use crate::format::{FileInfo, Manifest, hub};
+use crate::ops::some_of;
+use crate::store::Location;
+use crate::{Error, Result};
+
+pub(super) fn open(context: &Context, identified: Identified) -> Result<Source> {
+    let Identified { format, location, folder, files, family } = identified;
+    let mut checkpoint = Checkpoint::of(folder.clone(), Manifest::default());
+    let mut import = Import::default();
+    let (mut index, mut weight_map) = (None, BTreeMap::new());
+    let named: Vec<(Option<String>, String)> = match files {
+        Files::Dcp | Files::One => {
+            checkpoint.sole_file = location.name().is_none().then(|| location.clone());
+            vec![(None, location.path().file_name().unwrap_or_default().to_string_lossy().into())]
+        }
+        Files::Indexed(name) => {
+            weight_map = read_index(&folder.join(index.insert(name)))?;
+            BTreeSet::from_iter(weight_map.values())
+                .into_iter()
+                .map(|it| (None, it.clone()))
+                .collect()
+        }
+        Files::Listed(names) => names.into_iter().map(|name| (None, name)).collect(),
+        Files::ByRank(named) => {
+            import.is_by_rank = true;
+            named
+        }
+    };
+    let listing = index.as_ref().map_or(location.clone(), |index| folder.join(index));
+    let blame = |cause| Error::format(listing.path(), cause);
+    // Adding a file refuses a name that leaves the directory, before anything opens it.
+    for (_, name) in &named {
+        checkpoint.manifest.add_file(FileInfo { name: name.clone(), size: None }).map_err(blame)?;
+    }
+    let files: Vec<_> = (0..named.len() as u32).map(|file| (file, checkpoint.file(file))).collect();
+    let missing = |error: Error| match error.is_not_found() {
+        true => Error::missing(
+            error,
+            "this file is missing",
+            "Finish copying the checkpoint, or use an earlier one",
+        ),
+        false => error,
+    };
+    if format == Format::Safetensors {
+        let headers = context.map(&files, |(_, file)| read_header(file, 0).map_err(missing))?;
+        for ((number, file), (header, data_start)) in files.iter().zip(headers) {
+            let imported = safetensors::import(
+                &mut import,
+                (*number, &named[*number as usize].1),
+                header,
+                data_start,
+            );
+            imported.map_err(|cause| Error::format(file.path(), cause))?;
+        }
+    } else {
+        for ((number, file), (subject, _)) in files.iter().zip(&named) {
+            context.check_interrupt()?;
+            let archive = Archive::open(context, file).map_err(missing)?;
+            let imported = torch_file::import(&mut import, *number, &archive, subject.as_deref());
+            imported.map_err(|cause| Error::format(file.path(), cause))?;
+        }
+    }
+    let stem = family.as_ref().map(|family| family.as_safetensors().stem);
+    let shards = import.fill(&mut checkpoint, stem.as_deref().filter(|&it| it != hub::MODEL));
+    let shards = shards.map_err(blame)?;
+    check_index(&checkpoint, &weight_map)?;
+    Ok(Source {
+        is_by_rank: import.is_by_rank,
+        index,
+        family,
+        notes: notes(&checkpoint, &import, format, &shards),
+        doubts: doubts(&checkpoint, import.differing, &shards),
+        shards,
+        dicts: import.dicts.into_values().collect(),
+        ..Source::of(format, location, checkpoint)
+    })
+}
+
+fn read_index(location: &Location) -> Result<BTreeMap<String, String>> {
+    let (file, blame) = (location.open()?, |cause| Error::format(location.path(), cause));
+    let len = file.size()?;
+    check_len(len).map_err(blame)?;
+    parse_index(&file.read_vec(0, len)?).map_err(blame)
+}
+
+fn check_index(checkpoint: &Checkpoint, weight_map: &BTreeMap<String, String>) -> Result<()> {
+    let manifest = &checkpoint.manifest;
+    for (key, name) in weight_map {
+        let file = manifest.find(key).map(|entry| manifest.record(entry.rows.start).file);
+        if file.is_none_or(|file| manifest.files()[file as usize].name != *name) {
+            let path = checkpoint.folder.path().join(name);
+            return Err(Error::incomplete(&path, "the index says that it is here").for_key(key));
+        }
+    }
+    Ok(())
+}
+
+type Shards = std::collections::HashSet<usize>;
+
+fn notes(checkpoint: &Checkpoint, import: &Import, format: Format, shards: &Shards) -> Vec<String> {
+    let decorated = import.dicts.values().filter(|dict| dict.is_decorated).map(|it| &it.key);
+    let values = checkpoint.manifest.entries().iter().enumerate().filter(|(number, entry)| {
+        let embedded = checkpoint.embedded.get(&entry.rows.start);
+        let has_tensors =
+            matches!(embedded, Some(Embedded::Pickled { storages, .. }) if !storages.is_empty());
+        has_tensors && entry.tensor.is_none() && !shards.contains(number)
+    });
+    let kinds: [(Vec<&String>, _); 3] = [
+        (decorated.collect(), "dicts lose their class and attributes (such as _metadata), at"),
+        (
+            values.map(|(_, it)| &it.key).collect(),
+            "tensors that lie in tuples or objects stay whole, in",
+        ),
+        (import.distributed.iter().collect(), "DTensors become plain tensors, at"),
+    ];
+    let found = kinds.into_iter().filter(|(keys, _)| !keys.is_empty());
+    let last_rank = checkpoint
+        .manifest
+        .files()
+        .last()
+        .filter(|_| import.is_by_rank && format == Format::Safetensors);
+    let unproven = last_rank.map(|FileInfo { name, .. }| {
+        format!("its files record neither the number of ranks nor the tensors' full shapes, so {name:?} is taken for the last rank's")
+    });
+    found.map(|(keys, what)| format!("{what} {}", some_of(&keys))).chain(unproven).collect()
+}
+
+fn doubts(checkpoint: &Checkpoint, mut differing: Vec<String>, shards: &Shards) -> Vec<String> {
+    differing.sort_unstable();
+    differing.dedup();
+    differing
+        .retain(|key| checkpoint.manifest.position(key).is_some_and(|it| !shards.contains(&it)));
+    let doubt = || {
+        format!(
+            "the ranks saved different values of {}, and the first rank's is taken",
+            some_of(&differing)
+        )
+    };
+    Vec::from_iter((!differing.is_empty()).then(doubt))
+}

@@ -1,0 +1,109 @@
+//! A checkpoint of any format, opened for a load.
+
+use std::collections::{BTreeMap, HashMap};
+
+use dcpfast_core::format::nesting;
+use dcpfast_core::ops::{self, Format, Renaming};
+use dcpfast_core::{Error, engine};
+use pyo3::prelude::*;
+
+use crate::checkpoint::Checkpoint;
+use crate::errors::{detached, to_python};
+use crate::location::{Context, Location};
+
+#[pyclass(frozen, get_all, module = "dcpfast._native")]
+pub struct Dict {
+    kind: String,
+    versions: HashMap<String, u64>,
+    is_empty: bool,
+}
+
+#[pyclass(module = "dcpfast._native")]
+pub struct Source {
+    context: engine::Context,
+    inner: ops::Source,
+}
+
+#[pymethods]
+impl Source {
+    #[new]
+    fn new(
+        py: Python<'_>,
+        location: &Location,
+        context: &Context,
+        own_rank: u32,
+        only_dcp: bool,
+    ) -> PyResult<Self> {
+        let open = if only_dcp { ops::Source::dcp } else { ops::Source::open_on_rank };
+        let context = context.0.clone();
+        Ok(Self { inner: detached(py, || open(&context, &location.inner, own_rank))?, context })
+    }
+
+    #[getter]
+    fn format(&self) -> &'static str {
+        match self.inner.format {
+            Format::Dcp => "dcp",
+            Format::Safetensors => "safetensors",
+            Format::Pt => "pt",
+        }
+    }
+
+    #[getter]
+    fn is_folder(&self) -> bool {
+        self.inner.is_folder
+    }
+
+    #[getter]
+    fn is_by_rank(&self) -> bool {
+        self.inner.is_by_rank
+    }
+
+    #[getter]
+    fn doubts(&self) -> Vec<String> {
+        self.inner.doubts.clone()
+    }
+
+    fn keys(&self) -> Vec<&str> {
+        self.inner.manifest().entries().iter().map(|entry| &*entry.key).collect()
+    }
+
+    fn dicts(&self) -> HashMap<&str, Dict> {
+        let dicts = self.inner.dicts.iter();
+        dicts
+            .map(|it| {
+                (
+                    &*it.key,
+                    Dict {
+                        kind: it.class.clone(),
+                        versions: it.versions.iter().cloned().collect(),
+                        is_empty: it.is_empty,
+                    },
+                )
+            })
+            .collect()
+    }
+
+    fn safetensors_metadata(&self, py: Python<'_>) -> PyResult<BTreeMap<String, String>> {
+        let metadata = nesting::safetensors_metadata(&self.inner.manifest().attributes);
+        metadata.map_err(|cause| to_python(py, &Error::format(self.inner.path(), cause)))
+    }
+
+    fn check_is_no_shard(&self, py: Python<'_>, key: &str) -> PyResult<()> {
+        let entry = self.inner.manifest().position(key);
+        entry
+            .map_or(Ok(()), |it| self.inner.check_is_no_shard(it))
+            .map_err(|error| to_python(py, &error))
+    }
+
+    fn rename_prefixes(&mut self, py: Python<'_>, rules: Vec<(String, String)>) -> PyResult<()> {
+        detached(py, || ops::rename(&self.context, &mut self.inner, &Renaming::Prefixes(rules)))
+    }
+
+    fn rename_keys(&mut self, py: Python<'_>, new_keys: HashMap<String, String>) -> PyResult<()> {
+        detached(py, || ops::rename(&self.context, &mut self.inner, &Renaming::Keys(new_keys)))
+    }
+
+    fn checkpoint(&self) -> Checkpoint {
+        Checkpoint { context: self.context.clone(), inner: self.inner.checkpoint.clone() }
+    }
+}
