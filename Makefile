@@ -56,9 +56,8 @@ endif
 test-waits: build
 	PYTHONPATH=tests $(RUN)/python tests/devices/remove_each_wait.py $(ARGS)
 
-test-model: build
-	$(UV) pip install --quiet --python $(VENV) --group demo
-	DCPFAST_MODEL=distilbert/distilgpt2 $(RUN)/pytest tests/tools/test_real_model.py
+test-model: build .venv-libraries/.installed
+	DCPFAST_MODELS=1 PYTHONPATH=python .venv-libraries/bin/pytest tests/tools/test_real_model.py $(ARGS)
 
 test-integrations: build $(INTEGRATIONS)
 	tests/integrations/run.sh $(ARGS)

@@ -1,4 +1,4 @@
-"""`reshard`, `verify` and `convert` beside their peers, on a checkpoint of 8 ranks.
+"""The tools beside their peers, on a checkpoint of 8 ranks.
 
 Contenders take turns, each with the source evicted from the page cache, and each that writes ends
 with its result on disk.
@@ -76,15 +76,25 @@ def save_source(folder, gigabytes, writer):
 def contests(source, out):
     """Shell commands by name. The first of each contest is the peer."""
     source, out, tools, python = (shlex.quote(str(it)) for it in (source, out, BIN, sys.executable))
+    cp = f"cp -r --reflink=never {source} {out}/new && sync -f {out}"
     reshard = f"{tools}/reshard {source} {out}/new --world-size 3"
     convert = f"{tools}/dcpfast convert {source} {out}/new"
     torch_convert = f"{python} -W ignore -c {shlex.quote(TORCH_CONVERT)} {source} {out}/new.pt"
     return {
         "reshard": {
-            "cp -r, sync": f"cp -r --reflink=never {source} {out}/new && sync -f {out}",
+            "cp -r, sync": cp,
             "reshard to rows": reshard,
             "reshard to columns": f"{reshard} --place '*=-1'",
             "reshard to bf16": f"{reshard} --dtype bf16",
+        },
+        "copy": {
+            "cp -r, sync": cp,
+            "copy": f"{tools}/dcpfast copy {source} {out}/new",
+        },
+        "average": {
+            "cat one, cp -r the other, sync": f"cat {source}-2/*.distcp > /dev/null && {cp}",
+            "cp -r one, sync": cp,
+            "average of two": f"{tools}/dcpfast average {source} {source}-2 {out}/new",
         },
         "verify": {
             "raw read": f"{python} -S -c {shlex.quote(RAW_READ)} {source}/*.distcp",
@@ -102,7 +112,8 @@ def contests(source, out):
 def run(command, source, out, warm):
     """Seconds, and peak MiB."""
     out.mkdir()
-    evict(source)
+    for folder in source.parent.glob(f"{source.name}*"):
+        evict(folder)
     if warm:
         subprocess.run(["cat", *source.iterdir()], stdout=subprocess.DEVNULL, check=True)
     os.sync()
@@ -117,6 +128,8 @@ def main(folder, args):
     source, out = folder / f"{args.writer}-{args.gb:g}GB", folder / "out"
     if not source.exists():
         on_ranks(RANKS, save_source, source, args.gb, args.writer)
+    if "average" in args.only and not Path(f"{source}-2").exists():
+        on_ranks(RANKS, save_source, f"{source}-2", args.gb, args.writer)
     size = sum(file.stat().st_size for file in source.iterdir()) / 1e9
     rows = []
     for contest in args.only if args.rounds else ():

@@ -4,7 +4,7 @@ import pytest
 from support.manual import ROOT, run_samples, samples
 
 # These need the frameworks or a server: tests/integrations and tests/stores run them.
-ELSEWHERE = {ROOT / "docs/frameworks.md", ROOT / "docs/buckets.md"}
+ELSEWHERE = {ROOT / f"docs/{name}.md" for name in ("frameworks", "fine-tuning", "buckets")}
 PAGES = [ROOT / "README.md", *sorted({*ROOT.glob("docs/*.md")} - ELSEWHERE)]
 
 

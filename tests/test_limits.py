@@ -133,6 +133,9 @@ def doubling(opening, closing, part=lambda name: b""):
     return b"N\x94" + b"".join(b"0" + level + b"\x94" for level in levels)
 
 
+OLD_PT = b"".join(
+    pickle.dumps(it, 2) for it in (torch.serialization.MAGIC_NUMBER, 1001, {"little_endian": True})
+)
 BYTES = b"cm\nBytes\n)\x81"
 CASES = {
     "metadata size": (lambda f: sparse(f / ".metadata", b"\x80\x04", 4096 * MIB), "limit of 4 GiB"),
@@ -175,6 +178,10 @@ CASES = {
     "zip bomb": (
         lambda f: pt(f, b"N0" * 10 * MIB + b"}", compression=zipfile.ZIP_DEFLATED),
         "compressed",
+    ),
+    "old pt pickles": (
+        lambda f: sparse(f / "a.pt", OLD_PT + b"\x80\x02X" + struct.pack("<I", 1 << 30), 300 * MIB),
+        "limit of 268435456",
     ),
     "pt nesting": (lambda f: pt(f, (b"}" + text(b"k")) * 9999 + b"N" + b"s" * 9999), "128 levels"),
     "pt doubling": (lambda f: pt(f, doubling(b"}(", b"u", text)), "repeats itself"),

@@ -1,5 +1,6 @@
 """Matches keys across the names that torch's wrappers add to a module's path."""
 
+import bisect
 import collections
 from collections.abc import Collection, Iterable
 
@@ -48,3 +49,11 @@ def listed(names: Iterable[object], limit: int = 5) -> str:
     shown = [repr(name) for name in names]
     rest = f" and {len(shown) - limit} more" if len(shown) > limit else ""
     return ", ".join(shown[:limit]) + rest
+
+
+def under(sorted_keys: list[str], prefix: str) -> list[str]:
+    """The keys that continue `prefix` with a dot."""
+    if not prefix:
+        return sorted_keys
+    start, stop = (bisect.bisect_left(sorted_keys, prefix + end) for end in "./")
+    return sorted_keys[start:stop]

@@ -2,6 +2,7 @@
 
 import functools
 
+import dcpfast
 import lightning
 import pytest
 import torch
@@ -122,3 +123,25 @@ class TestLightning(Resumes):
     @classmethod
     def train(cls, request, kind):
         return functools.partial(request.param, kind)
+
+
+def test_a_trainers_single_file_loads_into_its_network(tmp_path):
+    class Plain(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.network = network()
+
+        def training_step(self, batch, index):
+            return self.network(examples()[index]).square().sum()
+
+        def configure_optimizers(self):
+            return torch.optim.AdamW(self.parameters(), 0.01)
+
+    trained, file = Plain(), tmp_path / "last.ckpt"
+    trainer = lightning.Trainer(max_steps=2, logger=False, default_root_dir=tmp_path)
+    trainer.fit(trained, [0, 1])
+    trainer.save_checkpoint(file)
+    for model, rename in ((Plain(), None), (network(), {"state_dict.network.": ""})):
+        dcpfast.load(file, model, rename=rename)
+        assert all(map(torch.equal, model.parameters(), trained.parameters()))
+    assert dcpfast.inspect(file, values=True)["small_values"]["global_step"] == 2

@@ -9,8 +9,10 @@ import torch
 from dcpfast import CheckpointExists
 from support import s3_faults as faults
 from support.buckets import LARGE, NEW, OLD, raises
-from support.checkpoints import assert_same, random_bits, save
-from support.commands import refusal, report, stock_load
+from support.checkpoints import assert_same, damage, random_bits, save
+from support.commands import refusal, report, snapshot, stock_load
+from support.hub import write_folder
+from support.ranks import run_ranks
 from support.s3_proxy import ALWAYS
 from support.s3_server import DEPUTY, READER
 
@@ -149,3 +151,42 @@ def test_more_than_1000_keys(place, proxy):
     save(OLD, place.url)
     place.assert_holds_only(OLD)
     assert any("continuation-token" in request.query for request in proxy.requests)
+
+
+def test_copy(ends):
+    source, out, fetched = ends
+    dcpfast.copy(source, f"{out}/copy")
+    with raises(CheckpointExists):
+        dcpfast.copy(source, f"{out}/copy")
+    assert os.listdir(folder := fetched()) == ["copy"]
+    assert snapshot(folder / "copy") == snapshot(folder.parent / "source")
+
+
+def test_a_copy_of_damage_leaves_nothing_in_the_bucket(root, path):
+    save(TENSORS, path)
+    (path / "config.json").write_text("{}")
+    damage(path, "b")
+    assert "checksum" in refusal("copy", path, (root / "copy").url, status=1)
+    assert not (root / "copy").names()
+
+
+def test_the_trip_from_a_hugging_face_folder_and_back(root, tmp_path):
+    saved, model = torch.nn.Linear(4, 4), torch.nn.Linear(4, 4)
+    base = (root / "base").upload(write_folder(tmp_path / "base", saved.state_dict(), shards=2)).url
+    dcpfast.load(base, model)
+    with dcpfast.Checkpointer((root / "run").url, model) as checkpointer:
+        checkpointer.resume()
+        checkpointer.step()
+        checkpointer.save()
+    step = f"{(root / 'run').url}/{dcpfast.ls((root / 'run').url)['resume']}"
+    dcpfast.average([step, step], (root / "mean").url)
+
+    def job(rank):
+        group = torch.distributed.group.WORLD
+        dcpfast.convert((root / "mean").url, (root / "out").url, like=base, process_group=group)
+
+    run_ranks(2, job)
+    assert dcpfast.diff(base, (root / "out").url)["identical"]
+    dcpfast.load(
+        f"{(root / 'out').url}/model-00001-of-00002.safetensors", model, allow_missing="bias"
+    )

@@ -1,31 +1,60 @@
-"""A published model through every format. `make test-model` downloads it and runs this."""
+"""Published models, into a sharded run and back out. `make test-model` downloads and runs them."""
 
 import os
+from pathlib import Path
 
 import pytest
 import torch
 from support.commands import report, run
+from support.hub import assert_adapter_trip, assert_trip, logits_of
+from support.ranks import run_ranks
 
-MODEL = os.environ.get("DCPFAST_MODEL")
+pytestmark = [
+    pytest.mark.skipif(not os.getenv("DCPFAST_MODELS"), reason="DCPFAST_MODELS is not set"),
+    pytest.mark.filterwarnings("ignore::UserWarning"),
+]
+GPT2 = "distilbert/distilgpt2"
 
 
-@pytest.mark.skipif(not MODEL, reason="DCPFAST_MODEL is not set")
+def fetched(name, auto="AutoModelForCausalLM"):
+    import huggingface_hub
+    import transformers
+
+    wanted = ["*.json", "*.txt", "*.model", "model.safetensors"]
+    return getattr(transformers, auto), Path(
+        huggingface_hub.snapshot_download(name, allow_patterns=wanted)
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "auto", "unused"),
+    [
+        (GPT2, "AutoModelForCausalLM", []),
+        ("google-t5/t5-small", "AutoModelForSeq2SeqLM", []),
+        ("google-bert/bert-base-uncased", "AutoModelForMaskedLM", ["*.pooler.*", "cls.seq_*"]),
+    ],
+)
+def test_the_whole_trip_keeps_the_logits_and_the_tokenizer(name, auto, unused, tmp_path):
+    tokenizer, base = fetched(name, "AutoTokenizer")
+    assert_trip(*fetched(name, auto), tmp_path, run_ranks, allow_unexpected=unused)
+    ours, theirs = (tokenizer.from_pretrained(it)("Two ranks") for it in (tmp_path / "out", base))
+    assert ours == theirs
+
+
+def test_so_does_that_of_an_adapter(tmp_path):
+    from peft import LoraConfig
+
+    config = LoraConfig(r=4, target_modules=["c_attn"], init_lora_weights=False)
+    assert_adapter_trip(*fetched(GPT2), tmp_path, run_ranks, config)
+
+
 def test_logits_survive_dcp_three_ranks_and_safetensors_again(tmp_path):
-    from huggingface_hub import snapshot_download
-    from transformers import AutoModelForCausalLM
-
-    hub = snapshot_download(MODEL, allow_patterns=["config.json", "model.safetensors"])
+    auto, hub = fetched(GPT2)
     run("convert", hub, tmp_path / "dcp")
     run("reshard", tmp_path / "dcp", tmp_path / "three", "--world-size", 3)
     run("convert", tmp_path / "three", tmp_path / "back", "--max-shard-size", "100MB")
     assert report("diff", hub, tmp_path / "back")["identical"]
     assert (tmp_path / "back" / "model.safetensors.index.json").exists()
-
-    tokens = torch.arange(0, 50_000, 1250)[None]
-    with torch.no_grad():
-        before, after = (
-            AutoModelForCausalLM.from_pretrained(folder)(tokens).logits
-            for folder in (hub, tmp_path / "back")
-        )
+    before, after = (logits_of(auto.from_pretrained(it)) for it in (hub, tmp_path / "back"))
     assert before.std() > 1
     assert torch.equal(before, after)

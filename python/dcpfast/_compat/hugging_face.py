@@ -108,28 +108,55 @@ def _under_own_classes(root: nn.Module) -> Iterator[None]:
             module.__class__ = kind
 
 
+def was_loaded(tensor: torch.Tensor) -> bool:
+    """Whether `from_pretrained` gave a parameter its values."""
+    return hasattr(tensor, _FLAG)
+
+
 def initialize(modules: Modules, tensors: Mapping[str, torch.Tensor]) -> list[str]:
     """Initializes these tensors and no others, as `from_pretrained` does what a file lacks.
 
-    Returns the names of those that it could. peft's layers have initializers of their own.
+    Returns the names of those that it could.
     """
     before = {name: version_of(tensor) for name, tensor in tensors.items()}
-    blank = set(map(id, tensors.values()))
-    for at in dict.fromkeys(name.rpartition(".")[0] for name in tensors):
+    blank, owned = set(map(id, tensors.values())), collections.defaultdict(list)
+    for name in tensors:
+        owned[name.rpartition(".")[0]].append(name)
+    for at, names in owned.items():
         around = [it for name in (at, *_above(at)) for it in modules.get(name, ())]
         depth = next((n for n, it in enumerate(around) if _is_pretrained(it)), None)
-        if depth is None or any(hasattr(it, "adapter_layer_names") for it in around[:depth]):
+        if any(hasattr(it, "adapter_layer_names") for it in around[:depth]):
+            _initialize_lora(around, blank)
             continue
-        model: Any = around[depth]
-        members = [*around[0].parameters(), *around[0].buffers()]
-        spared = [it for it in members if id(it) not in blank and not hasattr(it, _FLAG)]
-        guard = importlib.import_module("transformers.initialization").guard_torch_init_functions
-        try:
-            for tensor in spared:
-                setattr(tensor, _FLAG, True)
-            with guard():
-                model._init_weights(around[0])
-        finally:
-            for tensor in spared:
-                delattr(tensor, _FLAG)
+        # A class may initialize a tensor as a part of any module above it.
+        for module in around[: 0 if depth is None else depth + 1]:
+            if any(version_of(tensors[name]) == before[name] for name in names):
+                _initialize_within(around[depth or 0], module, blank)
+                blank -= {id(tensors[n]) for n in names if version_of(tensors[n]) != before[n]}
     return [name for name, tensor in tensors.items() if version_of(tensor) != before[name]]
+
+
+def _initialize_within(model: Any, module: nn.Module, blank: set[int]) -> None:
+    members = [*module.parameters(), *module.buffers()]
+    spared = [it for it in members if id(it) not in blank and not hasattr(it, _FLAG)]
+    guard = importlib.import_module("transformers.initialization").guard_torch_init_functions
+    try:
+        for tensor in spared:
+            setattr(tensor, _FLAG, True)
+        with guard():
+            model._init_weights(module)
+    finally:
+        for tensor in spared:
+            delattr(tensor, _FLAG)
+
+
+def _initialize_lora(around: list[Any], blank: set[int]) -> None:
+    """Only for the ways of initializing an adapter that need none of the base's weights."""
+    layer = next((it for it in around if hasattr(it, "reset_lora_parameters")), None)
+    configs: Any = next((it.peft_config for it in around if hasattr(it, "peft_config")), {})
+    for name, config in configs.items() if layer is not None else ():
+        own = {id(it) for key, it in layer.named_parameters() if name in key.split(".")}
+        how = getattr(config, "init_lora_weights", None)
+        if own and own <= blank and how in (True, "gaussian"):
+            layer.reset_lora_parameters(name, how)
+            blank -= own

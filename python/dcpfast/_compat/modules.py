@@ -113,9 +113,13 @@ def convert_in_place(root: nn.Module, convert: Callable[[torch.Tensor], torch.Te
     """Converts tensors as `Module.to` does, but each parameter stays the object that it was."""
     before = torch.__future__.get_swap_module_params_on_conversion()
     torch.__future__.set_swap_module_params_on_conversion(True)
+    attributes = [(it, dict(vars(it))) for it in root.parameters()]
     try:
         root._apply(convert)
     finally:
+        # A swap exchanges the attributes too.
+        for parameter, own in attributes:
+            vars(parameter).update(own | vars(parameter))
         torch.__future__.set_swap_module_params_on_conversion(before)
 
 

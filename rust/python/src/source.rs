@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 
 use dcpfast_core::format::nesting;
+use dcpfast_core::format::pickle::{self, View};
 use dcpfast_core::ops::{self, Format, Renaming};
 use dcpfast_core::{Error, engine};
 use pyo3::prelude::*;
@@ -16,6 +17,14 @@ pub struct Dict {
     kind: String,
     versions: HashMap<String, u64>,
     is_empty: bool,
+}
+
+#[derive(IntoPyObject)]
+enum Scalar {
+    Bool(bool),
+    Int(i64),
+    Float(f64),
+    Text(String),
 }
 
 #[pyclass(module = "dcpfast._native")]
@@ -81,6 +90,20 @@ impl Source {
                 )
             })
             .collect()
+    }
+
+    fn scalars(&self) -> HashMap<&str, Option<Scalar>> {
+        let scalar = |bytes| {
+            let parsed = pickle::parse(bytes).ok()?;
+            Some(match parsed.graph.view(parsed.root) {
+                View::None => None,
+                View::Bool(flag) => Some(Scalar::Bool(flag)),
+                View::Int(number) => Some(Scalar::Int(number)),
+                View::Float(number) => Some(Scalar::Float(number)),
+                _ => Some(Scalar::Text(parsed.graph.text(parsed.root)?.to_owned())),
+            })
+        };
+        self.inner.bare_pickles().filter_map(|(key, bytes)| Some((key, scalar(bytes)?))).collect()
     }
 
     fn safetensors_metadata(&self, py: Python<'_>) -> PyResult<BTreeMap<String, String>> {

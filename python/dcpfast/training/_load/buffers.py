@@ -6,6 +6,7 @@ from collections.abc import Iterable
 import torch
 
 from dcpfast import _compat, _names
+from dcpfast._compat import hugging_face
 from dcpfast.training._load.context import LoadContext
 from dcpfast.training._state.description import Description, values_sampled
 
@@ -19,21 +20,22 @@ def warn_of_unfilled(
     context: LoadContext,
     description: Description,
     buffers: dict[str, torch.Tensor],
-    parameters: Iterable[torch.Tensor],
+    blank: set[int],
+    is_empty: bool,
 ) -> None:
-    """Call it before the load. With no saved sample, it finds only what looks like raw memory."""
-    # An initializer writes in place, which `to_empty` does not.
-    is_uninitialized = bool(buffers) and not any(map(_compat.version_of, parameters))
+    """With no saved sample, it finds only what is `blank` or looks like raw memory.
+
+    `is_empty` says that the model may be as `to_empty` left it.
+    """
     unfilled = []
     for name, buffer in buffers.items():
         shape, saved = description.unsaved_buffers.get(name, (None, []))
-        if buffer.is_meta:
+        if buffer.is_meta or id(buffer) in blank:
             is_unfilled = True
         elif shape == list(buffer.shape):
-            pairs = zip(values_sampled(buffer), saved, strict=False)
-            is_unfilled = not all(_are_close(*pair) for pair in pairs)
+            is_unfilled = not are_close(values_sampled(buffer), saved)
         else:
-            is_unfilled = _looks_raw(buffer, may_be_blank=not (is_uninitialized or any(saved)))
+            is_unfilled = looks_raw(buffer, may_be_blank=not (is_empty or any(saved)))
         unfilled += [name] if is_unfilled else []
     if unfilled:
         context.warn(
@@ -44,9 +46,18 @@ def warn_of_unfilled(
         )
 
 
-def looks_unfilled(weight: torch.Tensor) -> bool:
-    """Whether it looks like raw memory that is not all zeros."""
-    return weight.is_floating_point() and _looks_raw(weight, may_be_blank=True)
+def are_untouched(weights: Iterable[torch.Tensor]) -> bool:
+    """Whether they may be as `to_empty` left them. An initializer writes in place."""
+    return not any(_compat.version_of(it) or hugging_face.was_loaded(it) for it in weights)
+
+
+def looks_unfilled(weight: torch.Tensor, is_empty: bool) -> bool:
+    """Fresh memory is all zeros, but so is many a bias."""
+    return weight.is_floating_point() and looks_raw(weight, not is_empty or weight.dim() < 2)
+
+
+def are_close(first: Iterable[float], second: Iterable[float]) -> bool:
+    return all(map(_are_close, first, second))
 
 
 def _are_close(first: float, second: float) -> bool:
@@ -54,7 +65,7 @@ def _are_close(first: float, second: float) -> bool:
     return are_nan or math.isclose(first, second, rel_tol=_TOLERANCE, abs_tol=_TOLERANCE**2)
 
 
-def _looks_raw(buffer: torch.Tensor, may_be_blank: bool) -> bool:
+def looks_raw(buffer: torch.Tensor, may_be_blank: bool = False) -> bool:
     if _compat.version_of(buffer):
         return False
     values, tiny = values_sampled(buffer), torch.finfo(torch.float32).tiny

@@ -10,7 +10,7 @@ from dcpfast._compat import DTensor
 from dcpfast.errors import CheckpointError, NotSupported
 from dcpfast.training._load import changes
 from dcpfast.training._load.allocation import new_tensor
-from dcpfast.training._load.buffers import warn_of_unfilled
+from dcpfast.training._load.buffers import are_untouched, warn_of_unfilled
 from dcpfast.training._load.context import LoadContext
 from dcpfast.training._load.modules import (
     NamesOfModules,
@@ -155,7 +155,8 @@ class EntriesLoad:
         if isinstance(stateful, torch.nn.Module):
             misfit = None if live is None else module_misfit(stateful, live, saved)
             unsaved = unsaved_buffers_of(stateful, key)
-            warn_of_unfilled(context, context.description, unsaved, stateful.parameters())
+            is_empty = are_untouched(stateful.parameters())
+            warn_of_unfilled(context, context.description, unsaved, set(), is_empty)
         elif isinstance(stateful, torch.optim.Optimizer):
             misfit = changes.stateful_misfit(
                 stateful, context.description.kinds.get(key), {}, saved

@@ -91,7 +91,7 @@ def misfit_warning(found: Misfits, has_loaded: bool) -> str:
 
 
 def misfit_error(
-    found: Misfits, saved: Saved, weights: ModelLoad, optim_key: str, is_renamed: bool
+    found: Misfits, saved: Saved, weights: ModelLoad, optim_key: str
 ) -> CheckpointError:
     shapes, used = weights.shapes(), set(weights.keys.values())
     missing = {key: shapes[key] for key in found.missing if key in shapes}
@@ -100,7 +100,7 @@ def misfit_error(
     rules, count = suggestions.renaming(missing, unused, used) if missing else ({}, 0)
     suggestion = ""
     if count * 2 > len(missing):
-        after = ", after the renaming that was given," if is_renamed else ""
+        after = ", after the renaming that was given," if saved.is_renamed else ""
         suggestion = (
             f"rename={rules!r}{after} would fit {count} of the {len(missing)} missing weights. "
         )

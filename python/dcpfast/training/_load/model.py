@@ -13,7 +13,7 @@ from dcpfast._tensors.deferred import resolved
 from dcpfast._tensors.shards import ShardFinder
 from dcpfast.errors import CheckpointError, NotSupported
 from dcpfast.training._load.allocation import new_tensor
-from dcpfast.training._load.buffers import looks_unfilled, warn_of_unfilled
+from dcpfast.training._load.buffers import are_untouched, looks_unfilled, warn_of_unfilled
 from dcpfast.training._load.context import LoadContext
 from dcpfast.training._load.hooks import Answer, Hooks, has_hooks, with_other_versions
 from dcpfast.training._load.published import blanks
@@ -24,6 +24,17 @@ from dcpfast.training._state.digests import digest_of
 from dcpfast.training._state.model.mapping import EXTRA_STATE, Model
 
 _LIGHTNING = "state_dict"
+_LIGHTNING_OWN = (
+    "pytorch-lightning_version",
+    "epoch",
+    "global_step",
+    "loops",
+    "callbacks",
+    "optimizer_states",
+    "lr_schedulers",
+    "hparams_name",
+    "hyper_parameters",
+)
 
 
 class ModelLoad:
@@ -108,6 +119,7 @@ class ModelLoad:
             saved.is_published
             and self.prefix == given_prefix == schema.MODEL
             and not saved.under(schema.OWN)
+            and not saved.has_dict(self.prefix)
         ):
             # All of such a file is the model, even if most of its names start with `model.`.
             inside = {key for it in (self.prefix, *others) for key in saved.leaves(it)}
@@ -117,6 +129,8 @@ class ModelLoad:
     def _saved_names(self, others: list[str]) -> dict[str, None]:
         """Extra state is one name, however many keys it has."""
         saved, start = self._context.saved, len(self._key(""))
+        if _LIGHTNING_OWN[0] in saved.entries:
+            others = [*others, *_LIGHTNING_OWN]
         outside = {key for other in others if not self.prefix for key in saved.leaves(other)}
         inside_extras = {
             key: name for name in self._model.extras for key in saved.under(self._key(name))
@@ -283,7 +297,10 @@ class ModelLoad:
         untied = [
             f"{first!r} and {second!r}"
             for second, first in (self._description.ties | self._untied).items()
-            if first in weights and second in weights and weights[first] is not weights[second]
+            if first in weights
+            and second in weights
+            and weights[first] is not weights[second]
+            and second not in self._conventions.copies
         ]
         if untied:
             context.warn(
@@ -291,14 +308,11 @@ class ModelLoad:
                 "will train apart. to_empty unties weights: tie them again after it, before the "
                 "optimizer is built"
             )
-        if context.saved.format != "dcp" and (
-            names := blanks.compute_buffers(self._model, self._blank)
-        ):
-            context.report.notes.append(
-                f"transformers computed the buffers {_names.listed(names, 3)}"
+        if stale := self._conventions.magnitudes - self.keys.keys():
+            context.warn(
+                f"{_names.listed(sorted(stale), 3)} was computed from the weights that this load "
+                "replaces. Load the base model first, and then add the DoRA adapter"
             )
-        holders = (parameter.holder for parameter in self._model.parameters)
-        warn_of_unfilled(context, self._description, self._model.unsaved_buffers(), holders)
         if self._model.regroups_buckets():
             context.report.notes.append(
                 "DDP regroups its gradient buckets after its first backward, and from three ranks "
@@ -318,16 +332,38 @@ class ModelLoad:
             id(tensors[name]) for name in (*self.keys, *self._hooks.computed) if name in tensors
         }
         left = {name: it for name, it in tensors.items() if id(it) not in loaded}
+        holders = (it.holder for it in self._model.parameters if self.keys.keys() & it.names)
+        is_empty = bool(self.keys) and are_untouched(holders)
+        self._fill_buffers(is_empty)
         blank = {name: it for name, it in left.items() if id(it) in self._blank}
         raw = blanks.initialize(self._model, blank)
         if done := sorted(blank.keys() - raw):
             context.report.notes.append(f"transformers initialized {_names.listed(done, 3)}")
-        raw += (name for name, it in left.items() if name not in blank and looks_unfilled(it))
+        raw += (
+            name for name, it in left.items() if name not in blank and looks_unfilled(it, is_empty)
+        )
         if raw:
             context.warn(
                 f"{_names.listed(raw, 3)} was not loaded, and has not been initialized since it "
                 "was on the meta device. Initialize it before training"
             )
+
+    def _fill_buffers(self, is_empty: bool) -> None:
+        context, model, names = self._context, self._model, list[str]()
+        if context.saved.format != "dcp":
+            names, replaced = blanks.compute_buffers(model, self._blank, is_empty)
+            if replaced:
+                context.warn(
+                    f"the model seemed to come from to_empty, so transformers computed the buffers "
+                    f"{_names.listed(replaced, 3)} anew. If you had set them, do so after the load"
+                )
+        if names:
+            context.report.notes.append(
+                f"transformers computed the buffers {_names.listed(names, 3)}"
+            )
+        buffers = model.unsaved_buffers()
+        blank = self._blank - {id(buffers[name]) for name in names}
+        warn_of_unfilled(context, self._description, buffers, blank, is_empty)
 
     def check_ties(self, strict: bool) -> None:
         """After the reads. A tensor that has two names cannot take two values."""

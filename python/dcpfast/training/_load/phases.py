@@ -1,5 +1,6 @@
 """The phases of a load. The ranks finish each one together, and only then start the next."""
 
+import contextlib
 import dataclasses
 import warnings
 from collections.abc import Callable, Iterable
@@ -47,13 +48,15 @@ def load_run(
     source: Callable[[], Source], run: Run, options: LoadOptions, ranks: Ranks
 ) -> LoadReport:
     """`source` is called within the first phase, so that its error too is raised on every rank."""
-    load = ranks.run_on_each(lambda: _RankLoad(source(), run, options, ranks))
-    report = load.context.report
-    # What was saved from an accelerator, and has no live tensor to follow, goes to the current one.
-    with devices.made_current(load.device):
-        load.accept(ranks.decide(load.plan, load.judge))
-        ranks.run_on_each(load.read)
-        ranks.run_on_each(load.finish)
+    with contextlib.ExitStack() as undo:
+        load = ranks.run_on_each(lambda: _RankLoad(source(), run, options, ranks, undo))
+        report = load.context.report
+        # What was saved from an accelerator, with no live tensor to follow, goes to the current one.
+        with devices.made_current(load.device):
+            load.accept(ranks.decide(load.plan, load.judge))
+            undo.pop_all()
+            ranks.run_on_each(load.read)
+            ranks.run_on_each(load.finish)
     logger.info("%s", report)
     for message in load.context.warnings:
         warnings.warn(f"{report.path}: {message}", ResumeWarning, stacklevel=3)
@@ -63,19 +66,23 @@ def load_run(
 class _RankLoad:
     """One rank's load, by phase. Nothing changes until every rank has planned."""
 
-    def __init__(self, source: Source, run: Run, options: LoadOptions, ranks: Ranks) -> None:
+    def __init__(
+        self,
+        source: Source,
+        run: Run,
+        options: LoadOptions,
+        ranks: Ranks,
+        undo: contextlib.ExitStack,
+    ) -> None:
         run.check()
         self._run, self._options = run, options
         self._policies = policies_by_name(options.on_world_change, run.per_rank)
         self._allowance = Allowance(options.allow_missing, options.allow_unexpected)
-        self._is_renamed = bool(source.rename)
         saved = Saved(source, ranks.rank, ranks.size, options.weights_only)
         # A run is resumed into a model that has been set up, but it starts from published weights.
-        self._blank = (
-            set()
-            if saved.format == "dcp"
-            else blanks.materialize(listed(run.model, nn.Module, "model"))
-        )
+        roots = listed(run.model, nn.Module, "model")
+        self._blank = set() if saved.format == "dcp" else blanks.materialize(roots)
+        undo.callback(blanks.dematerialize, roots, self._blank)
         self._model = Model(run.model)
         self.device = next(iter(self._model.devices()), None)
         with devices.made_current(self.device):
@@ -114,7 +121,7 @@ class _RankLoad:
         found = merge_misfits([found for _, found in of_ranks])
         refused = self._allowance.without_excused(found, self._weights.prefix)
         if options.strict and not refused.is_fit:
-            raise misfit_error(refused, saved, self._weights, options.optim_key, self._is_renamed)
+            raise misfit_error(refused, saved, self._weights, options.optim_key)
         return found
 
     def accept(self, found: Misfits) -> None:

@@ -66,10 +66,15 @@ impl Family {
         Self::new(if self.stem == TORCH_MODEL { MODEL } else { &self.stem }, SAFETENSORS)
     }
 
-    /// Whether these are one rank's files from torch's `HuggingFaceStorageWriter`.
-    pub fn is_of_one_rank(&self) -> bool {
-        let rank = self.stem.strip_prefix("shard-").and_then(|rest| rest.strip_suffix("-model"));
-        self.extension == SAFETENSORS && rank.is_some_and(|rank| rank.parse::<u32>().is_ok())
+    /// For one rank's files from torch's `HuggingFaceStorageWriter`, the rank, counted from 1.
+    pub fn rank(&self) -> Option<u32> {
+        let rank = self.stem.strip_prefix("shard-")?.strip_suffix("-model")?;
+        rank.parse().ok().filter(|_| self.extension == SAFETENSORS)
+    }
+
+    /// Whether a library other than transformers looks for weights under this name.
+    pub fn is_a_librarys(&self) -> bool {
+        self.stem == ADAPTER || self.stem.contains("_pytorch_model")
     }
 }
 

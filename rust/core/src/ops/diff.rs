@@ -6,7 +6,7 @@ use std::hash::RandomState;
 use serde::Serialize;
 
 use super::bands::stored_rows;
-use super::keys::{self, Filter, Moved, Selection};
+use super::keys::{self, Filter, Moved, Selection, training};
 use super::scan::{STRETCH, Scanner, for_each_batch};
 use super::source::{Format, Source};
 use super::{Progress, misuse, shown};
@@ -114,7 +114,12 @@ pub fn diff(
         }
         names.insert(key);
     }
-    in_b.retain(|entry| !names.contains(&entry.key) && !is_unstorable(&b, entry, &a));
+    // A selection drops the layouts that no longer fit, but only from `a`.
+    let is_dropped =
+        |key: &str| key.starts_with(training::LAYOUTS) && a.manifest().find(key).is_some();
+    in_b.retain(|it| {
+        !names.contains(&it.key) && !is_dropped(&it.key) && !is_unstorable(&b, it, &a)
+    });
     if names.is_empty()
         && in_b.is_empty()
         && !(selection.include.is_empty() && selection.exclude.is_empty())

@@ -15,7 +15,7 @@ use crate::format::number::count_non_finite;
 #[derive(Debug, Default, Serialize)]
 pub struct Finiteness {
     pub non_finite: BTreeMap<String, NonFinite>,
-    /// The floating tensors that only torch can decode.
+    /// The floating tensors that only torch can decode, and the values that have some inside.
     pub not_scanned: BTreeSet<String>,
 }
 
@@ -38,7 +38,10 @@ pub(super) fn scan<'e>(
         let name = entry.tensor.as_ref().map_or("", |tensor| &tensor.properties.dtype);
         match entry.dtype().filter(|dtype| count_non_finite(dtype, &[]).is_some()) {
             Some(dtype) => floating.push((entry, dtype)),
-            None => found.not_scanned.extend(name.contains("float").then(|| entry.key.clone())),
+            None if name.contains("float") || source.hides_floats(context, entry)? => {
+                found.not_scanned.insert(entry.key.clone());
+            }
+            None => {}
         }
     }
     let mut scanner = Scanner::new(context, source, floating.iter().map(|it| it.0))?;

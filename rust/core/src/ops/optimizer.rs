@@ -52,6 +52,8 @@ fn tensors(manifest: &Manifest) -> impl Iterator<Item = &Entry> {
 /// The optimizers of a checkpoint.
 pub(super) struct Optimizers<'m> {
     prefixes: BTreeSet<&'m str>,
+    /// Those that have no groups and no telling name. They may be a module that is called `state`.
+    doubtful: BTreeSet<&'m str>,
     /// The prefixes of the models whose weights' names the state is kept under.
     models: HashSet<&'m str>,
     /// The keys of the weights that have state.
@@ -66,7 +68,8 @@ impl<'m> Optimizers<'m> {
         }
         let with_groups = manifest.entries().iter().filter_map(|entry| as_group(&entry.key));
         let prefixes = with_groups.map(|(prefix, _)| prefix).collect();
-        let mut found = Self { prefixes, models: HashSet::new(), trained: HashSet::new() };
+        let (doubtful, models, trained) = Default::default();
+        let mut found = Self { prefixes, doubtful, models, trained };
         let owners = (!candidates.is_empty()).then(|| Owners::of(manifest));
         for (prefix, parameters) in candidates {
             let Some(model) =
@@ -76,7 +79,10 @@ impl<'m> Optimizers<'m> {
             };
             found.trained.extend(parameters.iter().map(|parameter| format!("{model}{parameter}")));
             found.models.insert(model);
-            found.prefixes.insert(prefix);
+            match prefix.to_lowercase().contains("opt") {
+                true => found.prefixes.insert(prefix),
+                false => found.doubtful.insert(prefix),
+            };
         }
         found
     }
@@ -95,12 +101,13 @@ pub(super) fn as_group(key: &str) -> Option<(&str, &str)> {
 /// Lists the model's floating tensors that no optimizer has state for. Frozen parameters and
 /// buffers cannot be told apart. Returns `None` if no optimizer state is keyed by weights' names.
 pub(super) fn without_state(manifest: &Manifest) -> Option<Vec<String>> {
-    let optimizers @ Optimizers { models, trained, .. } = &Optimizers::of(manifest);
+    let optimizers @ Optimizers { doubtful, models, trained, .. } = &Optimizers::of(manifest);
     let is_weight = |entry: &&Entry| {
         let dtype = entry.tensor.as_ref().map_or("", |tensor| &tensor.properties.dtype);
         (dtype.contains("float") || dtype.contains("complex"))
             && splits(&entry.key).any(|(prefix, _)| models.contains(prefix))
             && !optimizers.have(&entry.key)
+            && !as_state(&entry.key).any(|(prefix, _)| doubtful.contains(prefix))
     };
     let untrained =
         tensors(manifest).filter(is_weight).filter(|entry| !trained.contains(&entry.key));

@@ -86,6 +86,12 @@ pub fn verify(
         let part = read_metadata(context, &folder, rank)?.manifest;
         parts.push((Arc::new(Checkpoint::of(folder.clone(), part)), rank));
     }
+    // The same goes for the replicas in `torch.save` files by rank.
+    if source.is_by_rank && source.format == Format::Pt {
+        for file in 0..source.manifest().files().len() as u32 {
+            parts.push((Source::open(context, &source.checkpoint.file(file))?.checkpoint, None));
+        }
+    }
     if parts.is_empty() {
         parts.push((source.checkpoint.clone(), None));
     }

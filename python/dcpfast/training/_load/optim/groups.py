@@ -104,6 +104,14 @@ class SavedGroups:
         def key_of(parameter: Parameter) -> str:
             return schema.joined(model_prefix, parameter.names[0])
 
+        if self._context.saved.is_renamed:
+            keys = ([_names.bare(key_of(p)) for p in it if not p.is_flat] for it in groups)
+            if any(it != sorted(it, key=lambda key: order.get(key, -1)) for it in keys):
+                self._context.warn(
+                    "the optimizer has no parameter names, so its state was matched by position. "
+                    "After the renaming the weights are not in their saved order, so some may have "
+                    "another's state"
+                )
         names = {}
         for group, saved_group in zip(groups, self.groups, strict=True):
             if any(parameter.is_flat for parameter in group):

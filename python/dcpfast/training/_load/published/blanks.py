@@ -10,6 +10,8 @@ from dcpfast._compat import DTensor, hugging_face
 from dcpfast._compat import training as compat
 from dcpfast._compat.modules import convert_in_place
 from dcpfast._tensors import kinds
+from dcpfast.training._load.buffers import are_close, looks_raw
+from dcpfast.training._state.description import values_sampled
 from dcpfast.training._state.model.mapping import Model
 
 
@@ -36,6 +38,14 @@ def materialize(roots: Sequence[nn.Module]) -> set[int]:
     return {id(table[name]) for table, name in places}
 
 
+def dematerialize(roots: Sequence[nn.Module], blank: set[int]) -> None:
+    """Undoes `materialize`, so that a second load still knows which tensors have no values."""
+    for root in roots if blank else ():
+        convert_in_place(
+            root, lambda it: torch.empty_like(it, device="meta") if id(it) in blank else it
+        )
+
+
 def _device_of(tensor: torch.Tensor) -> torch.device | None:
     if not isinstance(tensor, DTensor) or not tensor.is_meta:
         return None if tensor.is_meta else tensor.device
@@ -56,18 +66,21 @@ def _blank_value(tensor: torch.Tensor) -> float:
     return torch.nan if tensor.is_floating_point() else 0
 
 
-def compute_buffers(model: Model, blank: set[int]) -> list[str]:
+def compute_buffers(model: Model, blank: set[int], is_empty: bool) -> tuple[list[str], list[str]]:
     """Has transformers compute the buffers that are in no checkpoint, if they have no values yet.
 
-    An initializer writes in place, which `to_empty` does not. Returns the names of those computed.
+    Returns the names of those computed, and of those among them that seemed to have other values.
     """
-    is_uninitialized = not any(_compat.version_of(it.holder) for it in model.parameters)
     buffers = {
         name: it
         for name, it in model.unsaved_buffers().items()
-        if id(it) in blank or (is_uninitialized and not _compat.version_of(it))
+        if id(it) in blank or (is_empty and not _compat.version_of(it))
     }
-    return hugging_face.initialize(model.modules, buffers)
+    filled = (name for name, it in buffers.items() if id(it) not in blank and not looks_raw(it))
+    before = {name: values_sampled(buffers[name]) for name in filled}
+    names = hugging_face.initialize(model.modules, buffers)
+    replaced = (name for name in names if name in before)
+    return names, [it for it in replaced if not are_close(before[it], values_sampled(buffers[it]))]
 
 
 def initialize(model: Model, tensors: dict[str, torch.Tensor]) -> list[str]:

@@ -27,6 +27,10 @@ class Conventions:
     """The keys that the model's class declares it has no use for."""
     not_adapters: set[str] = dataclasses.field(default_factory=set)
     """If the file is an adapter, the names that are no part of it."""
+    copies: set[str] = dataclasses.field(default_factory=set)
+    """The names in `tied` that are peft's trainable copies of a weight."""
+    magnitudes: set[str] = dataclasses.field(default_factory=set)
+    """The names of DoRA's vectors, if the file has the weights that they were computed from."""
 
     @classmethod
     def of(
@@ -46,7 +50,23 @@ class Conventions:
                 found._add_pretrained(
                     at, hugging_face.Rules(module), names, keys, saved.is_published
                 )
+        found._add_what_peft_derives(names, keys)
         return found
+
+    def _add_what_peft_derives(self, names: Collection[str], keys: Collection[str]) -> None:
+        def is_saved(name: str) -> bool:
+            return self.spellings.get(name, name) in keys
+
+        for name in names:
+            layer, is_copy, rest = name.partition(".modules_to_save.")
+            if is_copy and not is_saved(name):
+                original = f"{layer}.original_module.{rest.partition('.')[2]}"
+                if is_saved(source := self.tied.get(original, original)):
+                    self.tied[name] = source
+                    self.copies.add(name)
+            layer, is_magnitude, _ = name.partition(".lora_magnitude_vector.")
+            if is_magnitude and is_saved(f"{layer}.base_layer.weight"):
+                self.magnitudes.add(name)
 
     def _add_adapter(
         self, adapters: list[str], names: Collection[str], keys: Collection[str]
@@ -60,8 +80,11 @@ class Conventions:
             at = len(parts) - 1 - parts[::-1].index(adapters[0])
             start = at - 1 if parts[at - 1] == "modules_to_save" else at
             rest = [] if parts[at - 1] == "lora_magnitude_vector" else parts[at + 1 :]
-            if name not in keys and (key := ".".join(parts[:start] + rest)) in keys:
-                spellings[name] = key
+            key = ".".join(parts[:start] + rest)
+            # transformers' own `add_adapter` puts no peft model around the base.
+            found = [it for it in (key, f"{_UNDER_PEFT}.{key}") if it in keys]
+            if name not in keys and found:
+                spellings[name] = found[0]
         if spellings:
             self.spellings |= spellings
             self.not_adapters = {name for name in names if name not in own}

@@ -1,6 +1,5 @@
 """A checkpoint to load from, seen as flat keys, whatever its form."""
 
-import bisect
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -58,15 +57,17 @@ class Saved:
         """Where each rank of a rank-local save stored its own copy of a key, `rank`'s is used."""
         location, options, stats = source.location, source.options, ReadStats()
         self.path, self._weights_only = location.path, weights_only
+        self.is_renamed = bool(source.rename)
         with timed(stats, "metadata"):
             context, place = (
                 native_context(options.thread_count),
                 options.applied_to(location, world_size),
             )
             self._source = opened = _native.Source(place, context, rank, source.only_dcp)
-            renaming.apply(source.rename, opened)
+            self._prefixes = renaming.apply(source.rename, opened)
             self.load = Load(self.path, opened.checkpoint(), options, stats, weights_only)
-            self._dicts = opened.dicts()
+            self._dicts_as_saved, self._scalars = opened.dicts(), opened.scalars()
+            self._dicts = {self._prefixes.of(at): it for at, it in self._dicts_as_saved.items()}
             with self.load.attributes() as (of_metadata, _):
                 self._nesting = Nesting(of_metadata, self._dicts)
             entries = enumerate(self.load.checkpoint.table.entries())
@@ -90,14 +91,15 @@ class Saved:
 
     def under(self, prefix: str) -> list[str]:
         """The keys that continue `prefix` with a dot."""
-        return _under(self._sorted, prefix)
+        return _names.under(self._sorted, prefix)
 
     def leaves(self, key: str) -> list[str]:
         return [key] if key in self.entries else self.under(key)
 
     def has(self, key: str) -> bool:
         """Whether anything was saved there, if only an empty dict."""
-        return bool(self.leaves(key)) or schema.layout(key) in self.entries or key in self._dicts
+        is_recorded = schema.layout(key) in self.entries or key in self._dicts
+        return bool(is_recorded or self.leaves(key) or _names.under(self._empty, key))
 
     def has_dict(self, key: str) -> bool:
         """Whether a `torch.save` file has a dict of its own there, and not just dotted names."""
@@ -113,7 +115,12 @@ class Saved:
 
     def module_versions(self, key: str) -> dict[str, int]:
         """Returns those that the state dict under `key` kept, by the modules' plain names."""
-        versions = self._dicts[key].versions if key in self._dicts else {}
+        start, versions = schema.joined(key, ""), {}
+        for at, saved in self._dicts_as_saved.items():
+            for module, version in saved.versions.items():
+                now = self._prefixes.of(schema.joined(at, module).rstrip("."), is_module=True)
+                if f"{now}.".startswith(start):
+                    versions[now[len(start) :]] = version
         return {_names.bare(f"{at}.x")[:-2]: it for at, it in versions.items()}
 
     def prefetch(self, keys: Iterable[str]) -> None:
@@ -122,7 +129,9 @@ class Saved:
             leaf
             for key in keys
             for leaf in (*self.leaves(key), schema.layout(key))
-            if self.entries.get(leaf, ()) is None and leaf not in self._records
+            if self.entries.get(leaf, ()) is None
+            and leaf not in self._records
+            and leaf not in self._scalars
         )
         if wanted:
             self.load.check_keys(wanted)
@@ -133,6 +142,8 @@ class Saved:
             self._records |= records
 
     def value(self, key: str) -> Any:
+        if key in self._scalars:
+            return self._scalars[key]
         self._source.check_is_no_shard(key)
         if key not in self._records:
             self.prefetch([key])
@@ -152,7 +163,7 @@ class Saved:
             (it, ("tensor", None) if self.tensor_entry(it) else trees.VALUE)
             for it in self.leaves(key)
         ]
-        leaves += ((it, ("dict", "dict", [])) for it in _under(self._empty, key))
+        leaves += ((it, ("dict", "dict", [])) for it in _names.under(self._empty, key))
         # What we saved with no layout needs no template, which could only mislead.
         return self._nesting.layout(
             key, leaves, None if schema.WORLD_SIZE in self.entries else live
@@ -219,13 +230,6 @@ class Saved:
             problem = str(error).removeprefix(f"{error.path}: ").rpartition(". ")[0]
             message = f"{error.path}: it has been damaged ({problem}). Use another copy"
             raise CorruptCheckpoint(message, error.path, error.key) from None
-
-
-def _under(keys: list[str], prefix: str) -> list[str]:
-    if not prefix:
-        return keys
-    start, stop = (bisect.bisect_left(keys, prefix + end) for end in "./")
-    return keys[start:stop]
 
 
 def _tensor(entry: _native.TableEntry, number: int) -> SavedTensor | None:

@@ -6,7 +6,7 @@ use std::collections::HashSet;
 use super::distributed::{self, Local};
 use super::{extract, tensors};
 use crate::format::nesting::{Step, flat_key};
-use crate::format::pickle::{Graph, MAX_DEPTH, Pickle, Value, View};
+use crate::format::pickle::{Graph, MAX_DEPTH, Object, Pickle, Value, View};
 use crate::format::record::{Layout, plain_tensor};
 use crate::format::{MAX_NAME, Parsed, TensorInfo, unsupported};
 use crate::geometry::Dims;
@@ -15,6 +15,10 @@ use crate::geometry::Dims;
 const ALLOWANCE: usize = 16 << 20;
 const MAX_GROWTH: usize = 64;
 const COST_OF_A_STEP: usize = 32;
+
+/// Protocol 2 has Python 2's name for it.
+const USER_DICT: [(&str, &str); 2] =
+    [("collections", "UserDict"), ("UserDict", "IterableUserDict")];
 
 pub enum Leaf<'g> {
     /// A plain tensor, and the key of its storage.
@@ -89,19 +93,31 @@ impl<'g> Walk<'g> {
     }
 
     fn step(&self, key: Value) -> Parsed<Step> {
-        if let View::Int(number) = self.graph.view(key) {
-            return Ok(Step::Number(number));
-        }
-        let name = self.graph.text(key).map(|name| Step::Name(name.to_owned()));
-        name.ok_or_else(|| {
+        let name = match self.graph.view(key) {
+            View::Int(number) => return Ok(Step::Number(number)),
+            View::None => Some("None".to_owned()),
+            View::Float(number) => Some(format!("{number:?}")),
+            _ => self.graph.text(key).map(str::to_owned),
+        };
+        name.map(Step::Name).ok_or_else(|| {
             unsupported!("a key is not UTF-8, or is past the limit of {MAX_NAME} bytes")
         })
     }
 
-    /// Returns the items of a dict keyed by text or integers. Any other dict stays one value.
+    /// Returns the items of a dict keyed by names or integers. Any other stays one value, which the
+    /// file's own dict cannot.
     fn dict(&self, value: Value) -> Option<&'g [[Value; 2]]> {
-        let is_name = |key| matches!(self.graph.view(key), View::Int(_) | View::Text(_));
-        self.graph.pairs(value).filter(|pairs| pairs.iter().all(|pair| is_name(pair[0])))
+        let is_name = |key| match self.graph.view(key) {
+            View::Int(_) => true,
+            View::Text(_) => self.path.is_empty() || self.graph.text(key).is_some(),
+            View::None | View::Float(_) => self.path.is_empty(),
+            _ => false,
+        };
+        let is_user_dict =
+            |it: Object| self.graph.global(it.callable).is_some_and(|it| USER_DICT.contains(&it));
+        let inner = self.graph.object(value).filter(|&it| is_user_dict(it));
+        let dict = inner.and_then(|_| self.graph.attribute(value, "data")).unwrap_or(value);
+        self.graph.pairs(dict).filter(|pairs| pairs.iter().all(|pair| is_name(pair[0])))
     }
 
     fn is_worth_entering(&mut self, list: &[Value], depth: usize) -> Parsed<bool> {
@@ -184,7 +200,7 @@ impl<'g> Walk<'g> {
             versions.extend(version(module));
             self.spend(versions.last().map_or(0, |(name, _)| name.len()), 0)?;
         }
-        let is_empty = graph.pairs(dict).is_some_and(<[_]>::is_empty);
+        let is_empty = self.dict(dict).is_some_and(<[_]>::is_empty);
         let is_decorated =
             !is_empty && object.is_some_and(|it| class != "OrderedDict" || it.state != Value::None);
         self.spend(class.len() + graph.attributes(dict).len(), 0)?;

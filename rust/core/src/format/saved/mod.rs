@@ -74,6 +74,13 @@ pub fn pack(pickle: &[u8], storages: &[Vec<u8>]) -> Vec<u8> {
     bytes
 }
 
+/// Whether a `torch.save` pickle names a floating storage class or dtype.
+pub fn names_floats(pickle: &[u8]) -> bool {
+    ["FloatStorage", "HalfStorage", "DoubleStorage", "BFloat16Storage", "torch\nfloat"]
+        .iter()
+        .any(|name| memchr::memmem::find(pickle, name.as_bytes()).is_some())
+}
+
 /// The opposite of [`pack`], for any `torch.save` file in memory.
 pub fn unpack(bytes: &[u8]) -> Parsed<(Vec<u8>, Vec<&[u8]>)> {
     let opened = Opened::new(bytes)?;

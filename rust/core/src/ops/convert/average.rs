@@ -58,6 +58,7 @@ pub fn average(
     }
     if !options.dry_run {
         draft.notes.extend(terms.compare(context, &kept)?);
+        draft.notes.extend(terms.note_values(context, &draft.items)?);
     }
     draft.carry_out(Means { context, ..means }, destination, options)?
 }
@@ -158,6 +159,17 @@ impl<'a> Terms<'a> {
         }
         kept.extend((!is_float && usual == key).then_some(item.entry));
         Ok(true)
+    }
+
+    fn note_values(&self, context: &Context, items: &[Item]) -> Result<Option<String>> {
+        let mut keys = Vec::new();
+        for Item { entry, .. } in
+            items.iter().filter(|it| is_weight(&it.entry.key, &self.optimizers))
+        {
+            keys.extend(self.last.hides_floats(context, entry)?.then_some(&entry.key));
+        }
+        let note = "tensors in tuples or objects are not averaged, so these are the last source's";
+        Ok((!keys.is_empty()).then(|| format!("{note}: {}", some_of(&keys))))
     }
 
     /// Compares the weights that have no mean. Integers may differ, and get a note.

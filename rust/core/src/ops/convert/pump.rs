@@ -236,7 +236,10 @@ impl<'a> Pump<'a> {
             if item.dtype.is_none() || band.begins.is_some() && is_foreign && item.terms.is_empty()
             {
                 self.foreign.insert(band.item);
-                carried.extend(carried_rows(item).into_iter().map(|row| (band.item, row)));
+                // Of the members that share an item, the one with its first shard carries it all.
+                if band.begins.as_ref().is_none_or(|shards| shards.start == 0) {
+                    carried.extend(carried_rows(item).into_iter().map(|row| (band.item, row)));
+                }
             } else if is_foreign && !self.foreign.contains(&band.item) {
                 let problem = "only torch can decode some of its chunks. Exclude it";
                 let error = Error::new(crate::ErrorKind::Unsupported, item.source.path(), problem);

@@ -66,13 +66,13 @@ fn digest(job: &Job, dry_run: bool) -> Vec<u8> {
         let shards = item.shards.iter().map(|it| &it.cuboid);
         format!("{} {} {:?} {:?}", item.entry.key, item.key, item.dtype, Vec::from_iter(shards))
     });
-    let whole = format!(
-        "{} {location} {exists} {world_size} {overwrite} {dry_run}",
-        source.checkpoint.fingerprint
-    );
+    // Two safetensors files of one architecture have one fingerprint, so the locations count too.
+    let inputs = [source].into_iter().chain(job.base);
+    let inputs = inputs.map(|it| format!("{} {}", it.location, it.checkpoint.fingerprint));
+    let whole = format!("{location} {exists} {world_size} {overwrite} {dry_run}");
     let add =
         |crc: u32, text: String| checksum::crc_of_parts([&crc.to_le_bytes(), text.as_bytes()]);
-    names.chain(items).chain([whole]).fold(0, add).to_le_bytes().to_vec()
+    names.chain(items).chain(inputs).chain([whole]).fold(0, add).to_le_bytes().to_vec()
 }
 
 /// Writes the side files and the index.

@@ -95,7 +95,9 @@ pub fn copy(
             .map_err(|it| if it.is_conflict() { taken(&target.location) } else { it })?;
     }
     target.file.iter().for_each(|name| files = vec![name.clone()]);
-    target.publish(context, &files, files.len() - indexes.len())?;
+    let (others, own) = files.split_at(early);
+    let (data, indexes) = own.split_at(own.len() - indexes.len());
+    target.publish(context, [others, data, indexes])?;
     let (path, destination) = (shown(source.path()), target.location.to_string());
     Ok(Copying {
         source: path,
@@ -174,12 +176,12 @@ impl Target {
         if self.file.is_some() { self.location.parent() } else { self.location.clone() }
     }
 
-    /// The files from `first_index` on are moved only once the others are durable in their places.
-    fn publish(&self, context: &Context, files: &[String], first_index: usize) -> Result<()> {
+    /// Side files, data and indexes are moved in turn. So what opens as a checkpoint has them all.
+    fn publish(&self, context: &Context, [others, data, indexes]: [&[String]; 3]) -> Result<()> {
         match &self.stage {
             Some(stage) if self.moves_stage => stage.publish_as(context, &self.location),
             Some(stage) => {
-                let (data, indexes) = files.split_at(first_index);
+                stage.publish_files(others, &self.folder(), true)?;
                 stage.publish_files(data, &self.folder(), self.file.is_none())?;
                 stage.publish_files(indexes, &self.folder(), false)
             }

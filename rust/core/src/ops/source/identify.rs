@@ -65,17 +65,14 @@ pub(super) fn look(context: &Context, location: &Location) -> Result<Option<Iden
         outcome => outcome?,
     };
     let families = families(&present);
-    let of_ranks =
-        present.iter().filter(|it| Family::of(it).is_some_and(|it| it.0.is_of_one_rank()));
-    let of_ranks: BTreeSet<_> = of_ranks.map(|name| (None, name.clone())).collect();
     let in_family = |(family, roles): (&Family, &Vec<Role>)| {
         Ok((format_of(family), family_files(&folder, family, roles)?, Some(family.clone())))
     };
     let (format, files, family) = match choose(&families, hub::SAFETENSORS) {
         _ if has_metadata(&present) => (Format::Dcp, Files::Dcp, None),
         Some(chosen) => in_family(chosen)?,
-        None if !of_ranks.is_empty() => {
-            (Format::Safetensors, Files::ByRank(Vec::from_iter(of_ranks)), None)
+        None if present.iter().any(|it| Family::of(it).is_some_and(|it| it.0.rank().is_some())) => {
+            (Format::Safetensors, Files::ByRank(files_of_ranks(&folder, &present)?), None)
         }
         // Data files with no metadata are an unfinished save. Opening it as DCP reports that.
         None if present.iter().any(|name| names::is_data_file(name)) => {
@@ -92,6 +89,31 @@ pub(super) fn look(context: &Context, location: &Location) -> Result<Option<Iden
     Ok(Some(Identified { format, location: folder.clone(), folder, files, family }))
 }
 
+/// Lists the files of torch's `HuggingFaceStorageWriter`. A rank writes only the numbers that it has
+/// tensors for, so a gap shows only if all ranks lack a number, or a rank lacks all.
+fn files_of_ranks(folder: &Location, present: &[String]) -> Result<Vec<(Option<String>, String)>> {
+    let (mut names, mut ranks, mut numbers, mut last) =
+        (BTreeSet::new(), BTreeSet::new(), BTreeSet::new(), 0);
+    for name in present {
+        let Some((family, role)) = Family::of(name) else { continue };
+        let Some(rank) = family.rank() else { continue };
+        names.insert((None, name.clone()));
+        ranks.insert(rank);
+        if let Role::Shard { number, count } = role {
+            numbers.insert(number);
+            last = last.max(count);
+        }
+    }
+    if let Some(number) = (1..=last).find(|number| !numbers.contains(number)) {
+        let problem = format!("no rank has a file model-{number:05}-of-{last:05}.safetensors");
+        return Err(Error::incomplete(folder.path(), problem));
+    }
+    if let Some((rank, _)) = (1..).zip(&ranks).find(|(wanted, rank)| wanted < *rank) {
+        return Err(Error::incomplete(folder.path(), format!("it has no file shard-{rank:05}-*")));
+    }
+    Ok(Vec::from_iter(names))
+}
+
 fn format_of(family: &Family) -> Format {
     if family.extension == hub::BIN { Format::Pt } else { Format::Safetensors }
 }
@@ -106,15 +128,22 @@ fn families(present: &[String]) -> Families {
     // Trainers keep other things in `.bin` files too, such as `training_args.bin`.
     families.retain(|family, roles| {
         let is_weights = family.stem.ends_with("model") || *roles != [Role::Whole];
-        !family.is_of_one_rank() && (is_weights || family.extension == hub::SAFETENSORS)
+        // A variant's shard, as in `model-00001-of-00003.fp16.safetensors`, is not a whole model.
+        let is_part = family.rank().is_some() || family.stem.contains("-of-");
+        !is_part && (is_weights || family.extension == hub::SAFETENSORS)
     });
+    // Something like `value_head.safetensors` is not the model whose `.bin` lies beside it.
+    if families.keys().any(|it| it.extension == hub::BIN && it.stem.ends_with("model")) {
+        families.retain(|family, _| family.stem.contains("model"));
+    }
     families
 }
 
 /// Picks the weights that transformers would, or else the only ones that stand out.
 fn choose<'f>(families: &'f Families, extension: &str) -> Option<(&'f Family, &'f Vec<Role>)> {
-    let preferences: [fn(&Family, &[Role]) -> bool; 4] = [
-        |family, _| [hub::MODEL, hub::TORCH_MODEL].contains(&&*family.stem),
+    let preferences: [fn(&Family, &[Role]) -> bool; 5] = [
+        |family, _| family.stem == hub::MODEL,
+        |family, _| family.stem == hub::TORCH_MODEL,
         |_, roles| roles.contains(&Role::Index),
         // A variant is named as in `diffusion_pytorch_model.fp16.safetensors`.
         |family, _| family.stem.ends_with("_pytorch_model"),

@@ -80,8 +80,8 @@ struct Key {
     path: Vec<Step>,
     tensor: Option<TensorInfo>,
     rows: Vec<Stored>,
-    /// The offsets of its chunks, and whether each is empty. A replica's repeat them.
-    corners: HashSet<(Dims, bool)>,
+    /// Its rows, by their offsets and whether they are empty. A replica's repeat those.
+    corners: HashMap<(Dims, bool), usize>,
 }
 
 #[derive(Default)]
@@ -92,7 +92,7 @@ pub(super) struct Import {
     pub dicts: BTreeMap<String, saved::Dict>,
     /// A checksum of all that describes the files' contents.
     pub crc: u32,
-    /// The keys that several ranks stored whole, and differently.
+    /// The keys of which several ranks stored the same part, and differently.
     pub differing: Vec<String>,
     /// The keys of DTensors that lie wholly in one file.
     pub distributed: Vec<String>,
@@ -110,7 +110,7 @@ impl Import {
                 path,
                 tensor: info.clone(),
                 rows: Vec::new(),
-                corners: HashSet::new(),
+                corners: HashMap::new(),
             });
         } else if !self.is_by_rank {
             return Err(malformed!("the key {name:?} is in two of its files"));
@@ -130,8 +130,14 @@ impl Import {
                     return Err(disagreement());
                 }
                 tensor.shape = shape;
-                if key.corners.insert((offsets.clone(), chunk.shape.contains(&0))) {
-                    key.rows.push(stored);
+                let corner = (offsets.clone(), chunk.shape.contains(&0));
+                let row = *key.corners.entry(corner).or_insert(key.rows.len());
+                match key.rows.get(row) {
+                    None => key.rows.push(stored),
+                    Some(_) if chunk.shape.contains(&0) => {}
+                    Some(first) => {
+                        self.differing.extend(stored.differs_from(first).then_some(name))
+                    }
                 }
             }
             (None, ..) if is_new => key.rows.push(stored),

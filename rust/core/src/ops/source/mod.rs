@@ -23,9 +23,10 @@ pub(super) use wrappers::members_of_record;
 pub use wrappers::{Stored, Wrappers};
 
 use super::bands::stored_rows;
+use crate::engine::embedded::Embedded;
 use crate::engine::{Checkpoint, Context, Reader, names};
 use crate::format::hub::Family;
-use crate::format::saved::Dict;
+use crate::format::saved::{self, Dict};
 use crate::format::{Entry, Manifest};
 use crate::store::Location;
 use crate::{Error, ErrorKind, Result};
@@ -183,6 +184,35 @@ impl Source {
         let reader = Reader::new(context, self.checkpoint.clone(), true).in_order();
         reader.announce(rows);
         Ok(reader)
+    }
+
+    /// The keys and pickles of the values in `torch.save` files that have no tensor inside.
+    pub fn bare_pickles(&self) -> impl Iterator<Item = (&str, &[u8])> {
+        self.manifest().entries().iter().filter_map(|entry| {
+            match self.checkpoint.embedded.get(&entry.rows.start)? {
+                Embedded::Pickled { pickle, storages, .. } if storages.is_empty() => {
+                    Some((&*entry.key, &pickle[..]))
+                }
+                _ => None,
+            }
+        })
+    }
+
+    /// Whether an entry is a value with floating tensors inside, as a tuple or an object can be.
+    pub(super) fn hides_floats(&self, context: &Context, entry: &Entry) -> Result<bool> {
+        if entry.tensor.is_some() {
+            return Ok(false);
+        }
+        if let Some(Embedded::Pickled { pickle, storages, .. }) =
+            self.checkpoint.embedded.get(&entry.rows.start)
+        {
+            return Ok(!storages.is_empty() && saved::names_floats(pickle));
+        }
+        Ok(self.values(context, &[entry])?.iter().any(|record| {
+            saved::unpack(record).is_ok_and(|(pickle, storages)| {
+                !storages.is_empty() && saved::names_floats(&pickle)
+            })
+        }))
     }
 
     /// Reads and verifies the records of entries that are values.

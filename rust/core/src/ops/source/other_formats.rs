@@ -10,7 +10,7 @@ use crate::engine::embedded::Embedded;
 use crate::engine::safetensors::read_header;
 use crate::engine::{Checkpoint, Context};
 use crate::format::safetensors::{check_len, parse_index};
-use crate::format::{FileInfo, Manifest, hub};
+use crate::format::{FileInfo, Manifest};
 use crate::ops::some_of;
 use crate::store::Location;
 use crate::{Error, Result};
@@ -72,9 +72,8 @@ pub(super) fn open(context: &Context, identified: Identified) -> Result<Source> 
             imported.map_err(|cause| Error::format(file.path(), cause))?;
         }
     }
-    let stem = family.as_ref().map(|family| family.as_safetensors().stem);
-    let shards = import.fill(&mut checkpoint, stem.as_deref().filter(|&it| it != hub::MODEL));
-    let shards = shards.map_err(blame)?;
+    let stem = family.as_ref().filter(|it| it.is_a_librarys()).map(|family| &*family.stem);
+    let shards = import.fill(&mut checkpoint, stem).map_err(blame)?;
     check_index(&checkpoint, &weight_map)?;
     Ok(Source {
         is_by_rank: import.is_by_rank,

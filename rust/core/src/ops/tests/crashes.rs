@@ -238,13 +238,15 @@ fn leaving_out_the_sync_of_any_file_breaks_the_promise() {
 #[test]
 fn a_full_disk_leaves_nothing_behind() {
     for scenario in scenarios() {
-        let ops = scenario.ops();
+        let writes = |op: &Op| matches!(op, Op::Write(_) | Op::SyncFile | Op::Close);
         let list = |disk: &Disk| ["/out", scenario.path].map(|folder| disk.list(folder.as_ref()));
-        for failing in
-            (0..ops.len()).filter(|&n| matches!(ops[n], Op::Write(_) | Op::SyncFile | Op::Close))
-        {
-            let system = Simulated::new(scenario.start.clone())
-                .with_faults(move |n, _, _| (n == failing).then_some(Fault::Fail(Errno::NOSPC)));
+        // Reads and writes may interleave in any way, so only the writes are counted.
+        for failing in 0..scenario.ops().into_iter().filter(writes).count() {
+            let seen = AtomicUsize::new(0);
+            let system = Simulated::new(scenario.start.clone()).with_faults(move |_, op, _| {
+                (writes(&op) && seen.fetch_add(1, Relaxed) == failing)
+                    .then_some(Fault::Fail(Errno::NOSPC))
+            });
             let error = scenario.run(&system).unwrap_err();
             assert_eq!(error.os_code(), Some(Errno::NOSPC.raw_os_error()));
             assert_eq!(list(&system.disk()), list(&scenario.start), "at {failing}");

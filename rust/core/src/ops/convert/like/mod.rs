@@ -114,6 +114,12 @@ pub(super) fn draft<'a>(
             some_of(&taken)
         ));
     }
+    if !base.is_folder {
+        notes.push(
+            "the base is a file, so no config or tokenizer is copied. For those, give its folder"
+                .into(),
+        );
+    }
     let reason = "a folder of weights holds only tensors";
     Ok(Draft {
         source,

@@ -1,9 +1,9 @@
 //! Finds the model among a checkpoint's keys, and the key of the base that each weight is.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
-use crate::format::nesting::{Step, flat_key};
+use crate::format::nesting::{self, Step, flat_key};
 use crate::ops::keys::{Moved, training};
 use crate::ops::optimizer::{Optimizers, splits};
 use crate::ops::some_of;
@@ -71,6 +71,15 @@ fn parent(path: &[Step]) -> &[Step] {
     path.split_last().map_or(path, |(_, parent)| parent)
 }
 
+/// The dict that is the model, given those that hold its matching weights before any renaming. It is
+/// the innermost that has them all, or one around that which is called `model`.
+fn model_root<'p>(holders: &[&'p [Step]]) -> &'p [Step] {
+    let is_shared = |depth: usize| holders.iter().all(|it| it.get(depth) == holders[0].get(depth));
+    let shared = &holders[0][..(0..holders[0].len()).take_while(|&it| is_shared(it)).count()];
+    let named = shared.iter().position(|it| matches!(it, Step::Name(name) if name == "model"));
+    named.map_or(shared, |depth| &shared[..=depth])
+}
+
 pub(super) fn find(
     source: &Source,
     mut keys: Vec<Moved>,
@@ -89,11 +98,11 @@ pub(super) fn find(
     let (pairs, mut notes) =
         best(source, base, &keys, candidates(&keys, is_tensor, &in_base, is_adapter))?;
 
-    // A state dict is one flat dict, so the model is what lies beside the weights that match.
-    let parents: Vec<_> = pairs.iter().map(|pair| parent(&keys[pair.key].path)).collect();
-    let is_shared = |depth: usize| parents.iter().all(|it| it.get(depth) == parents[0].get(depth));
-    let root = parents[0][..(0..parents[0].len()).take_while(|&it| is_shared(it)).count()].to_vec();
-    let is_top_level = parents.iter().all(|it| it.is_empty());
+    let paths = nesting::paths(&source.manifest().attributes);
+    let paths = paths.map_err(|cause| Error::format(source.path(), cause))?;
+    let holder = |key: &Moved| paths.get(&entries[key.entry].key).map_or(&[][..], |it| parent(it));
+    let holders: Vec<_> = pairs.iter().map(|pair| holder(&keys[pair.key])).collect();
+    let (root, is_top_level) = (model_root(&holders), holders.iter().all(|it| it.is_empty()));
     let adapters: BTreeSet<_> = pairs.iter().filter_map(|pair| pair.adapter.clone()).collect();
     let mut places = HashMap::new();
     let mut takers = HashMap::new();
@@ -118,7 +127,8 @@ pub(super) fn find(
             key.key.split('.').any(|part| adapters.contains(part) || part.starts_with("lora_"));
         match places.get(&number) {
             Some(&base_entry) => drop(matched.insert(base_entry, key)),
-            None if !key.path.starts_with(&root) || is_top_level && key.path.len() > 1 => {}
+            None if !holder(&key).starts_with(root) || is_top_level && !holder(&key).is_empty() => {
+            }
             None if !is_tensor(&key) => values.extend((!root.is_empty()).then_some(key)),
             None if is_adapter
                 && !is_adapters
@@ -176,7 +186,8 @@ fn candidates<'b>(
     found
 }
 
-/// Takes the change that fits most weights. A moving average fits as well as its model does.
+/// Takes the change that fits most weights, under `model.` if any does. A moving average or a frozen
+/// reference beside the model can fit as well as it does, or better.
 fn best(
     source: &Source,
     base: &Source,
@@ -184,7 +195,7 @@ fn best(
     mut found: BTreeMap<Prefixes, Vec<Pair>>,
 ) -> Result<(Vec<Pair>, Vec<String>)> {
     let rank = |((prefix, head), pairs): &(&Prefixes, &Vec<Pair>)| {
-        (pairs.len(), head.is_empty(), prefix.starts_with(MODEL), Reverse(prefix.len()))
+        (prefix.starts_with(MODEL), pairs.len(), head.is_empty(), Reverse(prefix.len()))
     };
     let Some((chosen, pairs)) = found.iter().max_by_key(rank) else {
         let own = some_of(&Vec::from_iter(keys.iter().map(|it| &it.key)));
@@ -196,17 +207,19 @@ fn best(
         return Err(Error::invalid(source.path(), problem)
             .advise("Use the base that the run began with, or rename the keys"));
     };
-    let is_rival = |(other, theirs): &(&Prefixes, &Vec<Pair>)| {
-        theirs.len() == pairs.len() && other.1 == chosen.1 && other.0 != chosen.0
-    };
+    let filled: HashSet<_> = pairs.iter().map(|pair| pair.base_entry).collect();
+    let is_rival =
+        |((prefix, head), theirs): &(&Prefixes, &Vec<Pair>)| match prefix.starts_with(&chosen.0) {
+            true => theirs.len() == pairs.len() && *head == chosen.1 && *prefix != chosen.0,
+            false => theirs.iter().any(|pair| filled.contains(&pair.base_entry)),
+        };
     let rivals: Vec<_> = found.iter().filter(is_rival).map(|((prefix, _), _)| prefix).collect();
     let mut notes = Vec::new();
     if !rivals.is_empty() {
         let (own, others) = (&chosen.0, some_of(&rivals));
         if !own.starts_with(MODEL) || rivals.iter().any(|it| it.starts_with(MODEL)) {
-            let problem = format!(
-                "the weights under {own:?} and those under {others} fit the base equally well"
-            );
+            let problem =
+                format!("the weights under {own:?} and those under {others} both fit the base");
             return Err(Error::invalid(source.path(), problem).advise("Include only one of them"));
         }
         notes.push(format!(
