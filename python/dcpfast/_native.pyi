@@ -154,6 +154,22 @@ class WriteSummary:
     """False if the file system cannot sync."""
 
 @final
+class GroupFile:
+    """The file of a group of tensors that may be shared with an earlier checkpoint."""
+
+    def __new__(cls, group: int, offered: list[str], barred: list[str]) -> GroupFile: ...
+    @property
+    def has_earlier(self) -> bool: ...
+
+def checksums_by_key(report: bytes) -> dict[str, int]:
+    """A hint of which keys have changed between two saves."""
+
+def fingerprint(
+    context: Context, shape: Sequence[int], chunk: Any, element: int, owner: object, address: int
+) -> int:
+    """Of a box in host memory. Those of a tensor's boxes add up, modulo 2**128, to its own."""
+
+@final
 class Writer:
     """One rank's data files. Closing it before `finish` has succeeded removes them."""
 
@@ -166,6 +182,18 @@ class Writer:
         file_per_record: bool,
         planned_bytes: int,
     ) -> Writer: ...
+    @staticmethod
+    def of_group(
+        destination: Destination,
+        *,
+        rank: int,
+        token: str,
+        planned_bytes: int,
+        file: GroupFile,
+        earlier: Location | None,
+    ) -> Writer:
+        """With `earlier`, it shares that folder's file, and fails unless that has the same bytes."""
+
     @property
     def lanes(self) -> int:
         """How many records may be given piece by piece in turn. Each goes into another file."""
@@ -205,6 +233,12 @@ class Checkpoint:
     def check_files(self, rows: list[int]) -> None:
         """Raise if a file of these rows is missing or has the wrong size."""
 
+    def lost_ranks(self) -> list[int]:
+        """Those whose parts a rescue does without."""
+
+    def pack_union(self) -> bytes | None:
+        """For a rank-local save of ours, what spares a `Source` on another rank every part but one."""
+
     def differing_keys(self) -> set[str] | None:
         """In a rank-local save, those of which the ranks' copies differ. None in any other."""
 
@@ -241,7 +275,12 @@ class Source:
     """A checkpoint of any format, of which only what lists its keys has been read."""
 
     def __new__(
-        cls, location: Location, context: Context, own_rank: int, only_dcp: bool
+        cls,
+        location: Location,
+        context: Context,
+        own_rank: int,
+        only_dcp: bool,
+        union: bytes | None,
     ) -> Source: ...
     @property
     def format(self) -> Literal["dcp", "safetensors", "pt"]: ...
@@ -333,6 +372,9 @@ class Catalog:
     def location(self, name: str) -> Location: ...
     def search(self, at: int | str | None, rejected: set[str]) -> Search: ...
     def saved_as(self, line: Line, step: int) -> str | None: ...
+    def offers(
+        self, line: Line, step: int, rejected: set[str], ranks: int
+    ) -> tuple[str | None, list[list[list[str]]]]: ...
     def line_that_spares_tags(self, line: Line, step: int, tag: str | None) -> Line: ...
     def begin_save(self, line: Line, step: int, tag: str | None) -> None: ...
     def confirm(self, line: Line, name: str, tag: str | None) -> None: ...

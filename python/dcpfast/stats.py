@@ -64,10 +64,13 @@ class SaveStats:
     """How long training was held up: for the save before this one, and for the snapshot."""
     time_to_commit: float
     """From the start of the stall until the checkpoint was whole and durable."""
+    shared_bytes: int = 0
+    """What was unchanged, and so is shared with an earlier checkpoint. It is not in `bytes`."""
 
     def __str__(self) -> str:
+        shared = f" and {self.shared_bytes / 1e6:,.1f} MB shared" * bool(self.shared_bytes)
         return (
-            f"step {self.step}, {self.bytes / 1e6:,.1f} MB, stall {self.stall:.3f} s, "
+            f"step {self.step}, {self.bytes / 1e6:,.1f} MB{shared}, stall {self.stall:.3f} s, "
             f"committed after {self.time_to_commit:.3f} s"
         )
 

@@ -61,3 +61,15 @@ def fail_calls(**codes):
 def obey_permissions():
     """Give up the capabilities by which root writes where the mode forbids it."""
     _call("capset", struct.pack("Ii", _CAPABILITY_VERSION_3, 0), bytes(24))
+
+
+def moved_by(call):
+    """The bytes that this process read and wrote."""
+
+    def counters():
+        with open("/proc/self/io") as file:
+            return [int(it) for it in file.read().split()[1:4:2]]
+
+    before = counters()
+    call()
+    return [now - then for now, then in zip(counters(), before, strict=True)]

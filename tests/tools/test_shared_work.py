@@ -9,6 +9,7 @@ from dcpfast import CheckpointError, CorruptCheckpoint
 from support.checkpoints import WRITERS, assert_same, damage, listing, random_bits, save
 from support.commands import chunks_of, snapshot, stock_load
 from support.hub import by_file, write_folder
+from support.kernel import moved_by
 from support.ranks import run_ranks
 from support.sharding import sharded
 from support.subclasses import quantized
@@ -18,18 +19,6 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 WEIGHTS = {f"w{n}": random_bits((300, 1000), seed=n) for n in range(11)} | {"few": torch.ones(2)}
 SIZE = sum(it.nbytes for it in WEIGHTS.values())
-
-
-def moved_by(call):
-    """The bytes that this process read and wrote."""
-
-    def counters():
-        with open("/proc/self/io") as file:
-            return torch.tensor([int(it) for it in file.read().split()[1:4:2]])
-
-    before = counters()
-    call()
-    return (counters() - before).tolist()
 
 
 @pytest.mark.parametrize("form", ["ours", "stock", "pt"])

@@ -152,7 +152,7 @@ def _initialize_within(model: Any, module: nn.Module, blank: set[int]) -> None:
 
 def _initialize_lora(around: list[Any], blank: set[int]) -> None:
     """Only for the ways of initializing an adapter that need none of the base's weights."""
-    layer = next((it for it in around if hasattr(it, "reset_lora_parameters")), None)
+    layer: Any = next((it for it in around if hasattr(it, "reset_lora_parameters")), None)
     configs: Any = next((it.peft_config for it in around if hasattr(it, "peft_config")), {})
     for name, config in configs.items() if layer is not None else ():
         own = {id(it) for key, it in layer.named_parameters() if name in key.split(".")}

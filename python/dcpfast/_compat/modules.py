@@ -105,6 +105,39 @@ def load_own_state(module: nn.Module, state: dict[str, Any], prefix: str, versio
     return outcome._replace(errors=[it for it in outcome.errors if not it.startswith(of_torch)])
 
 
+def split_by_child(state: dict[str, Any], prefix: str) -> dict[str, dict[str, Any]]:
+    """Sorts the keys under `prefix` by the name of the child that they lie in."""
+    by_child: dict[str, dict[str, Any]] = collections.defaultdict(dict)
+    for key, value in state.items():
+        child, dot, _ = key[len(prefix) :].partition(".")
+        if dot and key.startswith(prefix):
+            by_child[child][key] = value
+    return by_child
+
+
+def load_in_linear_time(root: nn.Module, state: dict[str, Any]) -> list[str]:
+    """Calls what `load_state_dict(strict=False)` calls, and returns the unexpected keys.
+
+    torch goes through all of a module's keys for each of its children.
+    """
+    outcome, metadata = Outcome([], [], []), getattr(state, "_metadata", None) or {}
+    keys = nn.modules.module._IncompatibleKeys(outcome.missing, outcome.unexpected)
+
+    def visit(module: nn.Module, own: dict[str, Any], prefix: str) -> None:
+        module._load_from_state_dict(own, prefix, metadata.get(prefix[:-1], {}), True, *outcome)
+        by_child = split_by_child(own, prefix) if module._modules else {}
+        for name, child in module._modules.items():
+            if child is not None:
+                visit(child, by_child[name], f"{prefix}{name}.")
+        for hook in module._load_state_dict_post_hooks.values():
+            hook(module, keys)
+
+    visit(root, copy.copy(state), "")
+    if outcome.errors:
+        raise RuntimeError(f"{type(root).__name__} refused its state: {'; '.join(outcome.errors)}")
+    return outcome.unexpected
+
+
 def version_of_module(module: nn.Module) -> int:
     return module._version
 
@@ -121,6 +154,14 @@ def convert_in_place(root: nn.Module, convert: Callable[[torch.Tensor], torch.Te
         for parameter, own in attributes:
             vars(parameter).update(own | vars(parameter))
         torch.__future__.set_swap_module_params_on_conversion(before)
+
+
+def is_data_parallel(module: nn.Module) -> bool:
+    library = sys.modules.get("torch.distributed._composable.replicate")
+    return isinstance(
+        module,
+        DistributedDataParallel if library is None else (DistributedDataParallel, library.DDP),
+    )
 
 
 def regroups_buckets(module: nn.Module) -> bool:

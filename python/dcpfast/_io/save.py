@@ -1,19 +1,20 @@
 """One rank's part in one save: it writes its share, and the coordinator then commits."""
 
 import contextlib
+import functools
 import pickle
 import secrets
 import time
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from dcpfast import _native
 from dcpfast._io.native import Entry
 from dcpfast._io.options import WriterOptions, native_context
 from dcpfast._io.writing import Fetch, RankWriter, Write, most_bytes_of
 from dcpfast.errors import CheckpointError
-from dcpfast.stats import WriteStats, logger, timed
+from dcpfast.stats import WriteStats, logger
 
 DCP_VERSION = "1.0.0"
 """What torch calls the version of the checkpoints that we write."""
@@ -34,6 +35,10 @@ def pickled_attributes(of_metadata: dict[str, Any], of_entries: dict[str, Any]) 
         ) from None
 
 
+def _no_fetch(write: Write) -> NoReturn:
+    raise CheckpointError(f"key {write.key!r} is no tensor that is at hand", key=write.key)
+
+
 class Save:
     """Attributes:
 
@@ -52,6 +57,7 @@ class Save:
         """In a rank-local save, each rank commits its own part, `alone_as` that rank."""
         location = options.applied_to(location, world_size)
         self.path, self.stats = location.path, WriteStats()
+        self.shared_bytes = 0
         self._options, self._started = options, time.perf_counter()
         self.destination = _native.Destination(
             location,
@@ -67,21 +73,55 @@ class Save:
 
     def write(self, rank: int, token: str | None, writes: Sequence[Write], fetch: Fetch) -> bytes:
         """Writes this rank's files, and returns the report that the coordinator needs of them."""
-        stats, per_record = self.stats, not self._options.single_file_per_rank
-        stats.seconds["plan"] = time.perf_counter() - self._started
-        planned = most_bytes_of(writes) if isinstance(self.path, str) else 0
+        self.stats.seconds["plan"] = time.perf_counter() - self._started
         core = _native.Writer(
             self.destination,
             rank=rank,
             token=token,
-            file_per_record=per_record,
-            planned_bytes=planned,
+            file_per_record=not self._options.single_file_per_rank,
+            planned_bytes=most_bytes_of(writes),
         )
-        with timed(stats, "write"), contextlib.closing(core):
+        return self._run(core, writes, fetch)
+
+    def write_group(
+        self,
+        rank: int,
+        token: str,
+        writes: Sequence[Write],
+        file: _native.GroupFile,
+        earlier: _native.Location | None,
+    ) -> bytes:
+        """Adds one file of tensors. It is shared with `earlier`, if that has the same one intact."""
+        size = most_bytes_of(writes)
+        start = functools.partial(
+            _native.Writer.of_group,
+            self.destination,
+            rank=rank,
+            token=token,
+            planned_bytes=size,
+            file=file,
+        )
+        if earlier is not None and file.has_earlier:
+            try:
+                return self._run(start(earlier=earlier), writes, _no_fetch, is_shared=True)
+            except (CheckpointError, OSError) as error:
+                logger.info("a file of %s is written afresh: %s", earlier.path, error)
+        return self._run(start(earlier=None), writes, _no_fetch)
+
+    def _run(
+        self, core: _native.Writer, writes: Sequence[Write], fetch: Fetch, is_shared: bool = False
+    ) -> bytes:
+        stats, started = self.stats, time.perf_counter()
+        with contextlib.closing(core):
             writer = RankWriter(core)
             writer.write(writes, fetch)
             summary = core.finish()
-        stats.bytes, stats.files, stats.io_mode = writer.bytes, summary.files, summary.io_mode
+        stats.seconds["write"] = stats.seconds.get("write", 0) + time.perf_counter() - started
+        stats.files, stats.io_mode = stats.files + summary.files, summary.io_mode
+        if is_shared:
+            self.shared_bytes += writer.bytes
+        else:
+            stats.bytes += writer.bytes
         if not summary.is_synced:
             warnings.warn(
                 "this file system cannot fsync, so a checkpoint may not survive a power cut",

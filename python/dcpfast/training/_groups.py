@@ -79,6 +79,17 @@ class PrivateRanks(Ranks):
         self._finish(self._gloo.scatter([_viewed(room)], inputs))
         return pickle.loads(room)
 
+    def _broadcast(self, verdict: Any) -> Any:
+        if self.size == 1:
+            return verdict
+        pickled = b"" if self.rank else pickle.dumps(verdict)
+        room = bytearray(pickled.ljust(self.from_first(len(pickled))))
+        self._finish(self._gloo.broadcast([_viewed(room)]))
+        return pickle.loads(room)
+
+    def _transport(self) -> Any:
+        return self._gloo
+
     def _finish(self, work: Any) -> None:
         # If gloo's own thread freed the tensors, it would need the GIL while the program ends.
         self._last_work = work

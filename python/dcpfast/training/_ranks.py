@@ -4,11 +4,15 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
 
 from dcpfast import _names
 from dcpfast._io.plans import PlanCache
 from dcpfast.errors import CheckpointError
+
+# It keeps our messages apart from any that the training code has in flight.
+_TAG = 0xDC9F
 
 _Said = TypeVar("_Said")
 _Verdict = TypeVar("_Verdict")
@@ -44,28 +48,52 @@ class Ranks:
         self, say: Callable[[], _Said], judge: Callable[[list[_Said]], _Verdict]
     ) -> _Verdict:
         """Gathers every rank's `say()`, runs `judge` on the first rank, and shares its result."""
-        return self.decide_for_each(say, lambda all_said: [judge(all_said)] * self.size)
+        return self._decide(say, judge, lambda error: error, self._broadcast)  # type: ignore[no-any-return]
 
     def decide_for_each(
         self, say: Callable[[], _Said], judge: Callable[[list[_Said]], list[_Verdict]]
     ) -> _Verdict:
         """Works like `decide`, but `judge` returns a separate result for each rank."""
+        return self._decide(say, judge, lambda error: [error] * self.size, self._scatter)  # type: ignore[no-any-return]
+
+    @contextlib.contextmanager
+    def exchanging(
+        self, out: torch.Tensor, to_rank: int, into: torch.Tensor, from_rank: int
+    ) -> Iterator[None]:
+        """Sends and receives host tensors during the block. An empty one is left out."""
+        group = self._transport()
+        works = [group.recv([into], from_rank, _TAG)] if len(into) else []
+        works += [group.send([out], to_rank, _TAG)] if len(out) else []
+        yield
+        for work in works:
+            work.wait()
+
+    def _decide(
+        self,
+        say: Callable[[], Any],
+        judge: Callable[[list[Any]], Any],
+        for_all: Callable[[CheckpointError], Any],
+        send: Callable[[Any], Any],
+    ) -> Any:
         said, cause = _attempt(say)
-        verdicts: Any = None
+        verdict: Any = None
         with typed_errors():
             all_said = self._gather(said)
             if self.rank == 0:
                 failed = {n: s for n, s in enumerate(all_said) if isinstance(s, CheckpointError)}
                 if failed:
-                    verdicts = self._merged(failed)
+                    verdict = self._merged(failed)
                 else:
-                    verdicts, cause = _attempt(lambda: judge(all_said))
-                if isinstance(verdicts, CheckpointError):
-                    verdicts = [verdicts] * self.size
-            verdict = self._scatter(verdicts)
+                    verdict, cause = _attempt(lambda: judge(all_said))
+                if isinstance(verdict, CheckpointError):
+                    verdict = for_all(verdict)
+            verdict = send(verdict)
         if isinstance(verdict, CheckpointError):
             raise verdict from cause
-        return verdict  # type: ignore[no-any-return]
+        return verdict
+
+    def _transport(self) -> Any:
+        return self.group or dist.group.WORLD
 
     def _gather(self, said: object) -> list[Any]:
         all_said = [said] * self.size
@@ -78,6 +106,12 @@ class Ranks:
             return verdicts[0]
         own = [None]
         dist.scatter_object_list(own, verdicts, self._first(), self.group)
+        return own[0]
+
+    def _broadcast(self, verdict: Any) -> Any:
+        own = [verdict]
+        if self.size > 1:
+            dist.broadcast_object_list(own, self._first(), self.group)
         return own[0]
 
     def _first(self) -> int:

@@ -29,6 +29,7 @@ from dcpfast.training._manager.schedule import Schedule
 from dcpfast.training._manager.states import Event, StateMachine
 from dcpfast.training._manager.tracking.marks import Marker
 from dcpfast.training._manager.tracking.updates import OptimizerSteps
+from dcpfast.training._save.skipping import FrozenBase
 from dcpfast.training._state.model.mapping import check_between_steps
 from dcpfast.training._state.optimizers import Optimizers
 from dcpfast.training._state.run import Run
@@ -58,6 +59,8 @@ class Checkpointer:
         every: Save after every so many steps, or so much time. By default, only on `save`.
         keep: Delete all but this many of the newest checkpoints. By default, none is deleted.
         keep_every: Also keep those whose step is a multiple of this.
+        skip_frozen: Leave out the parameters that are frozen when the run begins. Load them before
+            `resume`, which checks them. A save fails if one has changed.
         rescue: When an exception leaves the block, write the last completed step. This needs an
             optimizer, and is experimental on accelerators.
         overlap: Copy a snapshot's weights and optimizer state from an accelerator during the next
@@ -87,6 +90,7 @@ class Checkpointer:
         every: int | timedelta | None = None,
         keep: int | None = None,
         keep_every: int | None = None,
+        skip_frozen: bool = False,
         rescue: bool = True,
         overlap: bool = False,
         deadline: float = 60.0,
@@ -123,8 +127,9 @@ class Checkpointer:
             folder, ranks, writers, on_commit, Overlap(run) if overlap else None
         )
         marker = Marker(run, updates) if rescues else None
+        schedule = Schedule(every, keep_every)
         self._job = Job(
-            run, folder, ranks, machine, Schedule(every, keep_every), saves, updates, marker
+            run, folder, ranks, machine, schedule, saves, updates, marker, bool(skip_frozen)
         )
         self._guard: Guard | None = None
         self.report: LoadReport | None = None
@@ -138,6 +143,7 @@ class Checkpointer:
         self,
         *,
         at: int | PathLike | None = None,
+        exact: bool = False,
         strict: bool = True,
         weights_only: bool = True,
         on_world_change: OnWorldChange = None,
@@ -150,6 +156,8 @@ class Checkpointer:
         Args:
             at: A step, a tag, or a folder's name or path, to load in place of the newest. Once
                 the run saves from there, the later steps are set aside, and are not deleted.
+            exact: Skip a rescue that lacks some ranks' parts. By default it is taken, with a
+                warning, if the other ranks had replicas of all that those held.
             strict, weights_only, on_world_change: As for `dcpfast.load`.
 
         Raises:
@@ -160,8 +168,11 @@ class Checkpointer:
         machine.check("resume")
         check_between_steps(job.run.model, "Checkpointer.resume")
         job.saves.collect()
-        resumption = Resumption(job.folder, job.ranks, options.checked_at(at, job.folder.path))
+        wanted = options.checked_at(at, job.folder.path)
+        resumption = Resumption(job.folder, job.ranks, wanted, bool(exact))
         has_trained = job.step > 0 or machine.has_trained
+        if resumption.has_found_any:
+            job.note_base_once()
         # A load that fails can leave anything in the weights.
         machine.fire(Event.LOAD)
         job.forget_mark()
@@ -179,6 +190,9 @@ class Checkpointer:
             for optimizer in list_optimizers(job.run.optimizer) + job.run.optimizers_in_entries():
                 # A graph goes on writing to the tensors that it was captured with.
                 optimizer.zero_grad(**{"set_to_none": False} if job.updates.uses_graphs else {})
+        if job.base is not None and resumed.report is not None:
+            # What the load has changed is not what the next start will find in the model.
+            job.base = FrozenBase(job.run, job.ranks, since=job.base)
         job.step, self.report, job.folder.line = resumed
         job.saves.committed = job.step
         job.schedule.restart()
@@ -196,6 +210,7 @@ class Checkpointer:
         """
         job, guard = self._job, self._guard
         job.machine.check("step")
+        job.note_base_once()
         is_whole = job.complete_step(is_watched=guard is not None)
         if guard is not None:
             guard.stop.note_step(job.step, is_progress=is_whole)
@@ -243,6 +258,7 @@ class Checkpointer:
         self._job.machine.check("enter")
         if self._guard is not None:
             raise CheckpointError("this Checkpointer's `with` block has been entered already")
+        self._job.note_base_once()
         self._guard = Guard(self._job, *self._stopping)
         return self
 

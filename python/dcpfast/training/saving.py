@@ -10,6 +10,7 @@ from torch import nn
 from dcpfast._io.options import PathLike, StorageOptions, WriterOptions, locate, parse_options
 from dcpfast.errors import ResumeWarning
 from dcpfast.training._groups import ranks_of
+from dcpfast.training._save.skipping import FrozenBase
 from dcpfast.training._save.snapshot import Snapshot
 from dcpfast.training._save.writing import Destination, PlannedSave
 from dcpfast.training._state.model.mapping import check_between_steps
@@ -27,6 +28,7 @@ def save(
     state: Mapping[str, Any] | None = None,
     per_rank: Mapping[str, Any] | None = None,
     rng: bool = True,
+    skip_frozen: bool = False,
     process_group: dist.ProcessGroup | None = None,
     writer_options: Mapping[str, Any] | None = None,
     storage_options: StorageOptions = None,
@@ -43,6 +45,8 @@ def save(
         state: By name, `Stateful` objects or plain values that are the same on every rank.
         per_rank: The same, for what is each rank's own, such as the position of a data loader.
         rng: Whether to save each rank's global random generators.
+        skip_frozen: Leave out the parameters that need no gradient. A load then checks that the
+            model has the same ones already.
         process_group: The ranks that save. By default, all.
         writer_options: Arguments of `FastWriter`, such as `thread_count` or `direct_io`.
         storage_options: For a URL, its endpoint, keys and so on, under fsspec's names.
@@ -58,7 +62,10 @@ def save(
         options = parse_options(WriterOptions, writer_options)
         return Destination(locate(path, storage_options), options), Snapshot.of(run).resolved()
 
-    saved = PlannedSave(*ranks.run_on_each(prepare), ranks).write()
+    destination, snapshot = ranks.run_on_each(prepare)
+    if skip_frozen:
+        snapshot = FrozenBase(run, ranks).left_out_of(snapshot)
+    saved = PlannedSave(destination, snapshot, ranks).write()
     saved.save.log()
     for message in saved.warnings:
         warnings.warn(message, ResumeWarning, stacklevel=2)

@@ -112,7 +112,15 @@ impl Checkpoint {
     }
 
     fn differing_keys(&self) -> Option<HashSet<&str>> {
-        self.inner.local_ranks.map(|_| self.inner.differing_keys.iter().map(|it| &**it).collect())
+        self.inner.parts.as_ref().map(|parts| parts.differing.iter().map(|it| &**it).collect())
+    }
+
+    fn lost_ranks(&self) -> Vec<u32> {
+        self.inner.lost_ranks().to_vec()
+    }
+
+    fn pack_union(&self, py: Python<'_>) -> PyResult<Option<Vec<u8>>> {
+        detached(py, || self.inner.pack_union())
     }
 
     fn archived_keys(&self, py: Python<'_>) -> HashSet<&str> {

@@ -38,6 +38,8 @@ mod _native {
     #[pymodule_export]
     use crate::run::deadline::{Deadline, completed_writes};
     #[pymodule_export]
+    use crate::run::fingerprint::fingerprint;
+    #[pymodule_export]
     use crate::run::main_thread::call_on_main_thread;
     #[pymodule_export]
     use crate::run::samples::Spans;
@@ -50,7 +52,7 @@ mod _native {
         Rewrite, average, clean, convert, copy, diff, inspect, ls, run_command, verify,
     };
     #[pymodule_export]
-    use crate::write::{WriteSummary, Writer};
+    use crate::write::{GroupFile, WriteSummary, Writer, checksums_by_key};
 
     #[pymodule_export]
     const VERSION: &str = dcpfast_core::VERSION;

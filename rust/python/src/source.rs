@@ -42,10 +42,16 @@ impl Source {
         context: &Context,
         own_rank: u32,
         only_dcp: bool,
+        union: Option<&[u8]>,
     ) -> PyResult<Self> {
         let open = if only_dcp { ops::Source::dcp } else { ops::Source::open_on_rank };
         let context = context.0.clone();
-        Ok(Self { inner: detached(py, || open(&context, &location.inner, own_rank))?, context })
+        let inner = detached(py, || match union {
+            Some(union) => engine::Checkpoint::of_union(&context, &location.inner, own_rank, union)
+                .map(Into::into),
+            None => open(&context, &location.inner, own_rank),
+        })?;
+        Ok(Self { inner, context })
     }
 
     #[getter]

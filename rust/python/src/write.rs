@@ -1,9 +1,9 @@
 //! One rank's side of a save.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::path::Path;
 
-use dcpfast_core::engine::{Content, FilePlan, Item, RankWriter};
+use dcpfast_core::engine::{self, Content, FilePlan, Item, Offer, RankWriter};
 use dcpfast_core::format::{DType, metadata};
 use dcpfast_core::geometry::Region;
 use dcpfast_core::{Error, Result};
@@ -14,6 +14,7 @@ use pyo3::types::{PyBytes, PyList};
 use crate::commit::Destination;
 use crate::convert::{Chunk, mode_name};
 use crate::errors::detached;
+use crate::location::Location;
 use crate::memory::Loan;
 
 /// `dcpfast._io.native.Piece`, without its owner.
@@ -65,6 +66,34 @@ pub struct WriteSummary {
     is_synced: bool,
 }
 
+#[pyclass(frozen, module = "dcpfast._native")]
+pub struct GroupFile(engine::GroupFile);
+
+#[pymethods]
+impl GroupFile {
+    #[new]
+    fn new(group: usize, offered: Vec<String>, barred: Vec<String>) -> Self {
+        Self(Offer { offered, barred }.file_for(group))
+    }
+
+    #[getter]
+    fn has_earlier(&self) -> bool {
+        self.0.earlier.is_some()
+    }
+}
+
+#[pyfunction]
+pub fn checksums_by_key(py: Python<'_>, report: &[u8]) -> PyResult<HashMap<String, u64>> {
+    let report = detached(py, || metadata::unpack(report).map_err(crate::table::invalid))?;
+    let mut sums = HashMap::<_, u64>::new();
+    for entry in report.entries() {
+        // Chunks may be written in any order, so their checksums are added up.
+        let blocks = entry.rows.clone().flat_map(|row| report.blocks(row));
+        *sums.entry(entry.key.clone()).or_default() += blocks.map(|&it| u64::from(it)).sum::<u64>();
+    }
+    Ok(sums)
+}
+
 #[pyclass(module = "dcpfast._native")]
 pub struct Writer {
     /// Declared before the loans, so that its threads end before they do.
@@ -92,12 +121,25 @@ impl Writer {
         let files = if file_per_record { FilePlan::PerRecord } else { FilePlan::PerThread };
         let writer =
             detached(py, || RankWriter::create(context, folder, rank, token, files, options))?;
-        Ok(Self {
-            writer: Some(writer),
-            loans: VecDeque::new(),
-            first_loan: 0,
-            process: std::process::id(),
-        })
+        Ok(Self::of(writer.expecting(planned_bytes)))
+    }
+
+    #[staticmethod]
+    #[pyo3(signature = (destination, *, rank, token, planned_bytes, file, earlier))]
+    fn of_group(
+        py: Python<'_>,
+        destination: &Destination,
+        rank: u32,
+        token: &str,
+        planned_bytes: u64,
+        file: &GroupFile,
+        earlier: Option<&Location>,
+    ) -> PyResult<Self> {
+        let Destination { context, folder, options } = destination;
+        let (folder, earlier) = (&folder.planning(planned_bytes), earlier.map(|it| &it.inner));
+        let create =
+            || RankWriter::of_group(context, folder, (rank, token), &file.0, earlier, options);
+        detached(py, create).map(Self::of)
     }
 
     #[getter]
@@ -162,6 +204,11 @@ impl Writer {
 }
 
 impl Writer {
+    fn of(writer: RankWriter) -> Self {
+        let (loans, process) = (VecDeque::new(), std::process::id());
+        Self { writer: Some(writer), loans, first_loan: 0, process }
+    }
+
     fn take(&mut self) -> Option<RankWriter> {
         // A forked child has no threads to wait for, and the files are its parent's.
         if self.process != std::process::id() {

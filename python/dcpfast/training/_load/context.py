@@ -55,6 +55,11 @@ class LoadContext:
     def is_same_world(self) -> bool:
         return self.report.saved_world_size == self.ranks.size
 
+    @property
+    def is_own_part_lost(self) -> bool:
+        """Whether this rank takes the place of one that had no part in a rescue."""
+        return self.is_same_world and self.ranks.rank in self.saved.load.checkpoint.lost_ranks()
+
     def own_key(self, key: str) -> str:
         """Where this rank's version is, of something that may have differed between ranks."""
         own = schema.of_rank(self.ranks.rank, key)
@@ -82,15 +87,15 @@ class LoadContext:
             self.saved.prepare(targets.items())()
         return tree
 
-    def prepare(self) -> Callable[[], None]:
-        """Ends the planning, and returns the function that fills the targets."""
+    def all_targets(self) -> list[tuple[str, torch.Tensor]]:
+        """Ends the planning, and returns each tensor to fill with its key."""
         for name, keys in self.lost_classes.items():
             self.warn(
                 f"{_names.listed(keys, 3)} was saved as a {name}, which cannot be resharded in "
                 "this way, so it is now a plain tensor of the same values. To keep its class, load "
                 "with the world size and the placements that saved it"
             )
-        return self.saved.prepare([*self._with_own_shards().items(), *self.further_targets])
+        return [*self._with_own_shards().items(), *self.further_targets]
 
     def _with_own_shards(self) -> dict[str, torch.Tensor]:
         """Where replicas of a shard differed, this rank's own takes the place of the usual key."""

@@ -65,7 +65,10 @@ class EntriesLoad:
         self._plan_state(templates)
         self._plan_per_rank(on_world_change)
         self._plan_added_entries(on_world_change)
-        key = schema.of_rank(context.ranks.rank if context.is_same_world else 0, schema.RNG)
+        self._has_own_rng = context.is_same_world and not context.is_own_part_lost
+        key = schema.of_rank(
+            context.ranks.rank if self._has_own_rng else context.saved.first_rank, schema.RNG
+        )
         if run.rng and key in context.saved.entries:
             self._rng = context.saved.value(key)
         key = schema.of_rank(context.ranks.rank, schema.LOADER_GENERATORS)
@@ -107,14 +110,17 @@ class EntriesLoad:
         saved_size, undecided = context.report.saved_world_size or 0, []
         for name in self._run.per_rank:
             key = schema.per_rank(name)
-            savers = [ranks.rank] if context.is_same_world else range(saved_size)
+            has_own = context.is_same_world and not context.is_own_part_lost
+            savers = [ranks.rank] if has_own else range(saved_size)
             keys = [schema.of_rank(rank, key) for rank in savers]
             policy = on_world_change.get(name)
             if policy == "skip" and not context.is_same_world:
                 context.report.notes.append(f"{key} was skipped: it is not of {ranks.size} ranks")
+            elif context.is_own_part_lost and not callable(policy):
+                context.report.notes.append(f"{key} was lost, and is left as it is")
             elif not any(map(saved.has, keys)):
                 context.report.missing.append(key)
-            elif context.is_same_world:
+            elif has_own:
                 self._add(self._run.per_rank, name, key, context.tree_now(keys[0]))
             elif callable(policy):
                 saved.prefetch(keys)
@@ -255,14 +261,17 @@ class EntriesLoad:
 
     def _restore_generators(self) -> None:
         report, devices = self._context.report, generators.named_devices(self._model.devices())
-        if self._rng is not None and self._context.is_same_world:
+        if self._rng is not None and self._has_own_rng:
             report.rng = "restored"
             if absent := generators.restore(self._rng, devices):
                 self._context.warn(f"this process has no generator for {_names.listed(absent)}")
         elif self._rng is not None:
             generators.derive(self._rng, devices)
             report.rng = "derived"
-            report.notes.append(
-                "the world size has changed, so each rank's RNG was derived from its present "
-                "stream and the checkpoint"
+            is_lost = self._context.is_own_part_lost
+            why = (
+                "this rank's part was lost, so its"
+                if is_lost
+                else "the world size has changed, so each rank's"
             )
+            report.notes.append(f"{why} RNG was derived from its present stream and the checkpoint")

@@ -126,12 +126,16 @@ class Hooks:
         for name, stand_in in own.items():
             prefix, _, leaf = name.rpartition(".")
             by_module.get(prefix, {})[leaf] = stand_in
+        by_child: dict[str, dict[str, dict[str, Any]]] = {}
         twins = compat.Twins({id(it): by_module[at] for at in modules for it in modules[at]})
         for prefix, found in modules.items():
             start = schema.joined(prefix, "")
             if prefix:
-                above = states.get(prefix.rpartition(".")[0], offered)
-                states[prefix] = {key: it for key, it in above.items() if key.startswith(start)}
+                parent, _, name = prefix.rpartition(".")
+                if parent not in by_child:
+                    above = states.get(parent, offered)
+                    by_child[parent] = compat.split_by_child(above, schema.joined(parent, ""))
+                states[prefix] = by_child[parent][name]
             for twin in map(twins.of, found):
                 outcome, version = None, self._versions[prefix]
                 # A hook may need values, which the first run does not have.

@@ -3,7 +3,7 @@
 import difflib
 import fnmatch
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from dcpfast import _names
 from dcpfast.errors import CheckpointError

@@ -18,6 +18,7 @@ from dcpfast.training._load.context import LoadContext
 from dcpfast.training._load.hooks import Answer, Hooks, has_hooks, with_other_versions
 from dcpfast.training._load.published import blanks
 from dcpfast.training._load.published.conventions import Conventions
+from dcpfast.training._load.skipped import SkippedWeights
 from dcpfast.training._state import schema, trees
 from dcpfast.training._state.description import Description, originals_of_masters
 from dcpfast.training._state.digests import digest_of
@@ -42,6 +43,7 @@ class ModelLoad:
 
     keys: The key that each of the model's names is loaded from.
     spelled: The saved name of each of the model's names.
+    skipped: The frozen weights that the save left out.
     spare: The saved keys that this rank has no use for.
     converted: For each weight that transformers would compute, the saved keys that it takes.
     """
@@ -72,6 +74,9 @@ class ModelLoad:
         taken = self._ask_hooks(saved) | {
             it for keys in conventions.converted.values() for it in keys
         }
+        by_key = {self._key(name): tensor for name, tensor in self._tensors.items()}
+        self.skipped = SkippedWeights.of(context, by_key)
+        self._checked = {id(by_key[key]) for key in self.skipped.partials}
         self._plan_tensors()
         self._plan_extras()
         self._plan_unset_buffers()
@@ -206,7 +211,7 @@ class ModelLoad:
         for name, tensor in self._tensors.items():
             if name not in self._hooks.computed:
                 ties[id(tensor)].append(name)
-        computed = {id(self._tensors[name]) for name in self._hooks.computed}
+        computed = {id(self._tensors[name]) for name in self._hooks.computed} | self._checked
         for names in ties.values():
             tensor, first = self._tensors[names[0]], None
             present = [name for name in names if context.saved.has(self._key(spelled[name]))]
@@ -330,7 +335,7 @@ class ModelLoad:
         context, tensors = self._context, self._tensors
         loaded = {
             id(tensors[name]) for name in (*self.keys, *self._hooks.computed) if name in tensors
-        }
+        } | self._checked
         left = {name: it for name, it in tensors.items() if id(it) not in loaded}
         holders = (it.holder for it in self._model.parameters if self.keys.keys() & it.names)
         is_empty = bool(self.keys) and are_untouched(holders)

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import warnings
 from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -24,9 +25,12 @@ from dcpfast.training._load.misfits import (
 from dcpfast.training._load.model import ModelLoad
 from dcpfast.training._load.optim.planning import OptimizerLoad
 from dcpfast.training._load.published import blanks
+from dcpfast.training._load.replicas import ReplicatedTargets
 from dcpfast.training._load.saved.contents import Saved, Source
 from dcpfast.training._ranks import Ranks
+from dcpfast.training._replicas import Seats, assign_seats
 from dcpfast.training._state import schema
+from dcpfast.training._state.fingerprints import Partial
 from dcpfast.training._state.model.mapping import Model, listed
 from dcpfast.training._state.optimizers import name_optimizers
 from dcpfast.training._state.run import Run
@@ -53,14 +57,30 @@ def load_run(
         report = load.context.report
         # What was saved from an accelerator, with no live tensor to follow, goes to the current one.
         with devices.made_current(load.device):
-            load.accept(ranks.decide(load.plan, load.judge))
+            found, seats = ranks.decide_for_each(load.plan, load.judge)
+            load.accept(found)
+            fill = ranks.run_on_each(lambda: load.prepare(seats))
             undo.pop_all()
-            ranks.run_on_each(load.read)
+            report.verified = ranks.decide(lambda: load.read(fill), _least_verified)
+            ranks.run_on_each(load.pass_on)
             ranks.run_on_each(load.finish)
     logger.info("%s", report)
     for message in load.context.warnings:
         warnings.warn(f"{report.path}: {message}", ResumeWarning, stacklevel=3)
     return report
+
+
+def _least_verified(of_ranks: list[str]) -> str:
+    """What a rank did not read was verified by the rank that did."""
+    return "partly" if "partly" in of_ranks else of_ranks[0]
+
+
+class _Plan(NamedTuple):
+    fingerprint: str
+    """Of what the rank has opened."""
+    found: Misfits
+    replicated: list[bytes]
+    skipped: dict[str, Partial]
 
 
 class _RankLoad:
@@ -95,8 +115,7 @@ class _RankLoad:
         self._optimizers = name_optimizers(run.optimizer, self._model, self.context.is_described)
 
     @torch.no_grad()
-    def plan(self) -> tuple[str, Misfits]:
-        """Returns the fingerprint of what this rank has opened, and what does not fit."""
+    def plan(self) -> _Plan:
         context, run, model, options = self.context, self._run, self._model, self._options
         # First, since these may be collectives, which a rank that has failed would not join.
         templates = run.states_of(run.state)
@@ -106,23 +125,25 @@ class _RankLoad:
             context, model, self._weights, self._optimizers, options.optim_key
         )
         self._entries = EntriesLoad(context, run, model, self._states, templates, self._policies)
-        self._fill = context.prepare()
+        self._targets = ReplicatedTargets(context.saved, context.all_targets(), context.ranks)
         report = context.report
         found = Misfits(report.missing, self._weights.spare, report.mismatched, self._states.unread)
-        return context.saved.load.checkpoint.fingerprint, found
+        fingerprint, skipped = context.saved.load.checkpoint.fingerprint, self._weights.skipped
+        return _Plan(fingerprint, found, self._targets.digests(), skipped.partials)
 
-    def judge(self, of_ranks: list[tuple[str, Misfits]]) -> Misfits:
+    def judge(self, plans: list[_Plan]) -> list[tuple[Misfits, Seats]]:
         saved, options = self.context.saved, self._options
-        if others := [
-            rank for rank, (opened, _) in enumerate(of_ranks) if opened != of_ranks[0][0]
-        ]:
+        if others := [n for n, it in enumerate(plans) if it.fingerprint != plans[0].fingerprint]:
             what = "saves" if saved.format == "dcp" else "files"
             raise different_saves(saved.path, f"rank 0 and ranks {others}", what)
-        found = merge_misfits([found for _, found in of_ranks])
+        found = merge_misfits([it.found for it in plans])
+        absent, differing = self._weights.skipped.misfits(it.skipped for it in plans)
+        found.unexpected.extend(absent)
+        found.mismatched.update(differing)
         refused = self._allowance.without_excused(found, self._weights.prefix)
         if options.strict and not refused.is_fit:
             raise misfit_error(refused, saved, self._weights, options.optim_key)
-        return found
+        return [(found, seats) for seats in assign_seats([it.replicated for it in plans])]
 
     def accept(self, found: Misfits) -> None:
         report = self.context.report
@@ -140,13 +161,22 @@ class _RankLoad:
             self._states.warn_of_unread(unread)
 
     @torch.no_grad()
-    def read(self) -> None:
+    def prepare(self, seats: Seats) -> Callable[[], None]:
+        """Checks the files of what this rank is to read, and returns the function that reads it."""
+        return self.context.saved.prepare(self._targets.own_share(seats))
+
+    @torch.no_grad()
+    def read(self, fill: Callable[[], None]) -> str:
         self._model.prepare_for_load()
         self._weights.initialize_blanks()
-        self._fill()
-        self._weights.check_ties(self._options.strict)
+        fill()
         self.context.saved.load.log()
-        self.context.report.verified = self.context.saved.load.stats.verified
+        return self.context.saved.load.stats.verified
+
+    @torch.no_grad()
+    def pass_on(self) -> None:
+        self._targets.pass_on()
+        self._weights.check_ties(self._options.strict)
 
     def finish(self) -> None:
         self._weights.finish(self._options.strict)

@@ -6,6 +6,8 @@ from collections.abc import Collection, Iterator, Mapping
 
 import torch
 
+from dcpfast.training._load.saved.renaming import new_key
+
 Shapes = Mapping[str, torch.Size]
 
 _MAX_RULES = 4
@@ -42,16 +44,11 @@ def renaming(missing: Shapes, unused: Shapes, used: Collection[str]) -> tuple[di
             continue
         # The first rule that fits a key applies, so longer prefixes go first.
         tried = dict(sorted([*rules.items(), (old, new)], key=lambda rule: -len(rule[0])))
-        renamed = {_renamed(key, tried): shape for key, shape in unused.items()}
+        renamed = {new_key(tried, key): shape for key, shape in unused.items()}
         now = {key for key, shape in missing.items() if renamed.get(key) == shape}
         if len(renamed) == len(unused) and now > fitted:
             rules, fitted = tried, now
     return rules, len(fitted)
-
-
-def _renamed(key: str, rules: Mapping[str, str]) -> str:
-    old = next((it for it in rules if key.startswith(it)), None)
-    return key if old is None else rules[old] + key[len(old) :]
 
 
 def fused(missing: Shapes, unexpected: Shapes) -> tuple[list[str], list[str]]:

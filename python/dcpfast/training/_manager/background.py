@@ -20,9 +20,11 @@ from dcpfast.stats import SaveStats, logger
 from dcpfast.training._groups import PrivateRanks
 from dcpfast.training._manager.folder import RunFolder
 from dcpfast.training._manager.overlap import Overlap, Torn, check_whole
+from dcpfast.training._replicas import Seats, assign_seats
+from dcpfast.training._save.owners import Replicated
+from dcpfast.training._save.sharing import History
 from dcpfast.training._save.snapshot import Snapshot
 from dcpfast.training._save.writing import PlannedSave
-from dcpfast.training._state.run import Run
 
 OnCommit = Callable[[int, Any], object]
 """It is given a `Path`, or the text of a URL."""
@@ -97,6 +99,7 @@ class BackgroundSaver:
 
     Attributes:
         committed: The last step that is known to need no saving.
+        has_diverged: Whether the last save found replicas that differ.
         torn: The last step whose tensors were seen to change after it.
         is_uncollected: Whether a save has begun whose outcome the ranks have not shared. Only
             collectives change it, so it is the same on every rank.
@@ -116,29 +119,31 @@ class BackgroundSaver:
         self._job: _Job | None = None
         self._thread: threading.Thread | None = None
         self._warned: set[str] = set()
-        self.committed = 0
+        self._history = History()
+        self.committed, self.has_diverged = 0, False
         self.torn: int | None = None
         self.is_uncollected = False
         self.stats: SaveStats | None = None
 
     # Collectives, for the training thread.
 
-    def start(self, run: Run, step: int, tag: str | None, is_urgent: bool = False) -> None:
+    def start(
+        self, take: Callable[[], Snapshot], step: int, tag: str | None, is_urgent: bool = False
+    ) -> None:
         """An urgent save does not wait for the last one's `on_commit`."""
-        started, snapshots = time.perf_counter(), []
+        started, snapshots = time.perf_counter(), list[_Staged]()
 
-        def stage() -> str | None:
-            self._wait(for_callback=not is_urgent)
+        def stage() -> None:
             overlaps = self.overlap is not None and self.overlap.is_safe
-            snapshot, (_, copied, late) = Snapshot.of(run, step).staged(self._stager, overlaps)
+            snapshot, (_, copied, late) = live.staged(self._stager, overlaps)
             streams = devices.own_streams(copied.streams, STREAM)
             snapshots.append(_Staged(snapshot, copied, late, streams))
-            return tag
 
         while not is_urgent and self._control.from_first(self.is_in_callback(0.5)):
             continue
         self.is_uncollected = False
-        self._control.decide(stage, _check_same_tag)
+        live = self._own_snapshot(take, tag, is_urgent)
+        self._control.run_on_each(stage)
         if self.overlap is not None:
             self.overlap.late = snapshots[0].late
         if not self._folder.options.cache_staged_state_dict:
@@ -156,6 +161,29 @@ class BackgroundSaver:
             else:
                 job.release()
         self._warn(last)
+
+    def _own_snapshot(
+        self, take: Callable[[], Snapshot], tag: str | None, is_urgent: bool
+    ) -> Snapshot:
+        """Returns a live snapshot, less the replicas that other ranks are to stage."""
+        taken: list[tuple[Snapshot, Replicated]] = []
+
+        def say() -> tuple[str | None, list[bytes]]:
+            self._wait(for_callback=not is_urgent)
+            taken.append((snapshot := take(), Replicated(snapshot, self._control)))
+            return tag, taken[0][1].digests()
+
+        def judge(said: list[tuple[str | None, list[bytes]]]) -> list[Seats | None]:
+            if len({tag for tag, _ in said}) > 1:
+                raise CheckpointError(
+                    "nothing was saved: the ranks passed different tags to save()"
+                )
+            seats = assign_seats([digests for _, digests in said])
+            return [*seats] if any(seats) else [None] * len(said)
+
+        seats = self._control.decide_for_each(say, judge)
+        snapshot, replicated = taken.pop()
+        return snapshot if seats is None else replicated.own_snapshot(seats)
 
     def collect(self) -> None:
         """Waits for the commit, and raises the save's error on every rank."""
@@ -307,10 +335,12 @@ class BackgroundSaver:
                 planned = PlannedSave(folder.destination(name), snapshot, writers)
         job.placed.set()
         writers.run_on_first(lambda: folder.catalog.begin_save(folder.line, step, job.tag))
+        offers = functools.partial(folder.offers, step, writers.size)
+        planned.find_unchanged(self._history, offers, folder.catalog.location)
         saved = planned.write()
         path, seconds = saved.save.path, time.perf_counter() - job.started
-        job.warnings = saved.warnings
-        self.stats = SaveStats(step, path, saved.bytes, job.stall, seconds)
+        job.warnings, self.has_diverged = saved.warnings, saved.has_diverged
+        self.stats = SaveStats(step, path, saved.bytes, job.stall, seconds, saved.shared_bytes)
         logger.info("saved to %s: %s; %s I/O", path, self.stats, saved.save.stats.io_mode)
         writers.run_on_first(lambda: folder.end_save(name, step, job.tag))
         self.committed = step
@@ -326,8 +356,3 @@ def _drop_locals(error: BaseException | None) -> None:
         seen.add(id(error))
         traceback.clear_frames(error.__traceback__)
         error = error.__cause__ or error.__context__
-
-
-def _check_same_tag(tags: list[str | None]) -> None:
-    if len(set(tags)) > 1:
-        raise CheckpointError("nothing was saved: the ranks passed different tags to save()")

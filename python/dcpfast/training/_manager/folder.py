@@ -4,7 +4,9 @@ from typing import NamedTuple
 
 from dcpfast import _native
 from dcpfast._io.options import WriterOptions, native_context
+from dcpfast.errors import CheckpointError
 from dcpfast.stats import logger
+from dcpfast.training._save.sharing import Offer
 from dcpfast.training._save.writing import Destination
 
 
@@ -53,6 +55,15 @@ class RunFolder:
         """Returns the name of the checkpoint that the run has of this step already, if any."""
         self.clear_debris()
         return self.catalog.saved_as(self.line, step)
+
+    def offers(self, step: int, world_size: int) -> list[Offer]:
+        """What each rank may share with an earlier checkpoint. A save can do without it."""
+        try:
+            name, offers = self.catalog.offers(self.line, step, self.rejected.copy(), world_size)
+        except (CheckpointError, OSError) as error:
+            logger.info("step %d shares no file: %s", step, error)
+            return [Offer(None, [], [])] * world_size
+        return [Offer(name, *names) for names in offers]
 
     def end_save(self, name: str, step: int, tag: str | None) -> None:
         self.catalog.confirm(self.line, name, tag)

@@ -1,5 +1,6 @@
 """The parts of a Checkpointer that outlast its `with` blocks, and how they mark and save a step."""
 
+import contextlib
 import dataclasses
 import warnings
 
@@ -12,6 +13,8 @@ from dcpfast.training._manager.states import Event, State, StateMachine
 from dcpfast.training._manager.tracking.gradients import Verdict
 from dcpfast.training._manager.tracking.marks import Marker
 from dcpfast.training._manager.tracking.updates import OptimizerSteps
+from dcpfast.training._save.skipping import FrozenBase
+from dcpfast.training._save.snapshot import Snapshot
 from dcpfast.training._state.model.mapping import check_between_steps
 from dcpfast.training._state.run import Run
 
@@ -34,6 +37,9 @@ class Job:
     updates: OptimizerSteps
     marker: Marker | None
     """None if rescues are off."""
+    skips_frozen: bool
+    base: FrozenBase | None = None
+    """What is skipped, once the run has begun."""
     step: int = 0
     """The number of completed steps."""
     _has_cleared_debris: bool = False
@@ -60,6 +66,24 @@ class Job:
             if all(gradient.is_cpu for gradient in left.waived):
                 self._warn_of_waived_gradients()
         return is_whole
+
+    def note_base_once(self) -> None:
+        """A collective, for when the run begins."""
+        if self.skips_frozen and self.base is None:
+            self.base = FrozenBase(self.run, self.ranks)
+
+    def without_base(self, snapshot: Snapshot) -> Snapshot:
+        if self.base is None:
+            return snapshot
+        self.base.check_unchanged(snapshot)
+        return self.base.left_out_of(snapshot)
+
+    def for_rescue(self, snapshot: Snapshot, holding: str | None) -> Snapshot:
+        """A base that has changed is rescued with the rest."""
+        with contextlib.suppress(CheckpointError):
+            snapshot = self.without_base(snapshot)
+        is_unique = self.saves.has_diverged or bool(snapshot.flat_states)
+        return dataclasses.replace(snapshot, holding=None if is_unique else holding)
 
     def forget_mark(self) -> None:
         if self.marker is not None:
@@ -110,7 +134,13 @@ class Job:
         self._warn_of_waived_gradients()
         self._has_cleared_debris = True
         self.schedule.restart()
-        self.saves.start(self.run, self.step, tag, is_urgent=self.machine.state is State.STOPPING)
+        self.note_base_once()
+        self.saves.start(
+            lambda: self.without_base(Snapshot.of(self.run, self.step)),
+            self.step,
+            tag,
+            is_urgent=self.machine.state is State.STOPPING,
+        )
 
     def _warn_of_waived_gradients(self) -> None:
         """It reads their values, so on an accelerator it runs only at saves."""

@@ -3,11 +3,11 @@
 import warnings
 from typing import TYPE_CHECKING, NamedTuple
 
-from dcpfast import _native
+from dcpfast import _names, _native
 from dcpfast._io.options import ReaderOptions
 from dcpfast.errors import CheckpointError, CorruptCheckpoint, IncompleteCheckpoint, ResumeWarning
 from dcpfast.training._load.phases import LoadOptions, load_run
-from dcpfast.training._load.saved.contents import Source
+from dcpfast.training._load.saved.contents import Saved, Source
 from dcpfast.training._manager.folder import RunFolder
 from dcpfast.training._manager.soundness import why_unsound
 from dcpfast.training._ranks import Ranks
@@ -30,7 +30,10 @@ class Resumed(NamedTuple):
 class Resumption:
     """One call of `resume`. Making it only looks, so an error there leaves the run as it was."""
 
-    def __init__(self, folder: RunFolder, ranks: Ranks, at: int | str | None) -> None:
+    def __init__(
+        self, folder: RunFolder, ranks: Ranks, at: int | str | None, is_exact: bool
+    ) -> None:
+        self._is_exact = is_exact
         self._folder, self._ranks, self._at = folder, ranks, at
         self._rejected: dict[str, str] = {}
         self._damage: CheckpointError | None = None
@@ -44,6 +47,10 @@ class Resumption:
             return self._folder.catalog.search(self._at, set(self._rejected))
 
         return self._ranks.decide(lambda: self._at, judge)
+
+    @property
+    def has_found_any(self) -> bool:
+        return self._search["found"] is not None
 
     def load(self, run: Run, options: LoadOptions, reader_options: ReaderOptions) -> Resumed:
         while (found := self._search["found"]) is not None:
@@ -69,7 +76,8 @@ class Resumption:
         reason = None
         try:
             if found["is_rescue"]:
-                reason = self._ranks.run_on_first(lambda: why_unsound(source))
+                reason, union = self._ranks.run_on_first(lambda: _examined(source, self._is_exact))
+                source = source._replace(union=union)
             if reason is None:
                 return load_run(lambda: source, run, options, self._ranks)
         except CheckpointError as error:
@@ -112,3 +120,11 @@ class Resumption:
         for message in messages:
             warnings.warn(message, ResumeWarning, stacklevel=4)
         return messages
+
+
+def _examined(rescue: Source, is_exact: bool) -> tuple[str | None, bytes | None]:
+    """Returns why it is unsound, and its parts' union. Only the first rank reads every part."""
+    saved = Saved(rescue, rank=0)
+    if is_exact and (lost := saved.load.checkpoint.lost_ranks()):
+        return f"it has no part from rank {_names.listed(lost)}, so it cannot resume exactly", None
+    return why_unsound(saved), saved.load.checkpoint.pack_union()

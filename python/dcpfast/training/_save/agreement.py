@@ -1,11 +1,13 @@
 """Finds what differs between ranks. DCP would take it for a replica, and keep one rank's."""
 
 import collections
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 from dcpfast import _names
 from dcpfast.errors import CheckpointError
+from dcpfast.training._ranks import Ranks
+from dcpfast.training._replicas import long_digest
 from dcpfast.training._save import replicas
 from dcpfast.training._save.snapshot import Snapshot
 from dcpfast.training._state import schema, trees
@@ -45,6 +47,74 @@ class Agreement(NamedTuple):
     diverged: replicas.Owners
 
 
+_NOTHING = RankDigests({}, replicas.Samples({}, {}), {}, b"", None)
+_SECTIONS = ("digests", "samples", "varying")
+
+
+class _Summary(NamedTuple):
+    """A few bytes that stand for a rank's `RankDigests`."""
+
+    sections: tuple[bytes, ...]
+    outline: replicas.Outline | None
+    groups: bytes
+    step: int | None
+
+
+def agree(snapshot: Snapshot, ranks: Ranks) -> Agreement:
+    """A collective. It raises on every rank if the ranks cannot be saved as one checkpoint."""
+    if ranks.size == 1:
+        return Agreement({}, has_stages=False, diverged={})
+    agreement = _compared(lambda: claims_of(snapshot, ranks.size), ranks)
+    return agreement._replace(diverged=snapshot.diverged or agreement.diverged)
+
+
+def find_diverged(snapshot: Snapshot, ranks: Ranks) -> replicas.Owners:
+    """A collective: the part of `agree` that compares replicas."""
+
+    def take() -> RankDigests:
+        return _NOTHING._replace(samples=replicas.samples_of(snapshot, ranks.size, True))
+
+    return _compared(take, ranks).diverged
+
+
+def _compared(take: Callable[[], RankDigests], ranks: Ranks) -> Agreement:
+    """Only a section on which the ranks differ is sent, and only once for each version of it."""
+    own, summaries = _NOTHING, list[_Summary]()
+
+    def summarize() -> tuple[Any, ...]:
+        nonlocal own
+        own = take()
+        sections = tuple(long_digest(getattr(own, name)) for name in _SECTIONS)
+        return sections, own.samples.outline, own.groups, own.step
+
+    def ask(said: list[tuple[Any, ...]]) -> list[Agreement | list[str]]:
+        summaries.extend(_Summary(*it) for it in said)
+        wanted = _sections_wanted(summaries)
+        return [*wanted] if any(wanted) else [judge([{}] * ranks.size)] * ranks.size
+
+    def judge(sent: list[dict[str, Any]]) -> Agreement:
+        pairs = zip(summaries, sent, strict=True)
+        return find_agreement(
+            [_NOTHING._replace(groups=s.groups, step=s.step, **it) for s, it in pairs]
+        )
+
+    reply = ranks.decide_for_each(summarize, ask)
+    if isinstance(reply, Agreement):
+        return reply
+    return ranks.decide(lambda: {name: getattr(own, name) for name in reply}, judge)
+
+
+def _sections_wanted(summaries: list[_Summary]) -> list[list[str]]:
+    wanted: list[list[str]] = [[] for _ in summaries]
+    for number, name in enumerate(_SECTIONS):
+        if name == "samples" and replicas.are_all_equal([it.outline for it in summaries]):
+            continue
+        firsts = {it.sections[number]: rank for rank, it in reversed([*enumerate(summaries)])}
+        for rank in firsts.values() if len(firsts) > 1 else ():
+            wanted[rank].append(name)
+    return wanted
+
+
 def claims_of(snapshot: Snapshot, world_size: int, is_alone: bool = False) -> RankDigests:
     """A rank that saves alone keeps its own replicas, and so takes no digests of them."""
     digests: dict[_Place, bytes] = {}
@@ -63,7 +133,9 @@ def claims_of(snapshot: Snapshot, world_size: int, is_alone: bool = False) -> Ra
             digests[f"{schema.OPTIM}.param_groups.{n}.{setting}", members] = digest_of(value)
     groups = digest_of([group["params"] for group in snapshot.groups])
     varying = {path: _digest_of(tree) for path, tree in snapshot.varying.items()}
-    samples = replicas.samples_of(snapshot, world_size, has_digests=not is_alone)
+    samples = _NOTHING.samples
+    if snapshot.diverged is None:
+        samples = replicas.samples_of(snapshot, world_size, has_digests=not is_alone)
     return RankDigests(digests, samples, varying, groups, snapshot.step)
 
 

@@ -59,6 +59,10 @@ class FlatState:
             self._add(_own_path(schema.of_rank(rank, key)), value)
         self._add(_own_path(schema.VERSION), schema.CURRENT_VERSION)
         self._add(_own_path(schema.WORLD_SIZE), world_size)
+        if snapshot.skipped:
+            self._add(_own_path(schema.SKIPPED), snapshot.skipped)
+        if snapshot.holding is not None:
+            self._add(_own_path(snapshot.holding), True)
         if snapshot.step is not None:
             self._add(_own_path(schema.STEP), snapshot.step)
 

@@ -9,12 +9,13 @@ from typing import NamedTuple
 import torch
 
 from dcpfast import _names
-from dcpfast._compat import DTensor
 from dcpfast._tensors import arrays, kinds
 from dcpfast._tensors.copies import on_host
 from dcpfast._tensors.shards import ShardFinder
 from dcpfast.errors import CheckpointError
-from dcpfast.training._save.snapshot import Snapshot
+from dcpfast.training import _replicas
+from dcpfast.training._replicas import long_digest
+from dcpfast.training._save.snapshot import Elsewhere, Snapshot
 from dcpfast.training._state import schema, trees
 from dcpfast.training._state.digests import digest_of_samples
 
@@ -29,12 +30,18 @@ class Place(NamedTuple):
     boxes: Hashable
 
 
+Outline = dict[bytes, tuple[bytes, bytes]]
+"""For each layout of tensors, by a digest of it and of their names: digests of the rank's boxes of
+them, and of its samples."""
+
+
 class Samples(NamedTuple):
     """One rank's."""
 
     digests: dict[Place, bytes]
     heads: dict[Place, bytes]
     """The signs of each matrix's first elements, which tell two stages' weights from replicas."""
+    outline: Outline | None = None
 
 
 Owners = dict[str, dict[Place, int]]
@@ -54,46 +61,73 @@ class Places:
 
 def samples_of(snapshot: Snapshot, world_size: int, has_digests: bool) -> Samples:
     places, heads = Places(), {}
+    layouts: dict[Place, tuple[Hashable, torch.Size]] = {}
     tensors: dict[Place, list[tuple[str, torch.Tensor]]] = collections.defaultdict(list)
-    for name, is_state, field, tensor in _replicated(snapshot, world_size):
-        place, leaves = places.of(name, is_state, tensor), kinds.leaves(tensor)
+    for name, path, tensor in replicated_in(snapshot, world_size):
+        place, leaves = places.of(name, path is not None, tensor), kinds.leaves(tensor)
         for leaf in filter(kinds.is_array, leaves):
             arrays.checked_storage(leaf, name)
         if has_digests:
-            tensors[place] += ((field, leaf) for leaf in leaves if leaf.numel())
-        for leaf in leaves[:1] if not is_state else ():
+            tensors[place] += ((trees.key_of(path or ()), leaf) for leaf in leaves if leaf.numel())
+            layouts.setdefault(place, (_replicas.layout_of(tensor), tensor.shape))
+        for leaf in leaves[:1] if path is None else ():
             if kinds.is_array(leaf) and leaf.dim() > 1 and leaf.is_floating_point():
                 count = min(_HEAD_SIZE, leaf.numel()) if leaf.is_contiguous() else 0
                 heads[place] = bytes((on_host(leaf.as_strided([count], [1])).float() > 0).tolist())
-    return Samples({place: digest_of_samples(own) for place, own in tensors.items()}, heads)
+    digests = {place: digest_of_samples(own) for place, own in tensors.items()}
+    return Samples(digests, heads, _outline(digests, layouts))
 
 
-def _replicated(
+def _outline(
+    digests: dict[Place, bytes], layouts: dict[Place, tuple[Hashable, torch.Size]]
+) -> Outline | None:
+    by_layout = collections.defaultdict(list)
+    for place, (layout, shape) in layouts.items():
+        by_layout[layout].append(((place.name, place.is_state, shape), place.boxes, digests[place]))
+    if _replicas.IRREGULAR in by_layout:
+        return None
+    outline = {}
+    for layout, members in by_layout.items():
+        names, boxes, values = zip(*members, strict=True)
+        outline[long_digest((layout, names))] = long_digest(boxes), long_digest(values)
+    return outline
+
+
+def are_all_equal(outlines: list[Outline | None]) -> bool:
+    """Whether the outlines alone show that no two replicas differ."""
+    values: dict[tuple[bytes, bytes], bytes] = {}
+    return all(
+        outline is not None
+        and outline.keys() == (outlines[0] or {}).keys()
+        and all(values.setdefault((it, boxes), own) == own for it, (boxes, own) in outline.items())
+        for outline in outlines
+    )
+
+
+def replicated_in(
     snapshot: Snapshot, world_size: int
-) -> Iterator[tuple[str, bool, str, torch.Tensor]]:
+) -> Iterator[tuple[str, trees.Path | None, torch.Tensor]]:
+    """Yields what other ranks may hold too: a weight with None, and its state with the path to it."""
     for name, weight in snapshot.weights.items():
-        if not _is_on_one_rank_only(weight, world_size):
-            yield name, False, "", weight
+        if not _replicas.is_on_one_rank_only(weight, world_size):
+            yield name, None, weight
     for name, tree in snapshot.optimizer_state.items():
         for path, leaf in tree.leaves.items():
-            if is_sampled(snapshot, name, leaf) and not _is_on_one_rank_only(leaf, world_size):
-                yield name, True, trees.key_of(path), leaf
+            if is_sampled(snapshot, name, leaf) and not _replicas.is_on_one_rank_only(
+                leaf, world_size
+            ):
+                yield name, path, leaf
 
 
 def is_sampled(snapshot: Snapshot, name: str, leaf: object) -> bool:
     """Whether a leaf of a parameter's optimizer state is compared here. Any other must be equal."""
-    if kinds.is_distributed(leaf):
+    if kinds.is_distributed(leaf) or isinstance(leaf, Elsewhere):
         return True
-    is_array = isinstance(leaf, torch.Tensor) and leaf.dim() > 0
-    return is_array and not kinds.is_distributed(snapshot.weights.get(name))
-
-
-def _is_on_one_rank_only(tensor: torch.Tensor, world_size: int) -> bool:
-    return (
-        isinstance(tensor, DTensor)
-        and tensor.device_mesh.size() == world_size
-        and not any(placement.is_replicate() for placement in tensor.placements)
+    weight: object = snapshot.weights.get(name)
+    is_sharded = (
+        weight.is_distributed if isinstance(weight, Elsewhere) else kinds.is_distributed(weight)
     )
+    return isinstance(leaf, torch.Tensor) and leaf.dim() > 0 and not is_sharded
 
 
 def find_owners(of_ranks: list[Samples]) -> Owners:

@@ -18,6 +18,19 @@ from dcpfast.training._state.trees import Path, Tree
 from dcpfast.training._state.user_state import copied
 
 
+@dataclasses.dataclass(frozen=True)
+class Elsewhere:
+    """Stands in for a tensor whose replica another rank stages and writes."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    is_distributed: bool
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> Any:
+        return cls(tensor.shape, tensor.dtype, kinds.is_distributed(tensor))
+
+
 @dataclasses.dataclass
 class Snapshot:
     """Taking one makes the host wait for no device, so it must be `resolved` before it is used."""
@@ -36,6 +49,16 @@ class Snapshot:
     step: int | None = None
     written_early: set[str] = dataclasses.field(default_factory=set)
     """The `weights` that are no parameters, so that a forward may change them."""
+    frozen: set[str] = dataclasses.field(default_factory=set)
+    """The `weights` that need no gradient, and have no optimizer state."""
+    idle: set[str] = dataclasses.field(default_factory=set)
+    """The `weights` and `ties` that no optimizer seems to update."""
+    skipped: dict[str, str] = dataclasses.field(default_factory=dict)
+    """The fingerprints of the weights that a load must find in the model, unless they are saved."""
+    diverged: dict[str, Any] | None = None
+    """The replicas that differ between the ranks, if they were compared before the staging."""
+    holding: str | None = None
+    """In a rescue, the key that says which other ranks this one can stand in for."""
 
     @classmethod
     def of_weights(
@@ -61,6 +84,7 @@ class Snapshot:
             else:
                 snapshot.ties[name] = first
         snapshot.written_early = {*model.buffers, *model.derived}
+        snapshot._note_untrained(model, optimizers)
         for name, extra in model.extras.items():
             snapshot.varying[schema.MODEL, name] = trees.split(extra)
         for key, extras in taken.extras.items():
@@ -70,6 +94,17 @@ class Snapshot:
         path = tuple(schema.DESCRIPTION.split("."))
         snapshot.varying[path] = Tree({(): vars(description)}, trees.VALUE)
         return snapshot
+
+    def _note_untrained(self, model: Model, optimizers: list[NamedOptimizer]) -> None:
+        trained = {it for named in optimizers for group in named.groups for it in group}
+        for name, weight in model.weights.items():
+            has_state = weight.names[0] in self.optimizer_state or bool(self.flat_states)
+            if not weight.holder.requires_grad:
+                self.idle.add(name)
+                self.frozen.update(() if weight.names[0] in self.optimizer_state else [name])
+            elif optimizers and not model.masters and not has_state:
+                # Plain SGD keeps no state for any parameter.
+                self.idle.update([name] if self.optimizer_state or weight not in trained else ())
 
     @classmethod
     def of(cls, run: Run, step: int | None = None) -> "Snapshot":

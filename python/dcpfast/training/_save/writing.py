@@ -22,10 +22,11 @@ from dcpfast._tensors.shards import ShardFinder
 from dcpfast.stats import logger, timed
 from dcpfast.training._ranks import Ranks
 from dcpfast.training._save import replicas
-from dcpfast.training._save.agreement import Agreement, claims_of, find_agreement
+from dcpfast.training._save.agreement import Agreement, agree, claims_of
 from dcpfast.training._save.contents import FlatState
 from dcpfast.training._save.refusals import refusals_in
-from dcpfast.training._save.snapshot import Snapshot
+from dcpfast.training._save.sharing import Group, History, Offer
+from dcpfast.training._save.snapshot import Elsewhere, Snapshot
 from dcpfast.training._save.unchanged import count_of_keys_if_stored
 from dcpfast.training._state import schema
 
@@ -39,9 +40,13 @@ class Saved(NamedTuple):
     save: Save
     """This rank's part."""
     bytes: int
-    """Of all ranks."""
+    """What all ranks wrote."""
+    shared_bytes: int
+    """What they took over from an earlier checkpoint."""
     warnings: list[str]
     """Of what a load may not give back."""
+    has_diverged: bool
+    """Whether any replicas differed."""
 
 
 class PlannedSave:
@@ -49,10 +54,8 @@ class PlannedSave:
 
     def __init__(self, destination: Destination, snapshot: Snapshot, ranks: Ranks) -> None:
         self._options, self._ranks = destination.options, ranks
-        agreement = Agreement({}, has_stages=False, diverged={})
-        if ranks.size > 1:
-            agreement = ranks.decide(lambda: claims_of(snapshot, ranks.size), find_agreement)
-        self._agreement = agreement
+        self._snapshot = snapshot
+        self._agreement = agreement = agree(snapshot, ranks)
         self._save = save = _RankSave(ranks, str(uuid.uuid4()), is_alone=False)
         plan = functools.partial(save.plan, destination, snapshot, agreement)
         self._share = ranks.decide_for_each(plan, save.assign)
@@ -67,12 +70,26 @@ class PlannedSave:
             lambda counts: set(counts) == {save.count_of_keys()},
         )
 
+    def find_unchanged(
+        self,
+        history: History,
+        offers: Callable[[], list[Offer]],
+        locate: Callable[[str], _native.Location],
+    ) -> None:
+        """Sets aside what may be shared with an earlier checkpoint. The first rank calls `offers`."""
+        save, none = self._save, [Offer(None, [], [])] * self._ranks.size
+        folder, *names = self._ranks.decide_for_each(
+            lambda: save.sort(history, self._snapshot, self._share),
+            lambda have_groups: offers() if any(have_groups) else none,
+        )
+        save.earlier, save.offered = locate(folder) if folder else None, names
+
     def write(self) -> Saved:
         save, diverged = self._save, self._agreement.diverged
         with contextlib.closing(save):
-            total = self._ranks.decide(lambda: save.write(self._share), save.commit)
+            totals = self._ranks.decide(lambda: save.write(self._share), save.commit)
         warnings = [replicas.warning_for(diverged)] if diverged else []
-        return Saved(save.save, total, warnings + refusals_in(save.values))
+        return Saved(save.save, *totals, warnings + refusals_in(save.values), bool(diverged))
 
 
 def save_alone(
@@ -113,9 +130,10 @@ class _Share(NamedTuple):
 
 
 class _Report(NamedTuple):
-    files: bytes
+    files: list[bytes]
     """What the core needs to know of one rank's files."""
     size: int
+    shared: int
 
 
 class _RankSave:
@@ -127,6 +145,9 @@ class _RankSave:
         # A rescue may run beside a background save, so it leaves the group's cache alone.
         self._cache = PlanCache() if is_alone else ranks.plan_cache()
         self._uncommitted_token: str | None = None
+        self._sorted: tuple[History, list[Write], list[Group]] | None = None
+        self.earlier: _native.Location | None = None
+        self.offered: list[list[str]] = []
 
     @torch.no_grad()
     @collector_paused()
@@ -135,7 +156,8 @@ class _RankSave:
     ) -> PlanMessage:
         rank, size = self._ranks.rank, self._ranks.size
         state = FlatState(snapshot, agreement, rank, size)
-        self.values = state.values
+        self.values = {key: it for key, it in state.values.items() if not isinstance(it, Elsewhere)}
+        self._paths = state.paths
         alone_as = rank if self._is_alone else None
         self.save = Save(*destination, save_id=self._save_id, world_size=size, alone_as=alone_as)
         self._shown_path = str(destination.location.path)
@@ -144,6 +166,11 @@ class _RankSave:
         entries, finder = [], ShardFinder()
         self._writes: list[Write] = []
         for key, value in state.values.items():
+            if isinstance(value, Elsewhere):
+                # It is listed with no box, so that the keys keep their order.
+                likeness = torch.empty(0, dtype=value.dtype, device="cpu")
+                entries.append(Entry(key, properties_of_shard(likeness, False), value.shape, []))
+                continue
             if not isinstance(value, torch.Tensor):
                 entries.append(Entry(key))
                 self._writes.append(Write(key, None, None, None, value))
@@ -168,15 +195,26 @@ class _RankSave:
     def writes_of(self, share: _Share) -> list[Write]:
         return [self._writes[row] for row in assigned_rows(share.assigned, len(self._writes))]
 
+    def sort(self, history: History, snapshot: Snapshot, share: _Share) -> bool:
+        """Returns whether there is any group of tensors that may be unchanged."""
+        self._sorted = history, *history.sort(snapshot, self._paths, self.writes_of(share))
+        return bool(self._sorted[2])
+
     @torch.no_grad()
     def write(self, share: _Share) -> _Report:
         self._cache.note_receipt(self._plan.digest, share.receipt)
-        writes = self.writes_of(share)
-        files = self.save.write(self._ranks.rank, share.token, writes, _serialized_value)
-        return _Report(files, self.save.stats.bytes)
+        history, writes, groups = self._sorted or (None, self.writes_of(share), [])
+        save, rank = self.save, self._ranks.rank
+        files = [save.write(rank, share.token, writes, _serialized_value)]
+        for number, members in groups:
+            file = _native.GroupFile(number, *self.offered)
+            files.append(save.write_group(rank, share.token, members, file, self.earlier))
+        if history is not None:
+            history.note(files)
+        return _Report(files, save.stats.bytes, save.shared_bytes)
 
-    def commit(self, reports: list[_Report]) -> int:
-        """Returns the bytes that all ranks wrote."""
+    def commit(self, reports: list[_Report]) -> tuple[int, int]:
+        """Returns the bytes that all ranks wrote, and those that they shared."""
         with timed(self.save.stats, "commit"):
             table = self._global_plan.table
             entries = [
@@ -191,8 +229,8 @@ class _RankSave:
             attributes = pickled_attributes(of_metadata, {})
             # From here on, only the core can tell whether the files may be removed.
             self._uncommitted_token = None
-            self.save.commit(entries, attributes, [report.files for report in reports])
-        return sum(report.size for report in reports)
+            self.save.commit(entries, attributes, [it for report in reports for it in report.files])
+        return sum(it.size for it in reports), sum(it.shared for it in reports)
 
     def close(self) -> None:
         """On the coordinator, removes all ranks' files if the save did not reach its commit."""

@@ -21,6 +21,8 @@ WRAPPERS = f"{OWN}.wrappers"
 FLAT_STATES = "flat_states"
 SHARDS = "shards"
 WRAPPER_FIELD = "_wrapper"
+SKIPPED = f"{OWN}.skipped"
+"""The fingerprints of the frozen weights that were left out."""
 VERSION = f"{OWN}.version"
 CURRENT_VERSION = 1
 """Of this layout. A checkpoint that does not say has version 1."""
@@ -66,3 +68,8 @@ def own_shard(rank: int, key: str, position: int) -> str:
 
 def flat_state(rank: int, name: str) -> str:
     return of_rank(rank, f"{FLAT_STATES}.{name}")
+
+
+def holding(number: int, count: int) -> str:
+    """In a rescue's part: the ranks hold `count` different shares, and this one has `number`."""
+    return f"{OWN}.holding.{number}-of-{count}"

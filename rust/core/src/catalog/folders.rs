@@ -42,14 +42,25 @@ impl Catalog {
         let has_data = present.iter().any(|name| is_data_file(name) || is_from_a_save(name));
         Ok(if has(METADATA) {
             Status::Finished
-        } else if has(MARKER) || is_refused || present.is_empty() {
+        } else if has(MARKER) || present.is_empty() {
             Status::Unfinished
-        } else if !has_data && local_ranks(&present).is_empty() {
+        } else if !is_refused && !has_data && local_ranks(&present).is_empty() {
             Status::Foreign
-        } else if entry.rescue.is_some() && self.open(entry)?.err() == Some(ErrorKind::Incomplete) {
+        } else if entry.rescue.is_some() && self.is_rescued(entry, is_refused)? {
+            Status::Finished
+        } else if entry.rescue.is_some() || is_refused {
             Status::Unfinished
         } else {
             Status::Finished
+        })
+    }
+
+    /// A rank that refuses a rescue has no part, and its replicas may do without it. But only the
+    /// first rank records a new line, and it also refuses a whole rescue that it finds unsound.
+    fn is_rescued(&self, entry: &Entry, is_refused: bool) -> Result<bool> {
+        Ok(match self.open(entry)? {
+            Ok(opened) if !opened.lost_ranks().is_empty() => self.record()?.knows(entry.line),
+            opened => !is_refused && opened.err() != Some(ErrorKind::Incomplete),
         })
     }
 

@@ -8,6 +8,7 @@ mod overview;
 mod record;
 mod retention;
 mod search;
+mod sharing;
 #[cfg(test)]
 mod tests;
 

@@ -45,6 +45,10 @@ impl Retention {
         Self { keep: keep.or(keep_every.map(|_| 1)), keep_every, ignored: Mutex::default() }
     }
 
+    pub fn keeps_one(&self) -> bool {
+        self.keep == Some(1)
+    }
+
     /// Deletes the dead saves that are newer than the newest checkpoint. No save may be in flight.
     pub fn clear_dead_saves(&self, catalog: &Catalog, spared: &Spared) -> Vec<Error> {
         self.in_a_pass(catalog, spared, |pass| {

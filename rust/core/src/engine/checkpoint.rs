@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use super::context::POLL;
 use super::embedded::Embedded;
+use super::rank_local::Parts;
 use super::{Context, names, rank_local, safetensors};
 use crate::error::IoContext;
 use crate::format::record::PlainRecord;
@@ -35,10 +36,8 @@ pub struct Checkpoint {
     pub manifest: Manifest,
     /// Identifies the save: two processes that opened the same save have equal fingerprints.
     pub fingerprint: String,
-    /// The number of parts, if it was saved with `use_collectives=False`.
-    pub local_ranks: Option<usize>,
-    /// In such a save, the keys of which the ranks' copies differ.
-    pub differing_keys: Vec<String>,
+    /// Set if it was saved with `use_collectives=False`.
+    pub parts: Option<Parts>,
     /// Each row's layout within its storage, for another format's file, whose records are bare
     /// storages.
     pub(crate) layouts: HashMap<usize, PlainRecord>,
@@ -80,11 +79,43 @@ impl Checkpoint {
         }
         let save_id = manifest.origin.as_ref().map_or("stock", |origin| &origin.save_id);
         let fingerprint = format!("{save_id}/{crc:08x}");
-        let local_ranks = parts.as_ref().map(|parts| parts.count);
-        let differing_keys = parts.map(|parts| parts.differing).unwrap_or_default();
-        let mut checkpoint =
-            Self { fingerprint, local_ranks, differing_keys, ..Self::of(folder.clone(), manifest) };
+        let mut checkpoint = Self { fingerprint, parts, ..Self::of(folder.clone(), manifest) };
         safetensors::find_tensors(context, &mut checkpoint).map(|()| checkpoint)
+    }
+
+    /// Packs what was read of a rank-local save of ours, so that other ranks need not read every part.
+    pub fn pack_union(&self) -> Result<Option<Vec<u8>>> {
+        let Some(parts) = self.parts.as_ref().filter(|_| self.manifest.origin.is_some()) else {
+            return Ok(None);
+        };
+        let path = self.folder.path();
+        let head = serde_json::to_vec(&(&self.fingerprint, parts));
+        let head = head.map_err(|cause| Error::invalid(path, cause))?;
+        let union = metadata::pack(&self.manifest).map_err(|cause| Error::format(path, cause))?;
+        Ok(Some([&head, &b"\n"[..], &union].concat()))
+    }
+
+    /// Like [`Self::open`], from [`Self::pack_union`] and `own_rank`'s part alone.
+    pub fn of_union(
+        context: &Context,
+        folder: &Location,
+        own_rank: u32,
+        packed: &[u8],
+    ) -> Result<Self> {
+        let (head, union) = packed.split_at(memchr::memchr(b'\n', packed).map_or(0, |end| end + 1));
+        let (fingerprint, parts): (_, Parts) =
+            serde_json::from_slice(head).map_err(|cause| Error::invalid(folder.path(), cause))?;
+        let mut union =
+            metadata::unpack(union).map_err(|cause| Error::format(folder.path(), cause))?;
+        if parts.ranks.iter().skip(1).any(|&rank| rank == own_rank) {
+            union = rank_local::with_own_part(context, folder, union, own_rank)?;
+        }
+        Ok(Self { fingerprint, parts: Some(parts), ..Self::of(folder.clone(), union) })
+    }
+
+    /// The ranks whose parts a rank-local save does without.
+    pub fn lost_ranks(&self) -> &[u32] {
+        self.parts.as_ref().map_or(&[], |parts| &parts.lost)
     }
 
     /// Wraps a manifest that came from elsewhere: from another format, or from one rank's part.
@@ -95,8 +126,7 @@ impl Checkpoint {
             folder,
             manifest,
             fingerprint,
-            local_ranks: None,
-            differing_keys: Vec::new(),
+            parts: None,
             layouts,
             embedded: HashMap::new(),
             sole_file: None,

@@ -25,9 +25,11 @@ pub(crate) use commit::await_files;
 pub use commit::{CommitOptions, check_destination, commit};
 pub use context::Context;
 pub use planning::{GlobalPlan, Planner};
+pub use rank_local::Parts;
 pub(crate) use read::check_whole_record;
 pub use read::{ReadStats, Reader, Request};
 pub use removal::{discard, discard_by_token};
 pub use write::{
-    Content, FileId, FilePlan, Item, Piece, RankWriter, WriteStats, Writer, completed_writes,
+    Content, FileId, FilePlan, GroupFile, Item, Offer, Piece, RankWriter, WriteStats, Writer,
+    completed_writes, rank_and_chain,
 };

@@ -46,10 +46,15 @@ pub(crate) fn is_token(text: &str) -> bool {
 
 /// The token in the name of one of our data files. `None` for any other name.
 pub(crate) fn token_of_data_file(name: &str) -> Option<&str> {
+    parts_of_data_file(name).map(|(_, _, token)| token)
+}
+
+/// The rank, the number and the token in the name of one of our data files.
+pub(super) fn parts_of_data_file(name: &str) -> Option<(&str, &str, &str)> {
     let is_number = |text: &str| !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit());
     let (stem, token) = name.strip_suffix(DATA_SUFFIX)?.split_once('.')?;
     let (rank, number) = stem.strip_prefix("__")?.split_once('_')?;
-    (is_number(rank) && is_number(number) && is_token(token)).then_some(token)
+    (is_number(rank) && is_number(number) && is_token(token)).then_some((rank, number, token))
 }
 
 fn is_temporary(name: &str, prefix: &str) -> bool {

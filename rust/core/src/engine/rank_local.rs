@@ -3,6 +3,8 @@
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 
+use serde::{Deserialize, Serialize};
+
 use super::checkpoint::{MetadataFile, read_metadata};
 use super::{Context, names};
 use crate::format::metadata::attributes;
@@ -34,9 +36,20 @@ pub(super) fn check_none_is_hidden(
         .advise("Remove .metadata or the files __*.metadata, whichever is of the earlier save"))
 }
 
+/// A part with the key `{HOLDING}I-of-N` says that the ranks hold N different shares of the state, and
+/// that its own is number I. So parts that have all N between them need no other.
+const HOLDING: &str = "dcpfast.holding.";
+
+/// It bounds the list of the ranks that are lost.
+const MAX_RANKS: u32 = 1 << 20;
+
 /// What the union of a rank-local save's parts does not show.
-pub(super) struct Parts {
-    pub count: usize,
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Parts {
+    /// The ranks whose parts are there.
+    pub ranks: Vec<u32>,
+    /// The ranks with no part. Their replicas have all of their state, but for what is a rank's own.
+    pub lost: Vec<u32>,
     /// The keys of which two parts hold one chunk or value with different bytes.
     pub differing: Vec<String>,
 }
@@ -71,18 +84,47 @@ pub(super) fn open(
     }
     // Stock torch records no world size. A missing last rank shows as holes in tensors.
     let world_size = origin.as_ref().map_or(ranks.len() as u32, |origin| origin.world_size);
-    if let Some(rank) = (0..world_size).find(|&rank| ranks.get(rank as usize) != Some(&rank)) {
+    let mut lacking = (0..world_size).filter(|rank| ranks.binary_search(rank).is_err()).peekable();
+    if let Some(&rank) = lacking.peek().filter(|_| world_size > MAX_RANKS || !hold_it_all(&parts)) {
         return Err(absent(rank));
     }
+    let (lost, differing) = (lacking.collect(), differing_keys(&parts));
 
-    if let Some(own) = parts.get_mut(..=own_rank as usize) {
-        own.rotate_right(1);
+    if let Ok(own) = ranks.binary_search(&own_rank) {
+        parts[..=own].rotate_right(1);
     }
     let mut union = merge(&parts).map_err(|cause| Error::format(folder.path(), cause))?;
     union.origin = origin;
     let crcs: Vec<_> = crcs.into_iter().flat_map(u32::to_le_bytes).collect();
-    let parts = Parts { count: parts.len(), differing: differing_keys(&parts) };
+    let parts = Parts { ranks: ranks.to_vec(), lost, differing };
     Ok((MetadataFile { manifest: union, crc: checksum::crc(&crcs) }, parts))
+}
+
+fn hold_it_all(parts: &[Manifest]) -> bool {
+    let holding = |part: &Manifest| {
+        let key = part.entries().iter().rev().find_map(|entry| entry.key.strip_prefix(HOLDING))?;
+        let (number, count) = key.split_once("-of-")?;
+        number.parse::<usize>().ok().zip(count.parse::<usize>().ok())
+    };
+    let found: Option<BTreeSet<_>> = parts.iter().map(holding).collect();
+    found.is_some_and(|found| (0..).zip(&found).all(|(n, &it)| it == (n, found.len())))
+}
+
+/// Gives a rank its own copies, in a union that another rank has read.
+pub(super) fn with_own_part(
+    context: &Context,
+    folder: &Location,
+    union: Manifest,
+    own_rank: u32,
+) -> Result<Manifest> {
+    let (own, origin) =
+        (read_metadata(context, folder, Some(own_rank))?.manifest, union.origin.clone());
+    if own.origin.as_ref().map(|it| &it.save_id) != origin.as_ref().map(|it| &it.save_id) {
+        return Err(Error::corrupt(folder.path(), "its parts are from different saves"));
+    }
+    let mut merged = merge(&[own, union]).map_err(|cause| Error::format(folder.path(), cause))?;
+    merged.origin = origin;
+    Ok(merged)
 }
 
 /// Goes by the block checksums, so it finds none in stock torch's parts.

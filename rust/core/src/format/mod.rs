@@ -3,6 +3,7 @@
 pub mod checksum;
 mod cursor;
 mod dtype;
+pub mod fingerprint;
 pub mod hub;
 mod manifest;
 pub mod metadata;

@@ -67,7 +67,7 @@ pub fn inspect(context: &Context, location: &Location, wants_values: bool) -> Re
         format: source.format,
         writer,
         world_size,
-        rank_local: checkpoint.local_ranks.is_some(),
+        rank_local: checkpoint.parts.is_some(),
         files: manifest.files().iter().map(|file| &file.name).collect::<HashSet<_>>().len(),
         missing_files: missing.into_iter().flatten().collect(),
         bytes: file_sizes(manifest).into_iter().fold(0, u64::saturating_add),

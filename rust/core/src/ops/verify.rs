@@ -82,7 +82,7 @@ pub fn verify(
     }
     // Each rank of a rank-local save loads its own copy of a shared key, so all are checked.
     let mut parts = Vec::new();
-    for rank in (0..source.checkpoint.local_ranks.unwrap_or(0) as u32).map(Some) {
+    for rank in source.checkpoint.parts.iter().flat_map(|it| &it.ranks).copied().map(Some) {
         let part = read_metadata(context, &folder, rank)?.manifest;
         parts.push((Arc::new(Checkpoint::of(folder.clone(), part)), rank));
     }

@@ -140,6 +140,21 @@ impl Catalog {
         detached(py, || Ok(self.inner.saved_as(line.0, step)?.map(|entry| entry.name)))
     }
 
+    fn offers(
+        &self,
+        py: Python<'_>,
+        line: &Line,
+        step: u64,
+        rejected: Names,
+        ranks: usize,
+    ) -> PyResult<(Option<String>, Vec<[Vec<String>; 2]>)> {
+        let keeps_one = self.retention.keeps_one();
+        let (folder, offers) =
+            detached(py, || self.inner.offers((line.0, step), &rejected, keeps_one, ranks))?;
+        let offers = offers.into_iter().map(|offer| [offer.offered, offer.barred]);
+        Ok((folder.map(|entry| entry.name), offers.collect()))
+    }
+
     fn line_that_spares_tags(
         &self,
         py: Python<'_>,

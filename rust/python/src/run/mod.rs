@@ -2,5 +2,6 @@
 
 pub mod catalog;
 pub mod deadline;
+pub mod fingerprint;
 pub mod main_thread;
 pub mod samples;

@@ -1,6 +1,7 @@
 """A checkpoint to load from, seen as flat keys, whatever its form."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -30,6 +31,8 @@ class Source(NamedTuple):
     options: ReaderOptions
     only_dcp: bool = True
     rename: renaming.Rename = None
+    union: bytes | None = None
+    """The parts of a rescue, if another rank has read them."""
 
 
 class SavedTensor(NamedTuple):
@@ -58,12 +61,15 @@ class Saved:
         location, options, stats = source.location, source.options, ReadStats()
         self.path, self._weights_only = location.path, weights_only
         self.is_renamed = bool(source.rename)
+        self.new_key = functools.partial(renaming.new_key, source.rename)
         with timed(stats, "metadata"):
             context, place = (
                 native_context(options.thread_count),
                 options.applied_to(location, world_size),
             )
-            self._source = opened = _native.Source(place, context, rank, source.only_dcp)
+            self._source = opened = _native.Source(
+                place, context, rank, source.only_dcp, source.union
+            )
             self._prefixes = renaming.apply(source.rename, opened)
             self.load = Load(self.path, opened.checkpoint(), options, stats, weights_only)
             self._dicts_as_saved, self._scalars = opened.dicts(), opened.scalars()
@@ -88,6 +94,12 @@ class Saved:
         self._sorted = sorted(self.entries)
         self._archived = self.load.checkpoint.archived_keys()
         self._records: dict[str, bytes] = {}
+
+    @property
+    def first_rank(self) -> int:
+        """The lowest rank whose own state is there."""
+        lost = self.load.checkpoint.lost_ranks()
+        return next((n for n, rank in enumerate(lost) if n != rank), len(lost))
 
     def under(self, prefix: str) -> list[str]:
         """The keys that continue `prefix` with a dot."""

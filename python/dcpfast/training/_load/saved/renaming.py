@@ -27,6 +27,13 @@ class Prefixes:
         return found.pop() if len(found) == 1 else old
 
 
+def new_key(rename: Rename, key: str) -> str:
+    if callable(rename):
+        return rename(key)
+    rules = ((old, new) for old, new in (rename or {}).items() if key.startswith(old))
+    return next((new + key[len(old) :] for old, new in rules), key)
+
+
 def apply(rename: Rename, source: _native.Source) -> Prefixes:
     if rename is None:
         return Prefixes({})

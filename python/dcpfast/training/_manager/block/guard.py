@@ -8,6 +8,7 @@ import time
 
 from dcpfast.training._manager.block import counters as keys
 from dcpfast.training._manager.block.counters import SharedCounters
+from dcpfast.training._manager.block.holdings import digest_of_holding, holding_keys
 from dcpfast.training._manager.block.rescue import Rescue, RescueSettings
 from dcpfast.training._manager.block.responses import Scene
 from dcpfast.training._manager.block.signals import Listener
@@ -42,6 +43,11 @@ class Guard:
             lambda: _groups_digest(optimizers),
             lambda digests: (secrets.token_hex(4), len(set(digests)) > 1),
         )
+        holding = None
+        if job.marker is not None and ranks.size > 1:
+            holding = ranks.decide_for_each(
+                lambda: digest_of_holding(model, optimizers, ranks.size), holding_keys
+            )
         job.folder.rescue_id = token
         with contextlib.ExitStack() as undo:
             job.updates.attach(job.run, model, self._wait_for_rescue)
@@ -58,6 +64,8 @@ class Guard:
                     ranks,
                     token,
                     has_stages,
+                    holding is not None,
+                    lambda snapshot: job.for_rescue(snapshot, holding),
                     job.saves.is_safe,
                     lambda step: job.saves.torn == step,
                     is_leaving,

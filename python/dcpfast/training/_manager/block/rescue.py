@@ -10,11 +10,12 @@ from dcpfast import _native
 from dcpfast._io.options import ReaderOptions
 from dcpfast._tensors.devices import Fence
 from dcpfast.errors import CheckpointError
-from dcpfast.training._load.saved.contents import Source
+from dcpfast.training._load.saved.contents import Saved, Source
 from dcpfast.training._manager.folder import RunFolder
 from dcpfast.training._manager.soundness import why_unsound
 from dcpfast.training._manager.tracking.marks import Marker, StepMark
 from dcpfast.training._ranks import Ranks
+from dcpfast.training._save.snapshot import Snapshot
 from dcpfast.training._save.writing import save_alone
 
 # Only the main thread can be paused. Any other could swap the weights away and back meanwhile.
@@ -30,6 +31,9 @@ class RescueSettings(NamedTuple):
     ranks: Ranks
     rescue_id: str
     has_stages: bool
+    has_replicas: bool
+    prepared: Callable[[Snapshot], Snapshot]
+    """Makes of a marked step's snapshot what is written."""
     is_safe: Callable[[int], bool]
     """Whether a step needs no rescue."""
     is_torn: Callable[[int], bool]
@@ -83,7 +87,7 @@ class Rescue:
         name = self._name(step)
         if not self.is_whole(step):
             return
-        if reason := why_unsound(Source(self._catalog.location(name), ReaderOptions())):
+        if reason := why_unsound(Saved(Source(self._catalog.location(name), ReaderOptions()), 0)):
             self._catalog.record_refusal(name, 0, reason)
         else:
             self._folder.end_rescue(name)
@@ -93,9 +97,19 @@ class Rescue:
             return "no rescue: no step was marked in this block since the last checkpoint"
         step, name, size = outcome.step, self._name(outcome.step), self._settings.ranks.size
         path = self._catalog.location(name)
-        if refusal := outcome.refusal or self._catalog.first_refusal(name):
+        refusal = outcome.refusal or self._catalog.first_refusal(name)
+        if refusal and not self._settings.has_replicas:
             return f"no rescue of step {step}: {refusal}"
-        if (parts := self._catalog.committed_parts(name)) < size:
+        parts = self._catalog.committed_parts(name)
+        if self._settings.has_replicas and 0 < parts < size:
+            return (
+                f"the rescue of step {step} in {path} has only {parts} of {size} parts"
+                f"{f' ({refusal})' if refusal else ''}. Checkpointer.resume() will take it if "
+                "they cover every tensor"
+            )
+        if refusal:
+            return f"no rescue of step {step}: {refusal}"
+        if parts < size:
             return f"the rescue of step {step} in {path} has only {parts} of {size} parts"
         return f"step {step} was rescued to {path}, and Checkpointer.resume() will take it"
 
@@ -133,7 +147,7 @@ class Rescue:
                     self._catalog.begin_rescue(self._folder.line)
                 save_alone(
                     self._folder.destination(self._name(mark.step)),
-                    self._marker.snapshot(mark),
+                    settings.prepared(self._marker.snapshot(mark)),
                     settings.ranks,
                     settings.has_stages,
                     save_id=f"{settings.rescue_id}/{mark.step}",

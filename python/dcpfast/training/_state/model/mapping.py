@@ -21,7 +21,12 @@ from torch.overrides import TorchFunctionMode
 from dcpfast._compat import Boxed, DTensor, accelerator, fsdp
 from dcpfast._compat import training as compat
 from dcpfast._compat.dtensor import local_tensor
-from dcpfast._compat.modules import regroups_buckets, version_of_module
+from dcpfast._compat.modules import (
+    is_data_parallel,
+    load_in_linear_time,
+    regroups_buckets,
+    version_of_module,
+)
 from dcpfast._tensors import kinds
 from dcpfast.errors import CheckpointError
 from dcpfast.training._state import low_bit, schema
@@ -120,6 +125,9 @@ class Model:
     def module_versions(self) -> dict[str, int]:
         return {name: version_of_module(found[0]) for name, found in self.modules.items()}
 
+    def is_data_parallel(self) -> bool:
+        return any(map(is_data_parallel, self._modules))
+
     def regroups_buckets(self) -> bool:
         return any(map(regroups_buckets, self._modules))
 
@@ -211,10 +219,7 @@ class Model:
             for module, state, names in self._parts:
                 given = copy.copy(state)
                 given.update({key: loaded[name] for key, name in names.items() if name in loaded})
-                result = module.load_state_dict(
-                    given, **_taken(module.load_state_dict, strict=False)
-                )
-                unexpected = getattr(result, "unexpected_keys", ())
+                unexpected = _load_state_dict(module, given)
                 untaken += (names[key] for key in unexpected if key in names)
         return untaken
 
@@ -330,6 +335,14 @@ class Model:
                 key=name,
             )
         table[name] = value
+
+
+def _load_state_dict(module: nn.Module, state: dict[str, Any]) -> list[str]:
+    """Returns the unexpected keys."""
+    method = module.load_state_dict
+    if getattr(method, "__func__", None) is nn.Module.load_state_dict:
+        return load_in_linear_time(method.__self__, state)  # type: ignore[attr-defined]
+    return list(getattr(method(state, **_taken(method, strict=False)), "unexpected_keys", ()))
 
 
 def _taken(method: Callable[..., Any], **options: Any) -> dict[str, Any]:

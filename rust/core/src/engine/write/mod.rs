@@ -9,6 +9,7 @@ mod pool;
 mod progress;
 mod rank;
 mod segment;
+mod sharing;
 
 use std::sync::{Arc, OnceLock};
 
@@ -23,6 +24,7 @@ use pool::{Job, Output, Pool};
 pub use progress::completed_writes;
 pub use rank::{FilePlan, RankWriter};
 use segment::{Segment, Span};
+pub use sharing::{GroupFile, Offer, rank_and_chain};
 
 /// Bytes to write, which must not change until the writer drops them.
 pub type Piece = Arc<dyn AsRef<[u8]> + Send + Sync>;
@@ -89,7 +91,15 @@ pub struct Writer {
 
 impl Writer {
     pub fn create(context: &Context, folder: &Location) -> Result<Self> {
-        let (uploads, limits) = (folder.begin_uploads()?, folder.limits());
+        Self::with_uploads(context, folder, folder.begin_uploads()?)
+    }
+
+    fn with_uploads(
+        context: &Context,
+        folder: &Location,
+        uploads: Box<dyn Uploads>,
+    ) -> Result<Self> {
+        let limits = folder.limits();
         let units = (context.request_size(&limits) / limits.part_unit).max(1);
         Ok(Self {
             context: context.clone(),

@@ -1,20 +1,25 @@
 //! One rank's share of a save: names its files, and spreads its records over them.
 
+use super::sharing::{Comparison, GroupFile};
 use super::{FileId, Item, Piece, WriteStats, Writer};
 use crate::engine::{CommitOptions, Context, names, stock_names};
 use crate::format::Manifest;
 use crate::store::{self, Location};
 use crate::{Error, Result};
 
-/// A file takes this many bytes before the next has its turn, so that a small save makes one file
-/// and neighbours in the plan are neighbours on disk.
+/// A file takes this many bytes before the next has its turn, so that neighbours in the plan are
+/// neighbours on disk.
 const TURN_BYTES: u64 = 4 << 20;
+/// A cluster's file system pays for each file, so a rank has no more than one for this many bytes.
+const BYTES_PER_FILE: u64 = 64 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FilePlan {
     /// At most one file for each lane.
     PerThread,
     PerRecord,
+    /// All in one file, in the order that they are given.
+    Single,
 }
 
 /// Each *lane* takes one record at a time. Records on different lanes may be given piece by piece
@@ -50,12 +55,44 @@ impl RankWriter {
         // An object store takes one file's parts at once, and each file costs more requests.
         let is_one_file = options.stock_file_names || folder.limits().is_by_requests();
         let lanes = vec![None; if is_one_file { 1 } else { context.thread_count() }];
+        let plan = if options.stock_file_names { FilePlan::Single } else { plan };
         let mut this =
             Self { writer, rank, token, plan, options, files: Vec::new(), lanes, lane: 0 };
-        if this.options.stock_file_names {
+        if plan == FilePlan::Single {
             this.switch(None);
         }
         Ok(this)
+    }
+
+    /// Writes one group's file. If it is given the folder that has the `earlier` one, it writes
+    /// nothing: it shares that file, and fails unless the file holds exactly what it is given.
+    pub fn of_group(
+        context: &Context,
+        folder: &Location,
+        (rank, token): (u32, &str),
+        file: &GroupFile,
+        earlier: Option<&Location>,
+        options: &CommitOptions,
+    ) -> Result<Self> {
+        let earlier = earlier.zip(file.earlier.as_ref());
+        let name = file.name(rank, token, earlier.is_some());
+        let uploads = match earlier {
+            Some((from, old)) => Box::new(Comparison::of_new_name(from, old, folder, &name)?),
+            None => folder.begin_uploads()?,
+        };
+        let mut writer = Writer::with_uploads(context, folder, uploads)?;
+        let (file, token, options) = (writer.open_file(name), token.to_owned(), options.clone());
+        let (files, lanes) = (vec![file], vec![Some((file, 0))]);
+        Ok(Self { writer, rank, token, plan: FilePlan::Single, options, files, lanes, lane: 0 })
+    }
+
+    /// Uses no more files than a share of this size is worth, unless the user has chosen the number
+    /// of threads. It must come before the first record.
+    pub fn expecting(mut self, bytes: u64) -> Self {
+        if self.writer.context.node_ranks.is_some() {
+            self.lanes.truncate((bytes / BYTES_PER_FILE).max(1) as usize);
+        }
+        self
     }
 
     pub fn lane_count(&self) -> usize {
@@ -73,7 +110,7 @@ impl RankWriter {
     pub fn begin(&mut self, item: Item) -> Result<()> {
         let writer = &self.writer;
         let file = match (self.lanes[self.lane], self.plan) {
-            (Some((file, _)), _) if self.options.stock_file_names => file,
+            (Some((file, _)), FilePlan::Single) => file,
             (previous, FilePlan::PerRecord) => {
                 previous.map_or(Ok(()), |(file, _)| self.writer.close_file(file))?;
                 self.switch(None)

@@ -78,7 +78,7 @@ pub(super) fn of(
     ] {
         notes.extend((!keys.is_empty()).then(|| format!("{what}: {}", some_of(&keys))));
     }
-    notes.extend(source.checkpoint.local_ranks.filter(|&ranks| ranks > 1).map(|ranks| {
+    notes.extend(source.checkpoint.parts.as_ref().map(|it| it.ranks.len()).filter(|&ranks| ranks > 1).map(|ranks| {
         format!(
             "{ranks} ranks' parts were merged; of a key that each stored whole, rank 0's is kept"
         )

@@ -115,9 +115,11 @@ type Index = (String, Vec<u8>);
 /// Reads the files that list the others. DCP's are also decoded, so that the very bytes that are
 /// copied say what the data is checked against.
 fn read_indexes(context: &Context, source: &Source) -> Result<(Vec<Index>, Vec<Checkpoint>)> {
-    let Checkpoint { folder, local_ranks, .. } = &*source.checkpoint;
-    let names: Vec<_> = match (source.format, local_ranks) {
-        (Format::Dcp, Some(ranks)) => (0..*ranks as u32).map(Some).map(names::metadata).collect(),
+    let Checkpoint { folder, parts, .. } = &*source.checkpoint;
+    let names: Vec<_> = match (source.format, parts) {
+        (Format::Dcp, Some(parts)) => {
+            parts.ranks.iter().copied().map(Some).map(names::metadata).collect()
+        }
         (Format::Dcp, None) => vec![names::metadata(None)],
         _ => source.index.iter().cloned().collect(),
     };

@@ -76,6 +76,20 @@ pub struct Source {
     pub doubts: Vec<String>,
 }
 
+impl From<Checkpoint> for Source {
+    fn from(checkpoint: Checkpoint) -> Self {
+        let lost = Vec::from_iter(checkpoint.lost_ranks().iter().map(u32::to_string));
+        let doubt = format!(
+            "this rescue has no part from rank{} {}. Replicas had the same weights and optimizer \
+             state, but what was a rank's own is lost: its generators, `per_rank` and buffers",
+            if lost.len() > 1 { "s" } else { "" },
+            lost.join(", ")
+        );
+        let doubts = Vec::from_iter((!lost.is_empty()).then_some(doubt));
+        Self { doubts, ..Self::of(Format::Dcp, checkpoint.folder.clone(), checkpoint) }
+    }
+}
+
 impl Source {
     pub fn open(context: &Context, location: &Location) -> Result<Self> {
         Self::at(context, identify(context, location)?)
@@ -83,7 +97,7 @@ impl Source {
 
     /// Opens the DCP checkpoint in a folder. See [`Checkpoint::open`] for `own_rank`.
     pub fn dcp(context: &Context, folder: &Location, own_rank: u32) -> Result<Self> {
-        Ok(Self::of(Format::Dcp, folder.clone(), Checkpoint::open(context, folder, own_rank)?))
+        Checkpoint::open(context, folder, own_rank).map(Self::from)
     }
 
     /// Like [`Self::open`], for each of a job's ranks: a DCP checkpoint is found with no listing.

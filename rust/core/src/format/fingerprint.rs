@@ -1,0 +1,122 @@
+//! A fingerprint of a tensor that is the sum of its boxes' fingerprints, however it is cut up.
+//!
+//! The tensor's row-major bytes are read as unsigned words of up to four bytes. The fingerprint is
+//! the sum, modulo 2^128, of each word times an odd coefficient that its position decides. A change
+//! to one word always shows, and any other escapes about once in 2^64 times. It does not resist
+//! forgery. Checkpoints record it, so the coefficients must never change.
+
+use crate::geometry::{Region, row_major_strides};
+
+/// A coefficient is the product of one for the word's block and one for its place in that.
+const BLOCK: usize = 1024;
+const IN_BLOCK: [u64; BLOCK] = {
+    let (mut table, mut at) = ([0; BLOCK], 0);
+    while at < BLOCK {
+        table[at] = mix(at as u64) | 1;
+        at += 1;
+    }
+    table
+};
+
+/// SplitMix64.
+const fn mix(number: u64) -> u64 {
+    let z = number.wrapping_add(1).wrapping_mul(0x9E37_79B9_7F4A_7C15);
+    let z = (z ^ (z >> 30)).wrapping_mul(0xBF58_476D_1CE4_E5B9);
+    let z = (z ^ (z >> 27)).wrapping_mul(0x94D0_49BB_1331_11EB);
+    z ^ (z >> 31)
+}
+
+fn of_block(block: u64) -> u128 {
+    let seed = BLOCK as u64 + 2 * block;
+    u128::from(mix(seed)) << 64 | u128::from(mix(seed + 1)) | 1
+}
+
+/// `first` is the position of the first word in the tensor.
+fn of_words<const SIZE: usize>(bytes: &[u8], mut first: u64) -> u128 {
+    let (mut words, mut sum) = (bytes.as_chunks::<SIZE>().0, 0u128);
+    while !words.is_empty() {
+        let coefficients = &IN_BLOCK[first as usize % BLOCK..];
+        let own;
+        (own, words) = words.split_at(words.len().min(coefficients.len()));
+        let product = |(word, &coefficient): (&[u8; SIZE], &u64)| {
+            let mut wide = [0; 8];
+            wide[..SIZE].copy_from_slice(word);
+            u128::from(u64::from_le_bytes(wide)) * u128::from(coefficient)
+        };
+        let inner: u128 = own.iter().zip(coefficients).map(product).sum();
+        sum = sum.wrapping_add(inner.wrapping_mul(of_block(first / BLOCK as u64)));
+        first += own.len() as u64;
+    }
+    sum
+}
+
+/// The fingerprint of some of a box's row-major bytes, which start `skipped` bytes into it. Both are
+/// whole elements of `element` bytes.
+pub fn of_box(shape: &[u64], part: Region, element: u64, skipped: u64, mut bytes: &[u8]) -> u128 {
+    // The box is consecutive in the tensor from the last dimension that it cuts.
+    let cut = (0..shape.len()).rfind(|&dim| part.sizes[dim] != shape[dim]).unwrap_or(0);
+    let run = part.sizes[cut..].iter().product::<u64>() * element;
+    let (strides, word) = (row_major_strides(shape, element), element.min(4));
+    let corner: u64 = part.offsets.iter().zip(&strides).map(|(at, stride)| at * stride).sum();
+    let (mut done, mut sum) = (skipped, 0u128);
+    while !bytes.is_empty() {
+        let (mut rest, mut at) = (done / run, corner + done % run);
+        for dim in (0..cut).rev() {
+            at += rest % part.sizes[dim] * strides[dim];
+            rest /= part.sizes[dim];
+        }
+        let own;
+        (own, bytes) = bytes.split_at(bytes.len().min((run - done % run) as usize));
+        sum = sum.wrapping_add(match word {
+            1 => of_words::<1>(own, at),
+            2 => of_words::<2>(own, at / 2),
+            _ => of_words::<4>(own, at / 4),
+        });
+        done += own.len() as u64;
+    }
+    sum
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn whole(shape: &[u64], element: u64, bytes: &[u8]) -> u128 {
+        of_box(shape, Region { offsets: &vec![0; shape.len()], sizes: shape }, element, 0, bytes)
+    }
+
+    #[test]
+    fn the_coefficients_are_those_that_checkpoints_have_recorded() {
+        // The first output of SplitMix64 from the seed 0.
+        assert_eq!(mix(0), 0xE220_A839_7B1D_CDAF);
+        let block = u128::from(mix(1024)) << 64 | u128::from(mix(1025)) | 1;
+        assert_eq!(whole(&[], 2, &[3, 0]), block.wrapping_mul(3 * 0xE220_A839_7B1D_CDAF));
+    }
+
+    proptest! {
+        #[test]
+        fn it_is_the_sum_of_any_boxes_and_shows_any_change(
+            (rows, columns, size) in (1..40usize, 2..90usize, 0..5u32),
+            seed: u64,
+        ) {
+            let (element, shape) = (1usize << size, [rows as u64, columns as u64]);
+            let count = (rows * columns * element) as u64;
+            let mut bytes = Vec::from_iter((0..count).map(|at| mix(seed ^ at) as u8));
+            let (cut, mut sum) = (1 + seed as usize % (columns - 1), 0u128);
+            for range in [0..cut, cut..columns] {
+                let rows = bytes.chunks(columns * element);
+                let own = Vec::from_iter(rows.flat_map(|row| row[range.start * element..range.end * element].to_vec()));
+                let (offsets, sizes) = ([0, range.start as u64], [shape[0], range.len() as u64]);
+                let (part, half) = (Region { offsets: &offsets, sizes: &sizes }, own.len() / element / 2 * element);
+                for (skipped, bytes) in [(0, &own[..half]), (half, &own[half..])] {
+                    sum = sum.wrapping_add(of_box(&shape, part, element as u64, skipped as u64, bytes));
+                }
+            }
+            prop_assert_eq!(sum, whole(&shape, element as u64, &bytes));
+            bytes[(seed % count) as usize] ^= 0x80;
+            prop_assert_ne!(sum, whole(&shape, element as u64, &bytes));
+        }
+    }
+}

@@ -1,0 +1,111 @@
+"""A rescue that lacks some ranks' parts."""
+
+import shutil
+
+import dcpfast
+import pytest
+import torch
+from dcpfast import Checkpointer
+from dcpfast.training._manager import resuming as resumption
+from support.checkpoints import assert_same
+from support.ranks import run_ranks
+from support.runs import Case
+from support.training import OLD_FSDP2, optimizer_state, weights
+from support.warned import warns_only
+from torch.distributed.optim import ZeroRedundancyOptimizer
+
+
+def crash(root, run, before_step=lambda: None):
+    checkpointer = run.call(Checkpointer, root, every=2)
+    with pytest.raises(MemoryError), checkpointer:
+        run.run(2, checkpointer.step)
+        checkpointer.wait()
+        before_step()
+        run.run(3, checkpointer.step)
+        torch.distributed.barrier()
+        raise MemoryError
+    return run
+
+
+def lose(root, *ranks):
+    (rescue,) = root.glob("rescue-*")
+    for file in (it for rank in ranks for it in rescue.glob(f"__{rank}[._]*")):
+        file.unlink()
+    return rescue
+
+
+def parameters(model):
+    return {key: it for key, it in weights(model).items() if "running" not in key}
+
+
+@pytest.mark.parametrize(
+    ("kind", "lost", "too_many"),
+    [("ddp", (0, 1, 3), ()), ("hsdp", (0, 3), (0, 2)), ("fsdp1-hybrid", (2,), (1, 3))],
+)
+def test_replicas_stand_in_for_the_ranks_that_are_lost(kind, lost, too_many, tmp_path):
+    if kind == "hsdp" and OLD_FSDP2:
+        pytest.skip("this torch cannot train under HSDP on the CPU")
+    root, worse = tmp_path / "run", tmp_path / "worse"
+
+    def crashing(rank):
+        run = crash(root, Case(kind))
+        return parameters(run.model), optimizer_state(run.model, run.optimizer), run.per_rank
+
+    def resuming(rank):
+        checkpointer = (run := Case(kind, seed=1)).call(Checkpointer, root)
+        fresh = run.per_rank["loader"].position
+        with warns_only(f"no part from ranks? {', '.join(map(str, lost))}\\."):
+            assert checkpointer.resume() == run.state["step"] == 3
+        assert_same(parameters(run.model), saved[rank][0])
+        assert_same(optimizer_state(run.model, run.optimizer), saved[rank][1])
+        assert run.per_rank["loader"].position == fresh + (0 if rank in lost else 3)
+        assert checkpointer.report.rng == ("derived" if rank in lost else "restored")
+        with warns_only("cannot resume exactly"):
+            assert Case(kind).call(Checkpointer, root).resume(exact=True) == 2
+        if too_many:
+            with warns_only("not every rank wrote its part"):
+                assert Case(kind).call(Checkpointer, worse).resume() == 2
+
+    saved = run_ranks(4, crashing)
+    shutil.copytree(root, worse)
+    lose(worse, *too_many)
+    assert dcpfast.verify(lose(root, *lost))["ok"]
+    run_ranks(4, resuming)
+
+
+class Zero(Case):
+    make = staticmethod(lambda it: ZeroRedundancyOptimizer([*it], torch.optim.AdamW, lr=0.05))
+
+
+@pytest.mark.parametrize("case", [Zero, Case])
+def test_ranks_whose_state_is_not_a_replica_cannot_be_done_without(case, path):
+    def crashing(rank):
+        def drift():
+            run.model.module.last.bias.data += rank if case is Case else 0
+
+        crash(path, run := case("ddp"), drift)
+
+    def resuming(rank):
+        with warns_only("not every rank wrote its part"):
+            assert case("ddp").call(Checkpointer, path).resume() == 2
+
+    run_ranks(3, crashing)
+    lose(path, 1)
+    run_ranks(3, resuming)
+
+
+def test_the_other_ranks_need_only_their_own_parts(path, monkeypatch):
+    def resuming(rank):
+        def examined_and_removed(*arguments):
+            found = examined(*arguments)
+            next(path.glob("rescue-*/__0.metadata")).unlink()
+            return found
+
+        examined = resumption._examined
+        monkeypatch.setattr(resumption, "_examined", examined_and_removed)
+        with warns_only():
+            assert (run := Case("ddp", seed=1)).call(Checkpointer, path).resume() == 3
+        assert_same(run.model.state_dict(), saved[rank])
+
+    saved = run_ranks(3, lambda rank: crash(path, Case("ddp")).model.state_dict())
+    run_ranks(3, resuming)

@@ -1,0 +1,108 @@
+"""Replicas are read once and staged once, and ranks that agree send few bytes."""
+
+import pickle
+
+import dcpfast
+import pytest
+from dcpfast import Checkpointer, CheckpointError, CorruptCheckpoint
+from dcpfast._tensors import copies, staging
+from dcpfast.training import _ranks, _replicas
+from dcpfast.training._load import replicas
+from dcpfast.training._save.agreement import agree
+from dcpfast.training._save.snapshot import Snapshot
+from dcpfast.training._state.run import Run
+from support.checkpoints import assert_same, damage
+from support.fine_tuning import FROZEN_BYTES, FineTune
+from support.kernel import moved_by
+from support.ranks import run_ranks
+from support.runs import STEPS, Case
+from support.training import OLD_FSDP2, assert_same_weights, optimizer_state, started, weights
+from support.warned import warns_only
+
+needs_hsdp = pytest.mark.skipif(OLD_FSDP2, reason="this torch cannot train under HSDP on the CPU")
+KINDS = ["ddp", "fsdp1-hybrid", pytest.param("hsdp", marks=needs_hsdp)]
+SIZE = 3 * FROZEN_BYTES
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_ranks_together_stage_and_read_each_byte_once(kind, path, monkeypatch):
+    def job(rank):
+        staged, lay_out = [], staging.lay_out
+        monkeypatch.setattr(staging, "lay_out", lambda it: staged.append(lay_out(it)) or staged[0])
+        run = FineTune(kind, is_frozen=False).step()
+        checkpointer = Checkpointer(path, run.model, run.optimizer, every=1)
+        checkpointer.step()
+        checkpointer.close()
+        other = FineTune(kind, seed=1, is_frozen=False)
+        read, _ = moved_by(Checkpointer(path, other.model, other.optimizer).resume)
+        assert_same_weights(other.model, weights(run.model))
+        assert_same(*(optimizer_state(it.model, it.optimizer) for it in (other, run)))
+        return staged[0].size, read
+
+    staged, read = map(sum, zip(*run_ranks(4, job), strict=True))
+    assert SIZE < staged < 1.05 * SIZE and SIZE < read < 1.2 * SIZE
+
+
+@pytest.mark.parametrize("kind", [*KINDS, "tp"])
+def test_a_run_resumes_exactly_through_many_small_messages(kind, path, monkeypatch):
+    monkeypatch.setattr(_replicas, "LEAST_BYTES", 1)
+    monkeypatch.setattr(replicas, "_MESSAGE_BYTES", 64)
+
+    def job(rank):
+        checkpointer = (run := Case(kind)).call(Checkpointer, path, every=3)
+        expected = weights(run.run(STEPS, checkpointer.step).model)
+        checkpointer.close()
+        assert (resumed := Case(kind, seed=1)).call(Checkpointer, path).resume() == 3
+        assert_same_weights(resumed.run(STEPS).model, expected)
+
+    run_ranks(4, job)
+
+
+def test_replicas_that_differ_are_staged_and_read_by_each_rank(path):
+    def job(rank):
+        run = FineTune("ddp", is_frozen=False).step()
+        run.model.module.backbone[1].weight.data += rank
+        checkpointer = Checkpointer(path, run.model, run.optimizer, every=1)
+        with warns_only("ranks hold different values for 'backbone.1.weight'"):
+            checkpointer.step()
+            checkpointer.close()
+        other = FineTune("ddp", seed=1, is_frozen=False)
+        Checkpointer(path, other.model, other.optimizer).resume()
+        assert_same(other.model.state_dict(), run.model.state_dict())
+
+    run_ranks(3, job)
+
+
+def test_a_failure_on_one_rank_is_an_error_on_all(path, monkeypatch):
+    def failed_copy(rank):
+        if rank == 1:
+            monkeypatch.setattr(copies.Uploads, "start", lambda *_: 1 / 0)
+        with pytest.raises(CheckpointError, match="on rank 1: ZeroDivisionError"):
+            dcpfast.load(path, FineTune("ddp").model)
+
+    def damaged(rank):
+        with pytest.raises(CorruptCheckpoint, match=r"backbone\.1\.weight"):
+            dcpfast.load(path, FineTune("ddp").model)
+
+    dcpfast.save(path, FineTune().model)
+    run_ranks(3, failed_copy)
+    damage(path, "model.backbone.1.weight")
+    run_ranks(3, damaged)
+
+
+@pytest.mark.parametrize("kind", ["ddp", "fsdp2", "tp", pytest.param("hsdp", marks=needs_hsdp)])
+def test_ranks_that_agree_send_a_few_bytes_each(kind):
+    class Counting(_ranks.Ranks):
+        sent = 0
+
+        def _gather(self, said):
+            self.sent += len(pickle.dumps(said))
+            return super()._gather(said)
+
+    def job(rank):
+        run = Run.of(*started(kind, steps=1), {"step": 1}, None, rng=True)
+        agreement = agree(Snapshot.of(run).resolved(), ranks := Counting())
+        assert not agreement.owners and not agreement.diverged
+        return ranks.sent
+
+    assert max(run_ranks(4, job)) < 300
