@@ -2,7 +2,7 @@
 
 One process drives the real planner, writer and reader objects for each rank in turn, and pickles
 what DCP would send. Only the coordinator's work and one rank's load preparation are timed.
-Stock has its plan caching on, and writes no data files.
+Stock has its plan caching on, and writes no data files. `scale_training.py` has the training layer.
 """
 
 import argparse
@@ -12,23 +12,16 @@ import shutil
 import tempfile
 from pathlib import Path
 
-import torch
+import scale_training as training
 import torch.distributed.checkpoint as dcp
 from dcpfast import FastLoadPlanner, FastReader, FastSavePlanner, FastWriter
-from dcpfast._compat import Boxed
 from measure import Cost, measure, on_ranks, print_table, typical
 from torch.distributed.checkpoint.filesystem import _StorageInfo
 from torch.distributed.checkpoint.storage import WriteResult
 
-ROWS, COLUMNS = 4, 8
-PARTS = ("attention.wq", "attention.wk", "attention.wv", "attention.wo", "feed_forward.w1")
-
 
 def state_of(rank, ranks, tensors):
-    """The rank's rows of every tensor. They are few, since only the number of chunks matters."""
-    boxes = {torch.Size([ROWS * rank, 0]): torch.zeros(ROWS, COLUMNS)}
-    shard = Boxed(torch.Size([ROWS * ranks, COLUMNS]), torch.float32, boxes)
-    return {"model": {f"layers.{n // 5}.{PARTS[n % 5]}.weight": shard for n in range(tensors)}}
+    return {"model": dict.fromkeys(training.names_of(tensors), training.shard_of(rank, ranks))}
 
 
 def on_other_ranks(work):
@@ -152,11 +145,34 @@ def measurements(side, folder, size, saves):
     yield "prepare a load", side, typical(costs), note
 
 
+def training_measurements(folder, size):
+    cost, received = on_ranks(1, training.agreement, *size)
+    yield "agreement", "dcpfast.save", cost, f"received {received:.2f} MB"
+    saves = on_ranks(1, training.saves, folder / "save", *size)
+    for work, (cost, received) in zip(["first save", "repeated save"], saves, strict=True):
+        yield work, "dcpfast.save", cost, f"received {received:.1f} MB"
+    yield (
+        "whole load",
+        "dcpfast.load",
+        on_ranks(1, training.load, folder / "save", *size, False),
+        "",
+    )
+    cost = on_ranks(1, training.rescue, folder / "rescue", *size)
+    metadata = sum(part.stat().st_size for part in folder.glob("rescue/*.metadata"))
+    yield (
+        "one part of a rescue",
+        "Checkpointer",
+        cost,
+        f"all parts' metadata {metadata / 1e6:.0f} MB",
+    )
+    yield "whole load", "a rescue", on_ranks(1, training.load, folder / "rescue", *size, True), ""
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=int, default=1024)
     parser.add_argument("--tensors", type=int, default=1000)
-    sides = ["stock", "dcpfast"]
+    sides = ["stock", "dcpfast", "training"]
     parser.add_argument("--sides", nargs="+", choices=sides, default=sides)
     parser.add_argument("--saves", type=int, choices=[0, 1, 2], default=2)
     parser.add_argument("--folder", type=Path, help="keep the checkpoints here, for --saves 0")
@@ -165,7 +181,10 @@ def main():
     with tempfile.TemporaryDirectory(dir="/dev/shm") as temporary:
         for side in options.sides:
             folder = (options.folder or Path(temporary)) / side
-            for work, who, cost, note in measurements(side, folder, size, options.saves):
+            found = measurements(side, folder, size, options.saves)
+            for work, who, cost, note in (
+                training_measurements(folder, size) if side == "training" else found
+            ):
                 figures = f"{cost.seconds:.2f}", f"{cost.cpu_seconds:.2f}", f"{cost.extra_mib:,.0f}"
                 rows.append([work, who, *figures, note])
     print(f"{options.ranks:,} simulated ranks x {options.tensors:,} tensors\n")

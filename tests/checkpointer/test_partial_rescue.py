@@ -10,9 +10,10 @@ from dcpfast.training._manager import resuming as resumption
 from support.checkpoints import assert_same
 from support.ranks import run_ranks
 from support.runs import Case
-from support.training import OLD_FSDP2, optimizer_state, weights
+from support.training import OLD_FSDP2, optimizer_state, weights, wrap
 from support.warned import warns_only
 from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.nn.parallel import DistributedDataParallel
 
 
 def crash(root, run, before_step=lambda: None):
@@ -77,8 +78,19 @@ class Zero(Case):
     make = staticmethod(lambda it: ZeroRedundancyOptimizer([*it], torch.optim.AdamW, lr=0.05))
 
 
-@pytest.mark.parametrize("case", [Zero, Case])
-def test_ranks_whose_state_is_not_a_replica_cannot_be_done_without(case, path):
+class Experts(Case):
+    """DDP leaves a layer alone, which starts equal on all ranks."""
+
+    def __init__(self, kind):
+        super().__init__("plain")
+        DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(
+            self.model, ["first.bias"]
+        )
+        self.model = wrap(self.model, kind)
+
+
+@pytest.mark.parametrize(("case", "lost"), [(Zero, [1]), (Case, [1]), (Experts, [1, 2])])
+def test_ranks_whose_state_is_not_a_replica_cannot_be_done_without(case, lost, path):
     def crashing(rank):
         def drift():
             run.model.module.last.bias.data += rank if case is Case else 0
@@ -90,7 +102,7 @@ def test_ranks_whose_state_is_not_a_replica_cannot_be_done_without(case, path):
             assert case("ddp").call(Checkpointer, path).resume() == 2
 
     run_ranks(3, crashing)
-    lose(path, 1)
+    lose(path, *lost)
     run_ranks(3, resuming)
 
 
@@ -101,8 +113,8 @@ def test_the_other_ranks_need_only_their_own_parts(path, monkeypatch):
             next(path.glob("rescue-*/__0.metadata")).unlink()
             return found
 
-        examined = resumption._examined
-        monkeypatch.setattr(resumption, "_examined", examined_and_removed)
+        examined = resumption.examined
+        monkeypatch.setattr(resumption, "examined", examined_and_removed)
         with warns_only():
             assert (run := Case("ddp", seed=1)).call(Checkpointer, path).resume() == 3
         assert_same(run.model.state_dict(), saved[rank])

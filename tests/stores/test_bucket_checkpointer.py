@@ -11,6 +11,7 @@ from dcpfast import Checkpointer, CheckpointError, ResumeWarning
 from support import s3_faults as faults
 from support.buckets import forked, raises
 from support.checkpoints import assert_same
+from support.fine_tuning import FROZEN_BYTES, FineTune
 from support.jobs import Crash, Job, exiting, statuses, trained, weights_after
 from support.ranks import run_ranks, start_ranks
 from support.runs import STEPS, Case
@@ -209,3 +210,16 @@ def test_a_folder_that_the_server_lists_after_its_last_object_is_passed_over(roo
     rule = proxy.on(lambda it: it.query.get("prefix") == f"{root.key}/", listing_it, ALWAYS)
     train(root, steps, every=2, keep=1)
     assert resumed(root)[0] == steps and rule.hits > 0
+
+
+def test_unchanged_tensors_are_copied_on_the_server(root, tmp_path):
+    run = FineTune()
+    checkpointer = Checkpointer(root.url, run.model, run.optimizer, every=1, keep=2)
+    for _ in range(3):
+        run.step()
+        checkpointer.step()
+    checkpointer.close()
+    assert checkpointer.stats.shared_bytes == FROZEN_BYTES
+    other = FineTune(seed=1)
+    assert Checkpointer(root.download(tmp_path), other.model, other.optimizer).resume() == 3
+    assert_same(other.model.state_dict(), run.model.state_dict())

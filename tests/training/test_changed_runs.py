@@ -10,6 +10,7 @@ from support.checkpoints import assert_same
 from support.ranks import run_ranks
 from support.training import adamw, build, started
 from support.warned import warns_only
+from torch import nn
 from torch.distributed._composable import replicate
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.optim import lr_scheduler
@@ -128,3 +129,25 @@ def test_ddp_from_three_ranks_on_has_a_note_unless_its_buckets_stay(path):
     (note,) = notes[-1]
     assert "DDP" in note and "buckets" in note and "find_unused_parameters=True" in note
     assert notes == [[], [], [note], [note], [note]]
+
+
+def test_the_work_of_a_load_is_linear_in_a_modules_children(path):
+    class Counted(str):
+        """A key that counts how often it is looked at."""
+
+        looks = 0
+
+        def startswith(self, *arguments):
+            Counted.looks += 1
+            return super().startswith(*arguments)
+
+    def counted(module, state, *_):
+        for key in [*state]:
+            state[Counted(key)] = state.pop(key)
+
+    model, seen = nn.ModuleList(nn.Linear(1, 1) for _ in range(200)), []
+    dcpfast.save(path, model)
+    model.register_load_state_dict_pre_hook(counted)
+    model[7].register_load_state_dict_post_hook(lambda module, keys: seen.append(module))
+    dcpfast.load(path, model)
+    assert seen == [model[7]] and 400 <= Counted.looks < 10 * 400

@@ -4,6 +4,8 @@ import pickle
 
 import dcpfast
 import pytest
+import torch
+import torch.distributed.checkpoint as dcp
 from dcpfast import Checkpointer, CheckpointError, CorruptCheckpoint
 from dcpfast._tensors import copies, staging
 from dcpfast.training import _ranks, _replicas
@@ -18,6 +20,7 @@ from support.ranks import run_ranks
 from support.runs import STEPS, Case
 from support.training import OLD_FSDP2, assert_same_weights, optimizer_state, started, weights
 from support.warned import warns_only
+from torch import nn
 
 needs_hsdp = pytest.mark.skipif(OLD_FSDP2, reason="this torch cannot train under HSDP on the CPU")
 KINDS = ["ddp", "fsdp1-hybrid", pytest.param("hsdp", marks=needs_hsdp)]
@@ -106,3 +109,19 @@ def test_ranks_that_agree_send_a_few_bytes_each(kind):
         return ranks.sent
 
     assert max(run_ranks(4, job)) < 300
+
+
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="it has no rank-local saves")
+@pytest.mark.parametrize("writer", [dcpfast.FastWriter, dcp.FileSystemWriter])
+def test_the_copies_of_a_rank_local_save_are_never_blended(writer, path):
+    def job(rank):
+        saved, model = FineTune(seed=rank).model, nn.ModuleDict({"a": FineTune(seed=9).model})
+        dcp.save({"model": saved.state_dict()}, storage_writer=writer(path), use_collectives=False)
+        torch.distributed.barrier()
+        dcpfast.load(path, model, rename={"model.": "model.a."})
+        return saved.state_dict(), model.a.state_dict()
+
+    (first, at_first), (second, at_second) = run_ranks(2, job)
+    assert_same(at_first, first)
+    # Where ours differ and no world size says whose they are, every rank takes the first's.
+    assert_same(at_second, first if writer is dcpfast.FastWriter else second)

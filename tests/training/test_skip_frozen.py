@@ -55,6 +55,8 @@ def test_any_other_base_is_an_error(path):
     ]:
         with pytest.raises(CheckpointError, match=message):
             dcpfast.load(path, model)
+    with pytest.raises(CheckpointError, match="First load the base"):
+        dcpfast.load(path, swapped, strict=False)
     dcpfast.load(path, nn.ModuleDict({"a": FineTune().model}), rename={"model.": "model.a."})
 
 
@@ -115,6 +117,10 @@ def test_a_rescue_skips_a_base_that_is_unchanged(has_changed, path):
         run.step().model.backbone[0].weight.data += has_changed
         checkpointer.step()
         raise MemoryError
-    assert (saved_weights(*path.glob("rescue-*")) > HEAD) == has_changed
+    if has_changed:
+        with warns_only("has changed since the run began"):
+            assert checkpointer_of(FineTune(), path).resume() == 0
+        return
+    assert saved_weights(*path.glob("rescue-*")) == HEAD
     assert checkpointer_of(resumed := FineTune(), path).resume() == 1
     assert_same_weights(resumed.model, weights(run.model))

@@ -46,6 +46,9 @@ class Unit:
         """This rank's shard, even while the parameter itself is gathered."""
         return getattr(self.parameter, "_local_shard", self.parameter).data
 
+    def shard_count(self) -> int:
+        return int(self._handle.world_size) if self._handle.uses_sharded_strategy else 1
+
     def members(self) -> list[Member]:
         flat = self._handle.flat_param
         if any(extension is not None for extension in flat._param_extensions):

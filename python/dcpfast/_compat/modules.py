@@ -156,12 +156,21 @@ def convert_in_place(root: nn.Module, convert: Callable[[torch.Tensor], torch.Te
         torch.__future__.set_swap_module_params_on_conversion(before)
 
 
-def is_data_parallel(module: nn.Module) -> bool:
+def parameters_kept_equal(module: nn.Module) -> list[torch.Tensor]:
+    """Those that this module, if it is DDP, keeps equal on its ranks."""
     library = sys.modules.get("torch.distributed._composable.replicate")
-    return isinstance(
-        module,
-        DistributedDataParallel if library is None else (DistributedDataParallel, library.DDP),
-    )
+    if library is not None and isinstance(module, library.DDP):
+        state = library.replicate.state(module)
+        if hasattr(state, "_ddp"):
+            return list(state._param_list)
+        # It is set up at its first forward. Until then, only one with no exceptions is trusted.
+        return [] if any((state._init_args or ())[1:]) else list(module.parameters())
+    if not isinstance(module, DistributedDataParallel):
+        return []
+    if any("localSGD" in getattr(hook, "__name__", "") for hook, _ in module._comm_hooks):
+        return []
+    named = module.module.named_parameters()
+    return [it for name, it in named if name not in module.parameters_to_ignore]
 
 
 def regroups_buckets(module: nn.Module) -> bool:

@@ -27,6 +27,7 @@ from dcpfast._lazy import LazyList, unbuilt_rows
 from dcpfast._tensors.arrays import Dims
 from dcpfast._tensors.layouts import check_layout
 from dcpfast._tensors.shards import Box, ShardFinder, sole_shard
+from dcpfast.planners.flattening import set_up_quickly
 
 # Items share equal `torch.Size` objects, since the garbage collector visits every object.
 _size = functools.lru_cache(maxsize=1024)(torch.Size)
@@ -39,6 +40,16 @@ class FastLoadPlanner(DefaultLoadPlanner):
 
     With `FastReader` it finds the chunks that it needs without making an object of each.
     """
+
+    @collector_paused()
+    def set_up_planner(
+        self,
+        state_dict: dict[str, Any],
+        metadata: Metadata | None = None,
+        is_coordinator: bool = False,
+    ) -> None:
+        set_up = super().set_up_planner
+        set_up_quickly(self, lambda: set_up(state_dict, metadata, is_coordinator))
 
     @collector_paused()
     def create_local_plan(self) -> LoadPlan:

@@ -23,6 +23,7 @@ from dcpfast._io.plans import GlobalPlan, PlanCache, PlanMessage, RankPlan
 from dcpfast._lazy import Columns
 from dcpfast._tensors.layouts import check_layout
 from dcpfast._tensors.shards import ShardFinder, sole_shard
+from dcpfast.planners.flattening import set_up_quickly
 
 
 class FastSavePlanner(DefaultSavePlanner):
@@ -63,17 +64,8 @@ class FastSavePlanner(DefaultSavePlanner):
         storage_meta: StorageMeta | None = None,
         is_coordinator: bool = False,
     ) -> None:
-        # Flattening ShardedTensors walks the whole state again, so see first if there are any.
-        if self.flatten_state_dict and self.flatten_sharded_tensors:
-            self.flatten_sharded_tensors = False
-            try:
-                super().set_up_planner(state_dict, storage_meta, is_coordinator)
-            finally:
-                self.flatten_sharded_tensors = True
-            kinds = set(map(type, self.state_dict.values()))
-            if not any(issubclass(kind, _compat.ShardedTensor) for kind in kinds):
-                return
-        super().set_up_planner(state_dict, storage_meta, is_coordinator)
+        set_up = super().set_up_planner
+        set_up_quickly(self, lambda: set_up(state_dict, storage_meta, is_coordinator))
 
     @collector_paused()
     def create_local_plan(self) -> SavePlan:

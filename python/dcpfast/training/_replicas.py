@@ -37,11 +37,17 @@ def long_digest(value: object) -> bytes:
     return hashlib.blake2b(repr(value).encode(errors="backslashreplace"), digest_size=16).digest()
 
 
-def layout_of(tensor: torch.Tensor) -> Hashable:
-    """Unless it is `IRREGULAR`, two ranks have the same boxes of all such tensors, or of none."""
-    if isinstance(tensor, DTensor):
-        return tensor.device_mesh.shape, tensor.device_mesh.mesh_dim_names, tensor.placements
-    return IRREGULAR if kinds.is_distributed(tensor) else None
+class Layouts:
+    def __init__(self) -> None:
+        self._meshes: dict[Hashable, int] = {}
+
+    def of(self, tensor: torch.Tensor) -> Hashable:
+        """Unless it is `IRREGULAR`, two ranks have the same boxes of all such tensors, or of none."""
+        if isinstance(tensor, DTensor):
+            # Two meshes of one shape may give a rank different coordinates.
+            mesh = tensor.device_mesh
+            return self._meshes.setdefault(mesh, len(self._meshes)), mesh.shape, tensor.placements
+        return IRREGULAR if kinds.is_distributed(tensor) else None
 
 
 def is_on_one_rank_only(tensor: torch.Tensor, world_size: int) -> bool:
@@ -72,6 +78,7 @@ def sets_of(
         collections.defaultdict(list),
         collections.defaultdict(list),
     )
+    layout_of = Layouts().of
     for label, kind, tensor in tensors:
         boxes = [(*box.offsets, *box.sizes) for box, _ in finder.shards(str(label), tensor)[1]]
         where = kind, layout_of(tensor)

@@ -79,6 +79,31 @@ pub(crate) fn zeroed(len: u64, path: &Path) -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
+/// Copies past the cache. An ordinary store first reads its line from memory, which is wasted on a
+/// large tensor that is about to be overwritten.
+#[cfg(target_arch = "x86_64")]
+pub(crate) fn stream(destination: &mut [u8], source: &[u8]) {
+    use std::arch::x86_64::{__m128i, _mm_loadu_si128, _mm_sfence, _mm_stream_si128};
+
+    // SAFETY: any bytes are a valid `__m128i`.
+    let (head, middle, tail) = unsafe { destination.align_to_mut::<__m128i>() };
+    let (before, rest) = source.split_at(head.len());
+    let (within, after) = rest.split_at(size_of_val(middle));
+    head.copy_from_slice(before);
+    tail.copy_from_slice(after);
+    for (to, from) in middle.iter_mut().zip(within.as_chunks::<16>().0) {
+        // SAFETY: `to` is aligned, `from` has 16 bytes, and the fence comes before any other access.
+        unsafe { _mm_stream_si128(to, _mm_loadu_si128(from.as_ptr().cast())) }
+    }
+    // SAFETY: every x86-64 processor has it.
+    unsafe { _mm_sfence() }
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+pub(crate) fn stream(destination: &mut [u8], source: &[u8]) {
+    destination.copy_from_slice(source);
+}
+
 /// A strided array to read into. No two of its elements share a byte, so threads that write
 /// different elements need no lock.
 pub struct Target<'a> {

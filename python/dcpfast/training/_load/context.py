@@ -125,7 +125,7 @@ class LoadContext:
         if not self.is_same_world:
             why = "the world size has changed, so each rank took one rank's"
             keys = [it for it in self._saved_by_rank() if it in self.targets or it in self.used]
-        elif (in_parts := self.saved.load.checkpoint.differing_keys()) is None:
+        elif (in_parts := self.saved.differing_keys) is None:
             why = "it is sharded now, so all took one rank's"
             start = schema.of_rank(self.ranks.rank, "")
             own = (key.removeprefix(start) for key in self.saved.under(start[:-1]))
@@ -138,7 +138,7 @@ class LoadContext:
 
     def _saved_by_rank(self) -> set[str]:
         # A rank-local save has everything by rank, whether it differs or not.
-        if (in_parts := self.saved.load.checkpoint.differing_keys()) is not None:
+        if (in_parts := self.saved.differing_keys) is not None:
             return in_parts
         keys = (key.split(".", 3)[-1] for key in self.saved.under(f"{schema.OWN}.ranks"))
         start = f"{schema.SHARDS}."

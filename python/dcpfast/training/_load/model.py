@@ -216,6 +216,8 @@ class ModelLoad:
             tensor, first = self._tensors[names[0]], None
             present = [name for name in names if context.saved.has(self._key(spelled[name]))]
             present = [name for name in present if name not in self._displaced]
+            # A quantizer's keys continue that of a weight that was skipped.
+            present = [name for name in present if self._key(name) not in self.skipped.recorded]
             if keys := next(filter(None, map(self.converted.get, map(self._key, names))), None):
                 report.mismatched[self._key(names[0])] = (
                     f"saved as {_names.listed(keys, 2)}, from which transformers computes it"

@@ -11,7 +11,7 @@ from torch import nn
 
 from dcpfast._io.load import different_saves
 from dcpfast._tensors import devices
-from dcpfast.errors import ResumeWarning
+from dcpfast.errors import CheckpointError, ResumeWarning
 from dcpfast.stats import logger
 from dcpfast.training._load.context import LoadContext
 from dcpfast.training._load.entries import EntriesLoad, OnWorldChange, policies_by_name
@@ -107,7 +107,7 @@ class _RankLoad:
         self.device = next(iter(self._model.devices()), None)
         with devices.made_current(self.device):
             context = LoadContext(saved, ranks)
-            if not context.is_same_world and saved.load.checkpoint.differing_keys():
+            if not context.is_same_world and saved.differing_keys:
                 # Ranks that each took their own part's copy would blend them.
                 context = LoadContext(Saved(source, 0, ranks.size, options.weights_only), ranks)
         self.context = context
@@ -141,6 +141,15 @@ class _RankLoad:
         found.unexpected.extend(absent)
         found.mismatched.update(differing)
         refused = self._allowance.without_excused(found, self._weights.prefix)
+        # Training on from another base is no partial load, so `strict` does not excuse it.
+        if key := next((it for it in differing if it in refused.mismatched), None):
+            more = f". So it is with {len(differing) - 1} more weights" * (len(differing) > 1)
+            raise CheckpointError(
+                f"{saved.path}: {key} was {differing[key]}{more}. Nothing was changed. First load "
+                "the base that the run began with",
+                str(saved.path),
+                key,
+            )
         if options.strict and not refused.is_fit:
             raise misfit_error(refused, saved, self._weights, options.optim_key)
         return [(found, seats) for seats in assign_seats([it.replicated for it in plans])]

@@ -26,10 +26,12 @@ class ReplicatedTargets:
     def __init__(self, saved: Saved, targets: Targets, ranks: Ranks) -> None:
         self._targets, self._ranks = targets, ranks
         # Each rank of a rescue has its own copy of these.
-        own = {*saved.under(f"{schema.OWN}.ranks"), *(saved.load.checkpoint.differing_keys() or ())}
+        own = {*saved.under(f"{schema.OWN}.ranks"), *(saved.differing_keys or ())}
+        # Stock torch's parts have no checksums that would show which of their copies differ.
+        has_equal_copies = saved.differing_keys is None or saved.load.checkpoint.is_ours
         self._sets = _replicas.sets_of(
             (key, None, tensor)
-            for key, tensor in (targets if ranks.size > 1 else ())
+            for key, tensor in (targets if ranks.size > 1 and has_equal_copies else ())
             if key not in own
             and not _replicas.is_on_one_rank_only(tensor, ranks.size)
             and all(map(kinds.is_array, kinds.local_tensors(tensor)))

@@ -38,7 +38,5 @@ class SkippedWeights(NamedTuple):
         for key in differing:
             then, now = (it.rpartition(" ")[0] for it in (self.recorded[key], found[key] or ""))
             how = "has other values here" if now in (then, "") else f"was {then}, but is {now} here"
-            mismatched[key] = (
-                f"left out by skip_frozen, and {how}. First load the base that the run began with"
-            )
+            mismatched[key] = f"left out by skip_frozen, and {how}"
         return [key for key in self.recorded if key not in found], mismatched

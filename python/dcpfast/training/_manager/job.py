@@ -1,6 +1,5 @@
 """The parts of a Checkpointer that outlast its `with` blocks, and how they mark and save a step."""
 
-import contextlib
 import dataclasses
 import warnings
 
@@ -79,9 +78,7 @@ class Job:
         return self.base.left_out_of(snapshot)
 
     def for_rescue(self, snapshot: Snapshot, holding: str | None) -> Snapshot:
-        """A base that has changed is rescued with the rest."""
-        with contextlib.suppress(CheckpointError):
-            snapshot = self.without_base(snapshot)
+        snapshot = self.without_base(snapshot)
         is_unique = self.saves.has_diverged or bool(snapshot.flat_states)
         return dataclasses.replace(snapshot, holding=None if is_unique else holding)
 

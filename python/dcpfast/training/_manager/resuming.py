@@ -76,7 +76,7 @@ class Resumption:
         reason = None
         try:
             if found["is_rescue"]:
-                reason, union = self._ranks.run_on_first(lambda: _examined(source, self._is_exact))
+                reason, union = self._ranks.run_on_first(lambda: examined(source, self._is_exact))
                 source = source._replace(union=union)
             if reason is None:
                 return load_run(lambda: source, run, options, self._ranks)
@@ -122,7 +122,7 @@ class Resumption:
         return messages
 
 
-def _examined(rescue: Source, is_exact: bool) -> tuple[str | None, bytes | None]:
+def examined(rescue: Source, is_exact: bool) -> tuple[str | None, bytes | None]:
     """Returns why it is unsound, and its parts' union. Only the first rank reads every part."""
     saved = Saved(rescue, rank=0)
     if is_exact and (lost := saved.load.checkpoint.lost_ranks()):

@@ -12,7 +12,7 @@ def why_unsound(saved: Saved) -> str | None:
     lost, first = set(checkpoint.lost_ranks()), saved.first_rank
     if schema.of_rank(first, schema.CLAIMS) not in saved.entries:
         return None
-    for key in sorted(checkpoint.differing_keys() or ()) if lost else ():
+    for key in sorted(saved.differing_keys or ()) if lost else ():
         # Each part has its buffers under a key of its own too.
         is_own = schema.of_rank(first, key) in saved.entries
         if key.startswith((f"{schema.MODEL}.", f"{schema.OPTIM}.state.")) and not is_own:

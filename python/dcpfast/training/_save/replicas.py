@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 
 from dcpfast import _names
+from dcpfast._compat import Boxed
 from dcpfast._tensors import arrays, kinds
 from dcpfast._tensors.copies import on_host
 from dcpfast._tensors.shards import ShardFinder
@@ -60,7 +61,7 @@ class Places:
 
 
 def samples_of(snapshot: Snapshot, world_size: int, has_digests: bool) -> Samples:
-    places, heads = Places(), {}
+    places, heads, layout_of = Places(), {}, _replicas.Layouts().of
     layouts: dict[Place, tuple[Hashable, torch.Size]] = {}
     tensors: dict[Place, list[tuple[str, torch.Tensor]]] = collections.defaultdict(list)
     for name, path, tensor in replicated_in(snapshot, world_size):
@@ -69,7 +70,7 @@ def samples_of(snapshot: Snapshot, world_size: int, has_digests: bool) -> Sample
             arrays.checked_storage(leaf, name)
         if has_digests:
             tensors[place] += ((trees.key_of(path or ()), leaf) for leaf in leaves if leaf.numel())
-            layouts.setdefault(place, (_replicas.layout_of(tensor), tensor.shape))
+            layouts.setdefault(place, (layout_of(tensor), tensor.shape))
         for leaf in leaves[:1] if path is None else ():
             if kinds.is_array(leaf) and leaf.dim() > 1 and leaf.is_floating_point():
                 count = min(_HEAD_SIZE, leaf.numel()) if leaf.is_contiguous() else 0
@@ -108,14 +109,18 @@ def replicated_in(
     snapshot: Snapshot, world_size: int
 ) -> Iterator[tuple[str, trees.Path | None, torch.Tensor]]:
     """Yields what other ranks may hold too: a weight with None, and its state with the path to it."""
+
+    def is_unique(name: str, tensor: torch.Tensor) -> bool:
+        if snapshot.shard_counts.get(name) == world_size and isinstance(tensor, Boxed):
+            return True
+        return _replicas.is_on_one_rank_only(tensor, world_size)
+
     for name, weight in snapshot.weights.items():
-        if not _replicas.is_on_one_rank_only(weight, world_size):
+        if not is_unique(name, weight):
             yield name, None, weight
     for name, tree in snapshot.optimizer_state.items():
         for path, leaf in tree.leaves.items():
-            if is_sampled(snapshot, name, leaf) and not _replicas.is_on_one_rank_only(
-                leaf, world_size
-            ):
+            if is_sampled(snapshot, name, leaf) and not is_unique(name, leaf):
                 yield name, path, leaf
 
 

@@ -26,8 +26,11 @@ class FrozenBase:
         def take() -> dict[str, fingerprints.Partial]:
             model = Model(run.model)
             views = model.weight_views()
-            firsts = {weight: name for name, weight in reversed(model.weights.items())}
-            frozen = {n: views[n] for it, n in firsts.items() if not it.holder.requires_grad}
+            firsts: dict[object, str] = {}
+            for name, weight in model.weights.items():
+                if not weight.holder.requires_grad:
+                    firsts.setdefault(weight, name)
+            frozen = {name: views[name] for name in firsts.values()}
             self._own = fingerprints.partials_of(frozen)
             return self._own
 

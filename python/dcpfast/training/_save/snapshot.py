@@ -49,6 +49,8 @@ class Snapshot:
     step: int | None = None
     written_early: set[str] = dataclasses.field(default_factory=set)
     """The `weights` that are no parameters, so that a forward may change them."""
+    shard_counts: dict[str, int] = dataclasses.field(default_factory=dict)
+    """Over how many ranks FSDP1 has sharded each of the `weights`."""
     frozen: set[str] = dataclasses.field(default_factory=set)
     """The `weights` that need no gradient, and have no optimizer state."""
     idle: set[str] = dataclasses.field(default_factory=set)
@@ -84,6 +86,7 @@ class Snapshot:
             else:
                 snapshot.ties[name] = first
         snapshot.written_early = {*model.buffers, *model.derived}
+        snapshot.shard_counts = model.shard_counts()
         snapshot._note_untrained(model, optimizers)
         for name, extra in model.extras.items():
             snapshot.varying[schema.MODEL, name] = trees.split(extra)

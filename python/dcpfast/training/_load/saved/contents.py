@@ -95,6 +95,13 @@ class Saved:
         self._archived = self.load.checkpoint.archived_keys()
         self._records: dict[str, bytes] = {}
 
+    @functools.cached_property
+    def differing_keys(self) -> set[str] | None:
+        """For a rank-local save, the keys of which the ranks' copies are known to differ."""
+        keys = self.load.checkpoint.differing_keys()
+        own = f"{schema.OWN}."
+        return keys and {it if it.startswith(own) else self.new_key(it) for it in keys}
+
     @property
     def first_rank(self) -> int:
         """The lowest rank whose own state is there."""

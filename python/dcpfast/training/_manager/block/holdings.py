@@ -1,6 +1,5 @@
 """Tells the ranks that are replicas of each other, so that a rescue can do without some of them."""
 
-from dcpfast._tensors import kinds
 from dcpfast.training import _replicas
 from dcpfast.training._save import replicas
 from dcpfast.training._save.snapshot import Snapshot
@@ -17,9 +16,9 @@ def digest_of_holding(
     None if no wrapper keeps the ranks' weights equal.
     """
     weights, places = model.weight_views() | model.master_tensors(), replicas.Places()
-    if not model.is_data_parallel() and not any(map(kinds.is_distributed, weights.values())):
+    if not model.is_kept_equal():
         return None
-    alone = Snapshot(weights, {}, {}, {}, {}, [], {}, {})
+    alone = Snapshot(weights, {}, {}, {}, {}, [], {}, {}, shard_counts=model.shard_counts())
     trained = (holder for it in optimizers for holder in wrapping.holders_of(it.keeper))
     return _replicas.long_digest(
         [

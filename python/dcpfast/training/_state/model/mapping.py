@@ -22,8 +22,8 @@ from dcpfast._compat import Boxed, DTensor, accelerator, fsdp
 from dcpfast._compat import training as compat
 from dcpfast._compat.dtensor import local_tensor
 from dcpfast._compat.modules import (
-    is_data_parallel,
     load_in_linear_time,
+    parameters_kept_equal,
     regroups_buckets,
     version_of_module,
 )
@@ -125,8 +125,14 @@ class Model:
     def module_versions(self) -> dict[str, int]:
         return {name: version_of_module(found[0]) for name, found in self.modules.items()}
 
-    def is_data_parallel(self) -> bool:
-        return any(map(is_data_parallel, self._modules))
+    def shard_counts(self) -> dict[str, int]:
+        return {name: it.unit.shard_count() for name, it in self.weights.items() if it.unit}
+
+    def is_kept_equal(self) -> bool:
+        """Whether a wrapper keeps the replicas of every trained parameter equal."""
+        kept = {id(it) for module in self._modules for it in parameters_kept_equal(module)}
+        plain = (it.holder for it in self.weights.values() if not kinds.is_distributed(it.tensor()))
+        return all(id(holder) in kept or not holder.requires_grad for holder in plain)
 
     def regroups_buckets(self) -> bool:
         return any(map(regroups_buckets, self._modules))

@@ -20,11 +20,13 @@ use crate::engine::checkpoint::missing_if_not_found;
 use crate::error::IoContext;
 use crate::format::zip::Excerpt;
 use crate::format::{Body, checksum};
-use crate::memory::{PAGE, Scratch};
+use crate::memory::{self, PAGE, Scratch};
 use crate::store::{IoMode, Object};
 
 /// Below this, copying costs less than one more buffer in the request.
 const WORTH_READING_IN_PLACE: u64 = 16 << 10;
+/// A shorter run is copied through the cache.
+const WORTH_STREAMING: u64 = 16 << 10;
 /// A plain record has all its headers this close to its ends, even if they are page-aligned.
 const PROBE: u64 = 32 << 10;
 /// And this close if they are not, which is tried first for a small record.
@@ -199,6 +201,12 @@ fn deliver(
 
     let parts = [(before_at, &*before), (in_place_at, &*in_place.bytes), (after_at, &*after)];
     for block in checksum::split(before_at..after_at + after.len() as u64) {
+        // A block is copied right after its checksum, while it is still in the cache.
+        let copy = || {
+            for (at, part) in [parts[0], parts[2]].into_iter().filter(|_| payload.signs.is_none()) {
+                copy_runs(payload, at.max(block.start), clip(part, at, &block));
+            }
+        };
         let crc = || {
             let before = payload.resume.filter(|&(at, _)| at == block.start).map_or(0, |it| it.1);
             let own = checksum::crc_of_parts(parts.map(|(at, part)| clip(part, at, &block)));
@@ -206,6 +214,7 @@ fn deliver(
         };
         if let Some((_, so_far)) = payload.pause.as_ref().filter(|(at, _)| *at == block.end) {
             so_far.store(crc(), Relaxed);
+            copy();
             continue;
         }
         let index = checksum::block_of(block.start);
@@ -224,9 +233,12 @@ fn deliver(
                 payload.start + block.start..payload.start + block.end,
             ));
         }
+        copy();
     }
-    copy_out(payload, before_at, before);
-    copy_out(payload, after_at, after);
+    if payload.signs.is_some() {
+        copy_out(payload, before_at, before);
+        copy_out(payload, after_at, after);
+    }
     Ok(())
 }
 
@@ -238,17 +250,25 @@ fn clip<'b>(bytes: &'b [u8], at: u64, range: &Range<u64>) -> &'b [u8] {
 
 /// `bytes` are those of the payload from `at` on.
 fn copy_out(payload: &Payload, at: u64, bytes: &mut [u8]) {
-    if bytes.is_empty() {
-        return;
-    }
     if let Some((signs, dtype)) = payload.signs {
         signs.apply(dtype, bytes);
+    }
+    copy_runs(payload, at, bytes);
+}
+
+fn copy_runs(payload: &Payload, at: u64, bytes: &[u8]) {
+    if bytes.is_empty() {
+        return;
     }
     for Transfer { copy, target } in &payload.transfers {
         copy.for_each_run(&(at..at + bytes.len() as u64), |run| {
             // SAFETY: the run comes from this task's range, so no other task has its target.
             let destination = unsafe { target.bytes(run.target, run.len) };
-            destination.copy_from_slice(&bytes[(run.source - at) as usize..][..run.len as usize]);
+            let source = &bytes[(run.source - at) as usize..][..run.len as usize];
+            match run.len >= WORTH_STREAMING {
+                true => memory::stream(destination, source),
+                false => destination.copy_from_slice(source),
+            }
         });
     }
 }
