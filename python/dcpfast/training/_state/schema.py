@@ -1,4 +1,4 @@
-"""The keys of a training checkpoint. `docs/resuming.md` describes the layout."""
+"""The keys of a training checkpoint. `docs/format.md` describes the layout."""
 
 MODEL = "model"
 OPTIM = "optim"

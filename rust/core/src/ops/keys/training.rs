@@ -1,5 +1,5 @@
 //! The keys that `dcpfast.save` keeps for itself, many of which are named after other keys.
-//! `docs/resuming.md` lists them.
+//! `docs/format.md` lists them.
 
 use std::collections::{HashMap, HashSet};
 
