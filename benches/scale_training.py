@@ -128,7 +128,8 @@ class Echoed(Ranks):
         return [*map(pickle.loads, [pickle.dumps(said)] * self.size)]
 
     def _scatter(self, verdicts):
-        return pickle.loads([*map(pickle.dumps, verdicts)][0])
+        own, *_ = map(pickle.dumps, verdicts)
+        return pickle.loads(own)
 
     def _broadcast(self, verdict):
         return verdict

@@ -26,4 +26,8 @@ def test_every_link_leads_somewhere():
     for page in [*PAGES, *ELSEWHERE]:
         for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / file if file else page
-            assert target.exists() and (not anchor or anchor in anchors_of(target)), (page, file, anchor)
+            assert target.exists() and (not anchor or anchor in anchors_of(target)), (
+                page,
+                file,
+                anchor,
+            )

@@ -192,7 +192,7 @@ class Writer:
         file: GroupFile,
         earlier: Location | None,
     ) -> Writer:
-        """With `earlier`, it shares that folder's file, and fails unless that has the same bytes."""
+        """With `earlier`, it shares that folder's file, and fails if its bytes differ."""
 
     @property
     def lanes(self) -> int:
@@ -237,7 +237,7 @@ class Checkpoint:
         """Those whose parts a rescue does without."""
 
     def pack_union(self) -> bytes | None:
-        """For a rank-local save of ours, what spares a `Source` on another rank every part but one."""
+        """Packs a rank-local save of ours, so that another rank need read only its own part."""
 
     def differing_keys(self) -> set[str] | None:
         """In a rank-local save, those of which the ranks' copies differ. None in any other."""

@@ -115,8 +115,9 @@ def test_the_other_ranks_need_only_their_own_parts(path, monkeypatch):
 
         examined = resumption.examined
         monkeypatch.setattr(resumption, "examined", examined_and_removed)
+        run = Case("ddp", seed=1)
         with warns_only():
-            assert (run := Case("ddp", seed=1)).call(Checkpointer, path).resume() == 3
+            assert run.call(Checkpointer, path).resume() == 3
         assert_same(run.model.state_dict(), saved[rank])
 
     saved = run_ranks(3, lambda rank: crash(path, Case("ddp")).model.state_dict())

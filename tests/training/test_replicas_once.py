@@ -55,7 +55,8 @@ def test_a_run_resumes_exactly_through_many_small_messages(kind, path, monkeypat
         checkpointer = (run := Case(kind)).call(Checkpointer, path, every=3)
         expected = weights(run.run(STEPS, checkpointer.step).model)
         checkpointer.close()
-        assert (resumed := Case(kind, seed=1)).call(Checkpointer, path).resume() == 3
+        resumed = Case(kind, seed=1)
+        assert resumed.call(Checkpointer, path).resume() == 3
         assert_same_weights(resumed.run(STEPS).model, expected)
 
     run_ranks(4, job)

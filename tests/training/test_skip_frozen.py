@@ -122,5 +122,6 @@ def test_a_rescue_skips_a_base_that_is_unchanged(has_changed, path):
             assert checkpointer_of(FineTune(), path).resume() == 0
         return
     assert saved_weights(*path.glob("rescue-*")) == HEAD
-    assert checkpointer_of(resumed := FineTune(), path).resume() == 1
+    resumed = FineTune()
+    assert checkpointer_of(resumed, path).resume() == 1
     assert_same_weights(resumed.model, weights(run.model))

@@ -91,7 +91,7 @@ class Save:
         file: _native.GroupFile,
         earlier: _native.Location | None,
     ) -> bytes:
-        """Adds one file of tensors. It is shared with `earlier`, if that has the same one intact."""
+        """Adds one file of tensors. It is shared with `earlier`, if that has it intact."""
         size = most_bytes_of(writes)
         start = functools.partial(
             _native.Writer.of_group,

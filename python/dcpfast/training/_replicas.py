@@ -42,7 +42,7 @@ class Layouts:
         self._meshes: dict[Hashable, int] = {}
 
     def of(self, tensor: torch.Tensor) -> Hashable:
-        """Unless it is `IRREGULAR`, two ranks have the same boxes of all such tensors, or of none."""
+        """Unless it is `IRREGULAR`, two ranks have equal boxes of all such tensors, or of none."""
         if isinstance(tensor, DTensor):
             # Two meshes of one shape may give a rank different coordinates.
             mesh = tensor.device_mesh

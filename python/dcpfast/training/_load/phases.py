@@ -55,7 +55,7 @@ def load_run(
     with contextlib.ExitStack() as undo:
         load = ranks.run_on_each(lambda: _RankLoad(source(), run, options, ranks, undo))
         report = load.context.report
-        # What was saved from an accelerator, with no live tensor to follow, goes to the current one.
+        # What was on an accelerator, and has no live tensor to follow, goes to the current one.
         with devices.made_current(load.device):
             found, seats = ranks.decide_for_each(load.plan, load.judge)
             load.accept(found)

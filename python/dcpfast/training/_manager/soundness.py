@@ -8,8 +8,7 @@ from dcpfast.training._state import schema
 
 def why_unsound(saved: Saved) -> str | None:
     """Returns the reason for which the ranks together would have refused to save this."""
-    checkpoint = saved.load.checkpoint
-    lost, first = set(checkpoint.lost_ranks()), saved.first_rank
+    lost, first = set(saved.load.checkpoint.lost_ranks()), saved.first_rank
     if schema.of_rank(first, schema.CLAIMS) not in saved.entries:
         return None
     for key in sorted(saved.differing_keys or ()) if lost else ():

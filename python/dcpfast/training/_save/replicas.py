@@ -108,7 +108,7 @@ def are_all_equal(outlines: list[Outline | None]) -> bool:
 def replicated_in(
     snapshot: Snapshot, world_size: int
 ) -> Iterator[tuple[str, trees.Path | None, torch.Tensor]]:
-    """Yields what other ranks may hold too: a weight with None, and its state with the path to it."""
+    """Yields what other ranks may hold too. A weight's path is None, unlike that of its state."""
 
     def is_unique(name: str, tensor: torch.Tensor) -> bool:
         if snapshot.shard_counts.get(name) == world_size and isinstance(tensor, Boxed):

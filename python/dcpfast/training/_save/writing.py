@@ -76,7 +76,7 @@ class PlannedSave:
         offers: Callable[[], list[Offer]],
         locate: Callable[[str], _native.Location],
     ) -> None:
-        """Sets aside what may be shared with an earlier checkpoint. The first rank calls `offers`."""
+        """Sets aside what an earlier checkpoint may have. The first rank calls `offers`."""
         save, none = self._save, [Offer(None, [], [])] * self._ranks.size
         folder, *names = self._ranks.decide_for_each(
             lambda: save.sort(history, self._snapshot, self._share),
