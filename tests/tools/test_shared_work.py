@@ -106,7 +106,7 @@ def test_a_failure_on_one_rank_is_an_error_on_all_and_changes_nothing(path, tmp_
             )
 
         for name in ("new", old.name):
-            with pytest.raises(CorruptCheckpoint, match='on rank 1: .*"w9"'):
+            with pytest.raises(CorruptCheckpoint, match=r'on rank 1: .*"w9"'):
                 reshard(name=name)
         with pytest.raises(CheckpointError, match="rank 1 has other arguments"):
             reshard(world_size=2 + rank)

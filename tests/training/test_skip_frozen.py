@@ -6,7 +6,7 @@ from dcpfast import Checkpointer, CheckpointError
 from support.fine_tuning import FROZEN_BYTES, FineTune
 from support.ranks import run_ranks
 from support.subclasses import quantized
-from support.training import assert_same_weights, started, weights
+from support.training import assert_same_weights, set_frozen, started, weights
 from support.warned import warns_only
 from torch import nn
 
@@ -24,6 +24,9 @@ HEAD = {"model.head.weight", "model.head.bias"}
 def test_the_fingerprint_holds_under_any_sharding(before, after, path):
     def saving(rank):
         model, optimizer = started(before, frozen=True, outputs=2)
+        if before == "tp":
+            # Older versions of tensor parallelism make every parameter trainable.
+            set_frozen(model, True)
         dcpfast.save(path, model, optimizer, skip_frozen=True)
 
     def loading(rank):

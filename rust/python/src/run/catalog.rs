@@ -86,6 +86,8 @@ impl From<Spared> for catalog::Spared {
     }
 }
 
+type OfferedAndBarred = [Vec<String>; 2];
+
 fn failures(py: Python<'_>, work: impl FnOnce() -> Vec<Error> + Send) -> PyResult<Vec<String>> {
     detached(py, || Ok(work().iter().map(ToString::to_string).collect()))
 }
@@ -147,7 +149,7 @@ impl Catalog {
         step: u64,
         rejected: Names,
         ranks: usize,
-    ) -> PyResult<(Option<String>, Vec<[Vec<String>; 2]>)> {
+    ) -> PyResult<(Option<String>, Vec<OfferedAndBarred>)> {
         let keeps_one = self.retention.keeps_one();
         let (folder, offers) =
             detached(py, || self.inner.offers((line.0, step), &rejected, keeps_one, ranks))?;
