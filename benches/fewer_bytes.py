@@ -10,8 +10,8 @@ from unittest import mock
 
 import dcpfast
 import torch
-from dcpfast.training import _replicas
-from dcpfast.training._save.writing import PlannedSave
+from dcpfast.training.load import rings
+from dcpfast.training.save.writing import PlannedSave
 from measure import bytes_from_storage, evict, measure, on_ranks, print_table
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
@@ -58,7 +58,7 @@ def bookkeeping(folder):
 
         return call
 
-    history = dcpfast.training._save.sharing.History
+    history = dcpfast.training.save.sharing.History
     history.sort, history.note = timed(history.sort), timed(history.note)
     checkpointer = dcpfast.Checkpointer(folder / "small", model, every=1, keep=1)
     for _ in range(3):
@@ -72,7 +72,7 @@ def bookkeeping(folder):
 def replicas(folder, layers, is_divided):
     """On each rank: the MiB of a snapshot, and a load's seconds, MiB and bytes read per byte."""
     if not is_divided:
-        _replicas.LEAST_BYTES = 1 << 60
+        rings.LEAST_BYTES = 1 << 60
     model = DistributedDataParallel(model_of(layers, layers))
     checkpointer = dcpfast.Checkpointer(root := folder / f"{is_divided}", model, every=1)
     staged = measure(lambda: (checkpointer.step(), checkpointer.wait())).extra_mib

@@ -14,15 +14,15 @@ import torch.distributed as dist
 from dcpfast._compat import Boxed
 from dcpfast._io.options import ReaderOptions, WriterOptions, locate
 from dcpfast._io.plans import PlanCache
-from dcpfast.training._load.phases import LoadOptions, load_run
-from dcpfast.training._load.saved.contents import Source
-from dcpfast.training._manager.resuming import examined
-from dcpfast.training._ranks import Ranks
-from dcpfast.training._save.agreement import agree
-from dcpfast.training._save.snapshot import Snapshot
-from dcpfast.training._save.writing import Destination, PlannedSave, save_alone
-from dcpfast.training._state import trees
-from dcpfast.training._state.run import Run
+from dcpfast._io.ranks import Ranks
+from dcpfast.training.checkpointer.resuming import examined
+from dcpfast.training.load.phases import LoadOptions, load_run
+from dcpfast.training.load.saved.contents import Source
+from dcpfast.training.save.agreement import agree
+from dcpfast.training.save.snapshot import Snapshot
+from dcpfast.training.save.writing import Destination, PlannedSave, save_alone
+from dcpfast.training.state import trees
+from dcpfast.training.state.run import Run
 from measure import Cost, measure
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh

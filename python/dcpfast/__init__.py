@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from dcpfast.integrations.patching import patch
     from dcpfast.planners import FastLoadPlanner, FastSavePlanner
     from dcpfast.reader import FastReader
-    from dcpfast.training.checkpointer import Checkpointer
+    from dcpfast.training.checkpointer.api import Checkpointer
     from dcpfast.training.loading import load
     from dcpfast.training.report import LoadReport
     from dcpfast.training.saving import save
@@ -57,7 +57,7 @@ __all__ = [
 
 # These import torch, which takes seconds, so they are imported when first used.
 _LAZY = {
-    "Checkpointer": "training.checkpointer",
+    "Checkpointer": "training.checkpointer.api",
     "FastLoadPlanner": "planners",
     "FastReader": "reader",
     "FastSavePlanner": "planners",

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any, Literal, TypeAlias, TypedDict, final, type_check_only
 
 from dcpfast._io.native import Entry, Piece, Request
+from dcpfast._io.team import Team
 from dcpfast._tensors.shards import AnyBox
-from dcpfast.training._manager.folder import Spared
-from dcpfast.training._team import Team
+from dcpfast.training.folder import Spared
 
 VERSION: str
 DEBUG_BUILD: bool

@@ -130,7 +130,7 @@ def convert(
 
     if process_group is None:
         return _warned(_native.convert(*prepare(), None))
-    from dcpfast.training._team import Team
+    from dcpfast._io.team import Team
 
     team = Team(process_group)
     return _warned(_native.convert(*team.run_on_each(prepare), team), is_silent=team.rank > 0)

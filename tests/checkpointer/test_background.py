@@ -18,8 +18,8 @@ from dcpfast import (
     ResumeWarning,
 )
 from dcpfast._tensors.kinds import local_tensors
-from dcpfast.training._save import writing
-from dcpfast.training._save.contents import FlatState
+from dcpfast.training.save import writing
+from dcpfast.training.save.contents import FlatState
 from support.checkpoints import assert_same
 from support.jobs import (
     Job,

@@ -13,8 +13,8 @@ from dcpfast import (
 )
 from dcpfast._tensors import kinds
 from dcpfast._tensors.kinds import local_tensors
-from dcpfast.training._manager.block.rescue import Rescue
-from dcpfast.training._manager.tracking import fingerprints
+from dcpfast.training.rescue import fingerprints
+from dcpfast.training.rescue.rescue import Rescue
 from hypothesis import given, strategies
 from support.checkpoints import assert_same
 from support.jobs import (

@@ -10,7 +10,7 @@ from dcpfast import (
     CorruptCheckpoint,
 )
 from dcpfast._io.save import Save
-from dcpfast.training._save.writing import PlannedSave
+from dcpfast.training.save.writing import PlannedSave
 from support import checkpoints
 from support.checkpoints import listing
 from support.jobs import (

@@ -21,8 +21,8 @@ from dcpfast import (
     Checkpointer,
     CheckpointError,
 )
-from dcpfast.training._manager.states import TRANSITIONS
-from dcpfast.training._save import writing
+from dcpfast.training.checkpointer.states import TRANSITIONS
+from dcpfast.training.save import writing
 from support.checkpoints import listing
 from support.jobs import (
     Crash,

@@ -6,7 +6,7 @@ import dcpfast
 import pytest
 import torch
 from dcpfast import Checkpointer
-from dcpfast.training._manager import resuming as resumption
+from dcpfast.training.checkpointer import resuming as resumption
 from support.checkpoints import assert_same
 from support.ranks import run_ranks
 from support.runs import Case

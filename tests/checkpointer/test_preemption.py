@@ -18,7 +18,7 @@ import torch.distributed as dist
 from dcpfast import (
     Checkpointer,
 )
-from dcpfast.training._manager.block.watchdog import Watchdog
+from dcpfast.training.rescue.watchdog import Watchdog
 from support.checkpoints import assert_same, listing
 from support.jobs import (
     Job,

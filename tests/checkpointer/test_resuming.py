@@ -161,6 +161,6 @@ def test_a_checkpoint_that_is_deleted_during_its_load_is_no_damage(tmp_path, mon
         assert evaluator.checkpointer.resume() == 2
     assert evaluator.weights() == trainer.weights()
     races = itertools.count()
-    monkeypatch.setattr("dcpfast.training._manager.resuming._MAX_RACES", 0)
+    monkeypatch.setattr("dcpfast.training.checkpointer.resuming._MAX_RACES", 0)
     with pytest.raises(CheckpointError, match="faster than they load"):
         evaluator.checkpointer.resume()

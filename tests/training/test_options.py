@@ -10,7 +10,7 @@ import pytest
 import torch
 from dcpfast import Checkpointer, CorruptCheckpoint, FastReader, FastWriter, NotSupported
 from dcpfast._io.options import ReaderOptions, WriterOptions, locate
-from dcpfast.training._state import schema
+from dcpfast.training.state import schema
 from support import checkpoints
 from support.checkpoints import assert_same, listing
 from support.kernel import fail_calls, needs_linux

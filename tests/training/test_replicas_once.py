@@ -7,12 +7,12 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from dcpfast import Checkpointer, CheckpointError, CorruptCheckpoint
+from dcpfast._io import ranks as _ranks
 from dcpfast._tensors import copies, staging
-from dcpfast.training import _ranks, _replicas
-from dcpfast.training._load import replicas
-from dcpfast.training._save.agreement import agree
-from dcpfast.training._save.snapshot import Snapshot
-from dcpfast.training._state.run import Run
+from dcpfast.training.load import replicas, rings
+from dcpfast.training.save.agreement import agree
+from dcpfast.training.save.snapshot import Snapshot
+from dcpfast.training.state.run import Run
 from support.checkpoints import assert_same, damage
 from support.fine_tuning import FROZEN_BYTES, FineTune
 from support.kernel import moved_by
@@ -48,7 +48,7 @@ def test_the_ranks_together_stage_and_read_each_byte_once(kind, path, monkeypatc
 
 @pytest.mark.parametrize("kind", [*KINDS, "tp"])
 def test_a_run_resumes_exactly_through_many_small_messages(kind, path, monkeypatch):
-    monkeypatch.setattr(_replicas, "LEAST_BYTES", 1)
+    monkeypatch.setattr(rings, "LEAST_BYTES", 1)
     monkeypatch.setattr(replicas, "_MESSAGE_BYTES", 64)
 
     def job(rank):

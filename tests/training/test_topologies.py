@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from dcpfast import CheckpointError
-from dcpfast.training._state.model.flat import boxes
+from dcpfast.training.state.model.flat import boxes
 from support import checkpoints
 from support.checkpoints import assert_same
 from support.ranks import run_ranks

@@ -6,17 +6,17 @@ from typing import Any
 import torch.distributed as dist
 from torch import nn
 
+from dcpfast._io.groups import ranks_of
 from dcpfast._io.options import PathLike, ReaderOptions, StorageOptions, locate, parse_options
-from dcpfast.training._groups import ranks_of
-from dcpfast.training._load.entries import OnWorldChange
-from dcpfast.training._load.phases import LoadOptions, load_run
-from dcpfast.training._load.saved.contents import Source
-from dcpfast.training._load.saved.renaming import Rename
-from dcpfast.training._state import schema
-from dcpfast.training._state.model.mapping import check_between_steps
-from dcpfast.training._state.optimizers import Optimizers
-from dcpfast.training._state.run import Run
+from dcpfast.training.load.entries import OnWorldChange
+from dcpfast.training.load.phases import LoadOptions, load_run
+from dcpfast.training.load.saved.contents import Source
+from dcpfast.training.load.saved.renaming import Rename
 from dcpfast.training.report import LoadReport
+from dcpfast.training.state import schema
+from dcpfast.training.state.model.mapping import check_between_steps
+from dcpfast.training.state.optimizers import Optimizers
+from dcpfast.training.state.run import Run
 
 __all__ = ["load"]
 

@@ -7,15 +7,15 @@ from typing import Any
 import torch.distributed as dist
 from torch import nn
 
+from dcpfast._io.groups import ranks_of
 from dcpfast._io.options import PathLike, StorageOptions, WriterOptions, locate, parse_options
 from dcpfast.errors import ResumeWarning
-from dcpfast.training._groups import ranks_of
-from dcpfast.training._save.skipping import FrozenBase
-from dcpfast.training._save.snapshot import Snapshot
-from dcpfast.training._save.writing import Destination, PlannedSave
-from dcpfast.training._state.model.mapping import check_between_steps
-from dcpfast.training._state.optimizers import Optimizers
-from dcpfast.training._state.run import Run
+from dcpfast.training.save.skipping import FrozenBase
+from dcpfast.training.save.snapshot import Snapshot
+from dcpfast.training.save.writing import Destination, PlannedSave
+from dcpfast.training.state.model.mapping import check_between_steps
+from dcpfast.training.state.optimizers import Optimizers
+from dcpfast.training.state.run import Run
 
 __all__ = ["save"]
 

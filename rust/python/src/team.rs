@@ -10,7 +10,7 @@ use pyo3::types::PyBytes;
 
 use crate::errors::to_python;
 
-/// `dcpfast.training._team.Team`.
+/// `dcpfast._io.team.Team`.
 #[derive(FromPyObject)]
 pub struct Collectives {
     rank: usize,

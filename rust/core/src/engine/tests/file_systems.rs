@@ -1,4 +1,4 @@
-//! File systems that misbehave as those of clusters do. `tests/test_file_systems.py` has the cases
+//! File systems that misbehave as those of clusters do. `tests/plugin/test_file_systems.py` has the cases
 //! that a real one can be made to show.
 
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};

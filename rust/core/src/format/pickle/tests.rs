@@ -1,4 +1,4 @@
-//! Malformed and hostile pickles. `tests/test_metadata.py` checks good ones against Python.
+//! Malformed and hostile pickles. `tests/plugin/test_metadata.py` checks good ones against Python.
 
 use proptest::prelude::*;
 

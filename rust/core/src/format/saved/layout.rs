@@ -1,5 +1,5 @@
 //! The layouts that `dcpfast.save` records, since flat keys lose the types of containers and of
-//! dict keys, the order, and empty dicts. `python/dcpfast/training/_state/trees.py` writes them.
+//! dict keys, the order, and empty dicts. `python/dcpfast/training/state/trees.py` writes them.
 
 use super::{Opened, extract};
 use crate::format::Parsed;

@@ -1,1 +1,0 @@
-"""Follows the steps of training: their updates, their gradients, and what a rescue needs."""

@@ -1,0 +1,276 @@
+"""`dcpfast.Checkpointer`."""
+
+import functools
+import os
+import signal
+from collections.abc import Iterable, Mapping, MutableMapping, Sequence
+from datetime import timedelta
+from types import TracebackType
+from typing import Any
+
+import torch.distributed as dist
+from torch import nn
+
+from dcpfast._io.groups import PrivateRanks
+from dcpfast._io.options import PathLike, ReaderOptions, StorageOptions, locate, parse_options
+from dcpfast.errors import CheckpointError
+from dcpfast.stats import SaveStats
+from dcpfast.training.checkpointer import ending, options
+from dcpfast.training.checkpointer.background import BackgroundSaver, OnCommit
+from dcpfast.training.checkpointer.job import Job
+from dcpfast.training.checkpointer.overlap import Overlap
+from dcpfast.training.checkpointer.resuming import Resumption
+from dcpfast.training.checkpointer.schedule import Schedule
+from dcpfast.training.checkpointer.states import Event, StateMachine
+from dcpfast.training.folder import RunFolder
+from dcpfast.training.load.entries import OnWorldChange
+from dcpfast.training.load.phases import LoadOptions
+from dcpfast.training.report import LoadReport
+from dcpfast.training.rescue.guard import Guard
+from dcpfast.training.rescue.marks import Marker
+from dcpfast.training.rescue.updates import OptimizerSteps
+from dcpfast.training.save.skipping import FrozenBase
+from dcpfast.training.state.model.mapping import check_between_steps
+from dcpfast.training.state.optimizers import Optimizers
+from dcpfast.training.state.run import Run
+from dcpfast.training.state.wrapping import list_optimizers
+
+__all__ = ["Checkpointer"]
+
+
+class Checkpointer:
+    """Saves a run in the background, resumes it, and rescues its last step if it crashes.
+
+    Every rank makes one, and makes the same calls on it:
+
+        checkpointer = Checkpointer(root, model, optimizer, every=500, keep=3)
+        start = checkpointer.resume()
+        with checkpointer:
+            for step in range(start, total):
+                train_one_step()
+                checkpointer.step()
+
+    Inside the block, a stop signal ends in a checkpoint and `SystemExit(143)`.
+
+    Args:
+        root: The directory or the URL of this run's checkpoints.
+        model, optimizer, state, per_rank: As for `dcpfast.save`.
+        every: Save after every so many steps, or so much time. By default, only on `save`.
+        keep: Delete all but this many of the newest checkpoints. By default, none is deleted.
+        keep_every: Also keep those whose step is a multiple of this.
+        skip_frozen: Leave out the parameters that are frozen when the run begins. Load them before
+            `resume`, which checks them. A save fails if one has changed.
+        rescue: When an exception leaves the block, write the last completed step. This needs an
+            optimizer, and is experimental on accelerators.
+        overlap: Copy a snapshot's weights and optimizer state from an accelerator during the next
+            forward and backward. A save fails if anything but an optimizer changes them meanwhile.
+        deadline: After a stop signal, the process exits once this many seconds pass with no step
+            completed and no byte written. After an exception, the block ends within this time.
+        signals: The signals that mean "save and stop".
+        on_commit: Called as `on_commit(step, path)` for each new checkpoint, on the first rank and
+            on a background thread. The next save waits for it. Its errors are logged.
+        process_group: The ranks that take part. By default, all.
+        writer_options: Arguments of `FastWriter` for saves and rescues, such as `thread_count`.
+        reader_options: Arguments of `FastReader` for `resume`.
+        storage_options: For a URL, its endpoint, keys and so on, under fsspec's names.
+
+    Attributes:
+        report: What `resume` loaded; None if it loaded nothing.
+    """
+
+    def __init__(
+        self,
+        root: PathLike,
+        model: nn.Module | Sequence[nn.Module],
+        optimizer: Optimizers = None,
+        *,
+        state: MutableMapping[str, Any] | None = None,
+        per_rank: MutableMapping[str, Any] | None = None,
+        every: int | timedelta | None = None,
+        keep: int | None = None,
+        keep_every: int | None = None,
+        skip_frozen: bool = False,
+        rescue: bool = True,
+        overlap: bool = False,
+        deadline: float = 60.0,
+        signals: Iterable[int] = (signal.SIGTERM,),
+        on_commit: OnCommit | None = None,
+        process_group: dist.ProcessGroup | None = None,
+        writer_options: Mapping[str, Any] | None = None,
+        reader_options: Mapping[str, Any] | None = None,
+        storage_options: StorageOptions = None,
+    ) -> None:
+        every = options.checked_every(every)
+        retention = (
+            options.checked_count("keep", keep),
+            options.checked_count("keep_every", keep_every),
+        )
+        self._stopping = options.checked_signals(signals), options.checked_deadline(deadline)
+        options.check_on_commit(on_commit)
+        self._reader_options = parse_options(ReaderOptions, reader_options)
+        folder = RunFolder(
+            locate(root, storage_options),
+            options.checked_writer_options(writer_options),
+            *retention,
+        )
+        run = Run.of(model, optimizer, state, per_rank, rng=True)
+        run.check()
+        rescues = bool(list_optimizers(optimizer)) and rescue
+
+        ranks, writers = PrivateRanks(process_group), PrivateRanks(process_group)
+        search = ranks.run_on_first(lambda: folder.catalog.search(None, set()))
+        folder.line = search["line"]
+        machine = StateMachine(str(folder.path), search["found"] is not None)
+        updates = OptimizerSteps(functools.partial(machine.fire, Event.UPDATE))
+        saves = BackgroundSaver(
+            folder, ranks, writers, on_commit, Overlap(run) if overlap else None
+        )
+        marker = Marker(run, updates) if rescues else None
+        schedule = Schedule(every, keep_every)
+        self._job = Job(
+            run, folder, ranks, machine, schedule, saves, updates, marker, bool(skip_frozen)
+        )
+        self._guard: Guard | None = None
+        self.report: LoadReport | None = None
+
+    @property
+    def stats(self) -> SaveStats | None:
+        """The figures of the last save that wrote a checkpoint."""
+        return self._job.saves.stats
+
+    def resume(
+        self,
+        *,
+        at: int | PathLike | None = None,
+        exact: bool = False,
+        strict: bool = True,
+        weights_only: bool = True,
+        on_world_change: OnWorldChange = None,
+    ) -> int:
+        """Load the newest whole checkpoint, and return its number of completed steps.
+
+        With no checkpoint it returns 0. One that is incomplete or damaged is skipped, with a
+        `ResumeWarning`. It changes nothing on disk.
+
+        Args:
+            at: A step, a tag, or a folder's name or path, to load in place of the newest. Once
+                the run saves from there, the later steps are set aside, and are not deleted.
+            exact: Skip a rescue that lacks some ranks' parts. By default it is taken, with a
+                warning, if the other ranks had replicas of all that those held.
+            strict, weights_only, on_world_change: As for `dcpfast.load`.
+
+        Raises:
+            CheckpointError: There are checkpoints and none loads; the chosen one does not fit; `at`
+                names none; or a start at 0 would be a mistake.
+        """
+        job, machine = self._job, self._job.machine
+        machine.check("resume")
+        check_between_steps(job.run.model, "Checkpointer.resume")
+        job.saves.collect()
+        wanted = options.checked_at(at, job.folder.path)
+        resumption = Resumption(job.folder, job.ranks, wanted, bool(exact))
+        has_trained = job.step > 0 or machine.has_trained
+        if resumption.has_found_any:
+            job.note_base_once()
+        # A load that fails can leave anything in the weights.
+        machine.fire(Event.LOAD)
+        job.forget_mark()
+        loading = LoadOptions(strict, weights_only, on_world_change)
+        resumed = resumption.load(job.run, loading, self._reader_options)
+        if has_trained and resumed.report is None:
+            root = str(job.folder.path)
+            raise CheckpointError(
+                f"{root} has no checkpoint, and this run is no longer at its start. To start "
+                "again, build the model, the optimizer and the Checkpointer again",
+                root,
+            )
+        if has_trained:
+            # Gradients that were left would be added to those of the next step.
+            for optimizer in list_optimizers(job.run.optimizer) + job.run.optimizers_in_entries():
+                # A graph goes on writing to the tensors that it was captured with.
+                optimizer.zero_grad(**{"set_to_none": False} if job.updates.uses_graphs else {})
+        if job.base is not None and resumed.report is not None:
+            # What the load has changed is not what the next start will find in the model.
+            job.base = FrozenBase(job.run, job.ranks, since=job.base)
+        job.step, self.report, job.folder.line = resumed
+        job.saves.committed = job.step
+        job.schedule.restart()
+        machine.fire(Event.LOADED)
+        if self._guard is not None:
+            job.updates.gradients.watch_for_replays()
+            self._guard.stop.note_step(job.step, is_progress=True)
+        return job.step
+
+    def step(self) -> None:
+        """Mark a step as completed, and start a save if one is due.
+
+        Call it last in the step: after the optimizer, the scheduler, and any change to `state`.
+        Under gradient accumulation, call it once for each update, not for each micro-batch.
+        """
+        job, guard = self._job, self._guard
+        job.machine.check("step")
+        job.note_base_once()
+        is_whole = job.complete_step(is_watched=guard is not None)
+        if guard is not None:
+            guard.stop.note_step(job.step, is_progress=is_whole)
+        job.clear_debris_once()
+        job.schedule.share_news(job.ranks, job.saves)
+        if guard is not None:
+            ending.stop_if_it_is_time(job, guard)
+        job.save_if_due()
+
+    def save(self, *, tag: str | None = None) -> None:
+        """Start saving the last completed step, once the save before it has ended.
+
+        If that step is saved already with the same content, nothing is written again.
+
+        Args:
+            tag: A name for this checkpoint, which retention then keeps and `resume(at=)` takes.
+                A tag that is in use moves to this step.
+        """
+        job = self._job
+        job.machine.check("save")
+        options.check_tag(tag)
+        job.save(tag, job.vote_on_gradients(), is_strict=self._guard is not None)
+
+    def wait(self) -> None:
+        """Wait until the save in the background is committed, or raise its error.
+
+        On the first rank it also waits for `on_commit`. It is no collective.
+        """
+        self._job.saves.wait()
+
+    def close(self) -> None:
+        """Wait for the save, and free the host memory, threads and groups. It is no collective."""
+        if self._guard is not None:
+            raise CheckpointError("Checkpointer.close was called inside its `with` block")
+        job = self._job
+        try:
+            job.saves.wait_unless_abandoned()
+        finally:
+            if job.saves.close():
+                job.machine.fire(Event.CLOSE)
+                job.forget_mark()
+                job.ranks.close()
+
+    def __enter__(self) -> "Checkpointer":
+        self._job.machine.check("enter")
+        if self._guard is not None:
+            raise CheckpointError("this Checkpointer's `with` block has been entered already")
+        self._job.note_base_once()
+        self._guard = Guard(self._job, *self._stopping)
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        # A forked child can unwind through the block too.
+        if (guard := self._guard) is None or guard.process != os.getpid():
+            return
+        try:
+            ending.leave(self._job, guard, error)
+        finally:
+            self._guard = None

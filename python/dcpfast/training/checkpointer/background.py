@@ -1,0 +1,358 @@
+"""Writes one save at a time on a background thread, while training goes on."""
+
+import atexit
+import functools
+import multiprocessing.util
+import os
+import threading
+import time
+import traceback
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from dcpfast._io.groups import PrivateRanks
+from dcpfast._tensors import devices
+from dcpfast._tensors.staging import Stager
+from dcpfast._tensors.staging.late import STREAM, LateCopies
+from dcpfast.errors import CheckpointError, ResumeWarning
+from dcpfast.stats import SaveStats, logger
+from dcpfast.training.checkpointer.overlap import Overlap, Torn, check_whole
+from dcpfast.training.folder import RunFolder
+from dcpfast.training.load.rings import Seats, assign_seats
+from dcpfast.training.save.owners import Replicated
+from dcpfast.training.save.sharing import History
+from dcpfast.training.save.snapshot import Snapshot
+from dcpfast.training.save.writing import PlannedSave
+
+OnCommit = Callable[[int, Any], object]
+"""It is given a `Path`, or the text of a URL."""
+
+
+class _Staged(NamedTuple):
+    snapshot: Snapshot
+    copied: devices.Fence
+    late: LateCopies | None
+    streams: devices.Streams
+    """For what the save's thread reads from a device. The default ones may be stuck."""
+
+    def landed(self) -> Snapshot:
+        if self.late is not None:
+            check_whole(self.late)
+        self.copied.wait_on_host()
+        return self.snapshot.resolved()
+
+
+class _Job:
+    """One save. Waiting is by events, since Ctrl-C in `Thread.join` marks a live thread as ended.
+
+    Attributes:
+        placed: Set once its line is decided.
+        settled: Set once it is committed and the folder is tidy, or has failed.
+        ended: Set once `on_commit` has returned too.
+        claim: Taken by its thread, or by a caller whose start of that thread was interrupted.
+    """
+
+    def __init__(self, staged: _Staged, step: int, tag: str | None, started: float) -> None:
+        self.staged: _Staged | None = staged
+        self.step, self.tag, self.started = step, tag, started
+        self.stall = time.perf_counter() - started
+        self.placed, self.settled, self.ended = (threading.Event() for _ in range(3))
+        self.error: BaseException | None = None
+        self.warnings: list[str] = []
+        self.is_abandoned, self.claim = False, threading.Lock()
+        self._process = os.getpid()
+        atexit.register(self._finish_at_exit)
+        # A rank that multiprocessing has forked runs these, and no exit handlers.
+        self._finalizer = multiprocessing.util.Finalize(None, self._finish_at_exit, exitpriority=20)
+
+    def raise_any_error(self) -> None:
+        """Raises it only once."""
+        error, self.error = self.error, None
+        if error is None:
+            return
+        message = f"the background save of step {self.step} failed: {error}"
+        if isinstance(error, CheckpointError):
+            raise type(error)(message, error.path, error.key) from error.__cause__
+        raise CheckpointError(message) from error
+
+    def release(self) -> None:
+        """Lets the program end without waiting for it."""
+        atexit.unregister(self._finish_at_exit)
+        self._finalizer.cancel()
+
+    def _finish_at_exit(self) -> None:
+        if os.getpid() != self._process:
+            return
+        self.ended.wait()
+        while self.warnings:
+            logger.warning("%s", self.warnings.pop(0))
+        try:
+            self.raise_any_error()
+        except CheckpointError as error:
+            logger.error("%s. Call Checkpointer.wait() before the program ends", error)
+
+
+class BackgroundSaver:
+    """Stages a snapshot, writes it on a thread, and then tidies the run's folder.
+
+    Attributes:
+        committed: The last step that is known to need no saving.
+        has_diverged: Whether the last save found replicas that differ.
+        torn: The last step whose tensors were seen to change after it.
+        is_uncollected: Whether a save has begun whose outcome the ranks have not shared. Only
+            collectives change it, so it is the same on every rank.
+    """
+
+    def __init__(
+        self,
+        folder: RunFolder,
+        control: PrivateRanks,
+        writers: PrivateRanks,
+        on_commit: OnCommit | None,
+        overlap: Overlap | None,
+    ) -> None:
+        self._folder, self._control, self._writers = folder, control, writers
+        self._on_commit = on_commit if control.rank == 0 else None
+        self._stager, self.overlap = Stager(is_one_at_a_time=True), overlap
+        self._job: _Job | None = None
+        self._thread: threading.Thread | None = None
+        self._warned: set[str] = set()
+        self._history = History()
+        self.committed, self.has_diverged = 0, False
+        self.torn: int | None = None
+        self.is_uncollected = False
+        self.stats: SaveStats | None = None
+
+    # Collectives, for the training thread.
+
+    def start(
+        self, take: Callable[[], Snapshot], step: int, tag: str | None, is_urgent: bool = False
+    ) -> None:
+        """An urgent save does not wait for the last one's `on_commit`."""
+        started, snapshots = time.perf_counter(), list[_Staged]()
+
+        def stage() -> None:
+            overlaps = self.overlap is not None and self.overlap.is_safe
+            snapshot, (_, copied, late) = live.staged(self._stager, overlaps)
+            streams = devices.own_streams(copied.streams, STREAM)
+            snapshots.append(_Staged(snapshot, copied, late, streams))
+
+        while not is_urgent and self._control.from_first(self.is_in_callback(0.5)):
+            continue
+        self.is_uncollected = False
+        live = self._own_snapshot(take, tag, is_urgent)
+        self._control.run_on_each(stage)
+        if self.overlap is not None:
+            self.overlap.late = snapshots[0].late
+        if not self._folder.options.cache_staged_state_dict:
+            self._stager.release()
+        last, job = self._job, _Job(snapshots.pop(), step, tag, started)
+        # The thread is a daemon, so that a stuck save cannot keep the process from exiting.
+        thread = threading.Thread(target=self._run, args=[job, last], name="dcpfast-save")
+        thread.daemon = True
+        try:
+            thread.start()
+        finally:
+            # After Ctrl-C the thread may be running, and then the arena is in use.
+            if thread.is_alive() or not job.claim.acquire(blocking=False):
+                self._job, self._thread, self.is_uncollected = job, thread, True
+            else:
+                job.release()
+        self._warn(last)
+
+    def _own_snapshot(
+        self, take: Callable[[], Snapshot], tag: str | None, is_urgent: bool
+    ) -> Snapshot:
+        """Returns a live snapshot, less the replicas that other ranks are to stage."""
+        taken: list[tuple[Snapshot, Replicated]] = []
+
+        def say() -> tuple[str | None, list[bytes]]:
+            self._wait(for_callback=not is_urgent)
+            taken.append((snapshot := take(), Replicated(snapshot, self._control)))
+            return tag, taken[0][1].digests()
+
+        def judge(said: list[tuple[str | None, list[bytes]]]) -> list[Seats | None]:
+            if len({tag for tag, _ in said}) > 1:
+                raise CheckpointError(
+                    "nothing was saved: the ranks passed different tags to save()"
+                )
+            seats = assign_seats([digests for _, digests in said])
+            return [*seats] if any(seats) else [None] * len(said)
+
+        seats = self._control.decide_for_each(say, judge)
+        snapshot, replicated = taken.pop()
+        return snapshot if seats is None else replicated.own_snapshot(seats)
+
+    def collect(self) -> None:
+        """Waits for the commit, and raises the save's error on every rank."""
+        self.is_uncollected = False
+        self._control.run_on_each(lambda: self._wait(for_callback=False))
+        self._warn(self._job)
+
+    # These concern this rank alone.
+
+    @property
+    def is_settled(self) -> bool:
+        return self._job is None or self._job.settled.is_set()
+
+    @property
+    def has_ended(self) -> bool:
+        return self._job is None or self._job.ended.is_set()
+
+    def is_in_callback(self, timeout: float) -> bool:
+        """Waits for the commit, and then up to `timeout` for `on_commit`.
+
+        The ranks ask in rounds, since one collective that waited for an upload could time out.
+        """
+        if (job := self._job) is None or self._on_commit is None:
+            return False
+        job.settled.wait()
+        return not job.ended.wait(timeout)
+
+    def wait(self) -> None:
+        """Waits for the commit and for `on_commit`, or raises the save's error."""
+        if threading.current_thread().name != "dcpfast-save":
+            self._wait(for_callback=True)
+            self._warn(self._job)
+
+    def is_safe(self, step: int) -> bool:
+        """Whether `step` needs no rescue. If it is being saved, this waits to find out."""
+        if (job := self._job) is not None:
+            # A rescue of a later step must follow the save onto any new line.
+            (job.settled if job.step >= step else job.placed).wait()
+        return step <= self.committed
+
+    def abandon(self) -> str | None:
+        """Gives up on the save, which may be waiting for a rank that will never join it.
+
+        Returns what became of it, unless it was committed.
+        """
+        if (job := self._job) is None:
+            return None
+        job.release()
+        job.is_abandoned = True
+        if not job.settled.is_set():
+            return f"the save of step {job.step} has not finished, and may be lost"
+        try:
+            job.raise_any_error()
+        except CheckpointError as error:
+            return str(error)
+        return None if job.ended.is_set() else f"on_commit for step {job.step} has not returned"
+
+    def free_arena(self, has_failed: bool) -> None:
+        """Unpinning waits for the device, which a failure may have left stuck."""
+        if not (has_failed and self._stager.is_pinned):
+            self._stager.release()
+
+    def wait_unless_abandoned(self) -> None:
+        if self._job is not None and (self.has_ended or not self._job.is_abandoned):
+            self.wait()
+
+    def close(self) -> bool:
+        """Frees the arena and the group. Returns False if the save has yet to be waited for."""
+        if self.has_ended:
+            self._writers.close()
+        elif self._job is not None and not self._job.is_abandoned:
+            return False
+        if self.overlap is not None:
+            self.overlap.close()
+        self._stager.close()
+        return True
+
+    def _wait(self, for_callback: bool) -> None:
+        if (job := self._job) is None or self._thread is None:
+            return
+        job.settled.wait()
+        if for_callback or self._on_commit is None:
+            job.ended.wait()
+            self._thread.join()
+            job.release()
+        job.raise_any_error()
+
+    def _warn(self, job: _Job | None) -> None:
+        """Gives each warning once, and on the caller's thread, whose filters it has set."""
+        while job is not None and job.warnings:
+            if (message := job.warnings.pop(0)) not in self._warned:
+                self._warned.add(message)
+                warnings.warn(message, ResumeWarning, stacklevel=1)
+
+    # The save's own thread.
+
+    def _run(self, job: _Job, last: _Job | None) -> None:
+        if not job.claim.acquire(blocking=False):
+            return
+        path = None
+        assert job.staged is not None
+        try:
+            with devices.using(job.staged.streams):
+                path = self._write(job, self._writers.run_on_each(lambda: self._landed(job)))
+        except BaseException as error:
+            job.error = error
+            _drop_locals(error)
+        job.staged = None
+        job.placed.set()
+        job.settled.set()
+        if last is not None:
+            last.ended.wait()
+        if path is not None and self._on_commit is not None:
+            try:
+                self._on_commit(job.step, path)
+            except BaseException:
+                logger.exception(
+                    "on_commit failed for step %d, which is saved in %s", job.step, path
+                )
+            self._folder.in_use.discard(os.path.basename(path))
+        if job.error is None and not job.warnings:
+            job.release()
+        job.ended.set()
+
+    def _landed(self, job: _Job) -> Snapshot:
+        assert job.staged is not None
+        try:
+            return job.staged.landed()
+        except Torn as error:
+            self.torn = job.step
+            raise CheckpointError(str(error)) from None
+
+    def _write(self, job: _Job, snapshot: Snapshot) -> Path | str | None:
+        """Returns the checkpoint's path, unless the step was saved already and is unchanged."""
+        folder, writers, step = self._folder, self._writers, job.step
+        name = folder.line.step_name(step)
+        planned = PlannedSave(folder.destination(name), snapshot, writers)
+        twin = writers.run_on_first(lambda: folder.prepare_save(step))
+        if twin is not None and planned.is_same_as(folder.catalog.location(twin)):
+            writers.run_on_first(lambda: folder.end_save(twin, step, job.tag))
+            self.committed = step
+            return None
+        if twin == name:
+            spared = functools.partial(
+                folder.catalog.line_that_spares_tags, folder.line, step, job.tag
+            )
+            folder.line = writers.run_on_first(spared)
+            if (name := folder.line.step_name(step)) != twin:
+                planned = PlannedSave(folder.destination(name), snapshot, writers)
+        job.placed.set()
+        writers.run_on_first(lambda: folder.catalog.begin_save(folder.line, step, job.tag))
+        offers = functools.partial(folder.offers, step, writers.size)
+        planned.find_unchanged(self._history, offers, folder.catalog.location)
+        saved = planned.write()
+        path, seconds = saved.save.path, time.perf_counter() - job.started
+        job.warnings, self.has_diverged = saved.warnings, saved.has_diverged
+        self.stats = SaveStats(step, path, saved.bytes, job.stall, seconds, saved.shared_bytes)
+        logger.info("saved to %s: %s; %s I/O", path, self.stats, saved.save.stats.io_mode)
+        writers.run_on_first(lambda: folder.end_save(name, step, job.tag))
+        self.committed = step
+        if self._on_commit is not None:
+            folder.in_use.add(name)
+        return path
+
+
+def _drop_locals(error: BaseException | None) -> None:
+    """The frames of a traceback would keep the snapshot, and so its arena, alive."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        traceback.clear_frames(error.__traceback__)
+        error = error.__cause__ or error.__context__

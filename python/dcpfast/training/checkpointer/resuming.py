@@ -1,0 +1,130 @@
+"""Chooses the checkpoint to resume from, and loads it. A trainer may be saving meanwhile."""
+
+import warnings
+from typing import TYPE_CHECKING, NamedTuple
+
+from dcpfast import _names, _native
+from dcpfast._io.options import ReaderOptions
+from dcpfast._io.ranks import Ranks
+from dcpfast.errors import CheckpointError, CorruptCheckpoint, IncompleteCheckpoint, ResumeWarning
+from dcpfast.training.folder import RunFolder
+from dcpfast.training.load.phases import LoadOptions, load_run
+from dcpfast.training.load.saved.contents import Saved, Source
+from dcpfast.training.report import LoadReport
+from dcpfast.training.rescue.soundness import why_unsound
+from dcpfast.training.state.run import Run
+
+if TYPE_CHECKING:
+    from dcpfast._native import Found, Search
+
+# How often a checkpoint may be deleted or replaced while it is loaded.
+_MAX_RACES = 50
+
+
+class Resumed(NamedTuple):
+    step: int
+    report: LoadReport | None
+    line: _native.Line
+
+
+class Resumption:
+    """One call of `resume`. Making it only looks, so an error there leaves the run as it was."""
+
+    def __init__(
+        self, folder: RunFolder, ranks: Ranks, at: int | str | None, is_exact: bool
+    ) -> None:
+        self._is_exact = is_exact
+        self._folder, self._ranks, self._at = folder, ranks, at
+        self._rejected: dict[str, str] = {}
+        self._damage: CheckpointError | None = None
+        self._races = 0
+        self._search = self._searched()
+
+    def _searched(self) -> "Search":
+        def judge(wanted: list[int | str | None]) -> "Search":
+            if len(set(wanted)) > 1:
+                raise CheckpointError("the ranks passed different values of `at` to resume()")
+            return self._folder.catalog.search(self._at, set(self._rejected))
+
+        return self._ranks.decide(lambda: self._at, judge)
+
+    @property
+    def has_found_any(self) -> bool:
+        return self._search["found"] is not None
+
+    def load(self, run: Run, options: LoadOptions, reader_options: ReaderOptions) -> Resumed:
+        while (found := self._search["found"]) is not None:
+            source = Source(self._folder.catalog.location(found["name"]), reader_options)
+            if (report := self._attempt(found, source, run, options)) is not None:
+                self._folder.rejected.discard(found["name"])
+                report.notes += self._warn()
+                step = found["step"] if report.step is None else report.step
+                return Resumed(step, report, self._search["line"])
+        root, skipped = str(self._folder.path), self._warn()
+        if self._damage is not None or self._races:
+            message = f"{root}: none of its checkpoints loads. To start again, move them away"
+            kind = IncompleteCheckpoint if self._damage is None else type(self._damage)
+            raise kind("\n  ".join([message, *skipped]), root)
+        if self._search["mistake"] is not None:
+            raise CheckpointError(f"{root}: {self._search['mistake']}", root)
+        return Resumed(0, None, self._search["line"])
+
+    def _attempt(
+        self, found: "Found", source: Source, run: Run, options: LoadOptions
+    ) -> LoadReport | None:
+        """Returns None after moving on to the next checkpoint to try."""
+        reason = None
+        try:
+            if found["is_rescue"]:
+                reason, union = self._ranks.run_on_first(lambda: examined(source, self._is_exact))
+                source = source._replace(union=union)
+            if reason is None:
+                return load_run(lambda: source, run, options, self._ranks)
+        except CheckpointError as error:
+            if self._has_been_replaced(found):
+                return None
+            is_damage = isinstance(error, CorruptCheckpoint | IncompleteCheckpoint)
+            if self._at is not None or not is_damage:
+                raise
+            reason, self._damage = str(error), self._damage or error
+        if self._at is not None:
+            raise CheckpointError(f"{source.location}: {reason}", str(source.location))
+        self._rejected[found["name"]] = reason
+        self._folder.rejected.add(found["name"])
+        self._search = self._searched()
+        return None
+
+    def _has_been_replaced(self, found: "Found") -> bool:
+        """Whether the folder may have failed to load because a trainer has moved on."""
+        try:
+            self._search = self._searched()
+        except CheckpointError:
+            return False
+        if self._search["found"] == found:
+            return False
+        self._races += 1
+        if self._races > _MAX_RACES:
+            root = str(self._folder.path)
+            raise CheckpointError(
+                f"{root}: another job deletes its checkpoints faster than they load. Give that "
+                "job a higher `keep`, or have it tag the checkpoint",
+                root,
+            )
+        return True
+
+    def _warn(self) -> list[str]:
+        """Warns of what was passed over, and returns the warnings."""
+        skipped = [*self._search["unfinished"], *self._rejected.items()]
+        messages = [f"skipped {self._folder.catalog.location(it)}: {why}" for it, why in skipped]
+        messages += (f"{self._folder.path}: {doubt}" for doubt in self._search["doubts"])
+        for message in messages:
+            warnings.warn(message, ResumeWarning, stacklevel=4)
+        return messages
+
+
+def examined(rescue: Source, is_exact: bool) -> tuple[str | None, bytes | None]:
+    """Returns why it is unsound, and its parts' union. Only the first rank reads every part."""
+    saved = Saved(rescue, rank=0)
+    if is_exact and (lost := saved.load.checkpoint.lost_ranks()):
+        return f"it has no part from rank {_names.listed(lost)}, so it cannot resume exactly", None
+    return why_unsound(saved), saved.load.checkpoint.pack_union()

@@ -1,0 +1,87 @@
+"""The run's folder, with what this job knows of it. Only the first rank tidies it."""
+
+from typing import NamedTuple
+
+from dcpfast import _native
+from dcpfast._io.options import WriterOptions, native_context
+from dcpfast.errors import CheckpointError
+from dcpfast.stats import logger
+from dcpfast.training.save.sharing import Offer
+from dcpfast.training.save.writing import Destination
+
+
+class Spared(NamedTuple):
+    """What retention cannot tell from the disk. The core reads these fields by name."""
+
+    rejected: set[str]
+    in_use: set[str]
+    rescue_id: str | None
+
+
+class RunFolder:
+    """Attributes:
+
+    line: The line of checkpoints that the job saves to. It is the same on every rank.
+    rejected: The folders that failed to load, and so do not count among those kept.
+    in_use: The folders for which `on_commit` has yet to return.
+    rescue_id: That of the `with` block's rescues.
+    """
+
+    line: _native.Line
+
+    def __init__(
+        self,
+        root: _native.Location,
+        options: WriterOptions,
+        keep: int | None,
+        keep_every: int | None,
+    ) -> None:
+        root, context = options.applied_to(root), native_context(options.thread_count)
+        self.path, self.options = root.path, options
+        self.catalog = _native.Catalog(root, context, keep=keep, keep_every=keep_every)
+        self.rejected: set[str] = set()
+        self.in_use: set[str] = set()
+        self.rescue_id: str | None = None
+
+    def destination(self, name: str) -> Destination:
+        return Destination(self.catalog.location(name), self.options)
+
+    def clear_debris(self) -> None:
+        """Deletes what crashes have left. No save may be in flight."""
+        _log(self.catalog.clear_dead_saves(self._spared()))
+        self._clear_rescues()
+
+    def prepare_save(self, step: int) -> str | None:
+        """Returns the name of the checkpoint that the run has of this step already, if any."""
+        self.clear_debris()
+        return self.catalog.saved_as(self.line, step)
+
+    def offers(self, step: int, world_size: int) -> list[Offer]:
+        """What each rank may share with an earlier checkpoint. A save can do without it."""
+        try:
+            name, offers = self.catalog.offers(self.line, step, self.rejected.copy(), world_size)
+        except (CheckpointError, OSError) as error:
+            logger.info("step %d shares no file: %s", step, error)
+            return [Offer(None, [], [])] * world_size
+        return [Offer(name, *names) for names in offers]
+
+    def end_save(self, name: str, step: int, tag: str | None) -> None:
+        self.catalog.confirm(self.line, name, tag)
+        self.rejected.discard(name)
+        _log(self.catalog.end_save(name))
+        _log(self.catalog.apply_retention(step, self._spared()))
+
+    def end_rescue(self, name: str) -> None:
+        self.catalog.confirm(self.line, name, None)
+        self._clear_rescues()
+
+    def _clear_rescues(self) -> None:
+        _log(self.catalog.clear_rescues(self.line, self._spared()))
+
+    def _spared(self) -> Spared:
+        return Spared(self.rejected.copy(), self.in_use.copy(), self.rescue_id)
+
+
+def _log(failures: list[str]) -> None:
+    for failure in failures:
+        logger.warning("the run could not be tidied up, until the next save: %s", failure)

@@ -1,0 +1,206 @@
+"""Gives optimizers the state that was saved, and no other. The checkpoint decides what exists."""
+
+import re
+from typing import Any
+
+from dcpfast import _names
+from dcpfast.training.load import changes, layouts
+from dcpfast.training.load.context import LoadContext
+from dcpfast.training.load.model import ModelLoad
+from dcpfast.training.load.optim.groups import SavedGroups, regroup_scheduler
+from dcpfast.training.load.optim.installing import Loaded, install, is_customized
+from dcpfast.training.load.optim.states import StatePlanner
+from dcpfast.training.state import schema, wrapping
+from dcpfast.training.state.model.mapping import Model
+from dcpfast.training.state.optimizers import NamedOptimizer, extras_of
+
+_COUNTER = re.compile(
+    r"(step|count|counter|iter|iteration|^_*((n|num|current|global)_)*(steps|iterations|updates))$"
+)
+_SCHEDULED = frozenset({"lr", "initial_lr", "max_lr", "min_lr"})
+
+
+class OptimizerLoad:
+    """Attributes:
+
+    unread: The saved keys of optimizers that this rank has no use for.
+    """
+
+    def __init__(
+        self,
+        context: LoadContext,
+        model: Model,
+        weights: ModelLoad,
+        optimizers: list[NamedOptimizer],
+        key: str,
+    ) -> None:
+        self._context, self._weights, self._key = context, weights, key
+        self._loaded: list[Loaded] = []
+        self.unread: list[str] = []
+        if not optimizers:
+            return
+        if not context.saved.has(f"{key}.param_groups"):
+            context.report.missing.append(f"{key}.param_groups")
+            return
+        self._groups = SavedGroups(context, key, model, weights, optimizers)
+        self._check_names()
+        self._states = StatePlanner(context, model, weights, self._groups, key)
+        self._kinds = {name: it for it, names in context.description.optimizers for name in names}
+        planned = [self._plan(position, it) for position, it in enumerate(optimizers)]
+        self._loaded = [*filter(None, planned)]
+        self._hand_over_to_wrappers()
+        prefixes = f"{key}.state", schema.MASTERS, schema.OPTIMIZERS, schema.WRAPPERS
+        saved = (it for prefix in prefixes for it in context.saved.under(prefix))
+        if all(planned):
+            self.unread = [it for it in saved if it not in context.used]
+
+    def _check_names(self) -> None:
+        """Otherwise every parameter would pass for one that was frozen."""
+        if self._groups.members:
+            return
+        saved = {_names.bare(key) for key in self._context.saved.under(self._weights.prefix)}
+        names = self._groups.names
+        if not any(schema.joined(self._weights.prefix, _names.bare(n)) in saved for n in names):
+            problem = f"saved for parameters that the model lacks: {_names.listed(names, 3)}"
+            self._context.report.mismatched[self._key] = problem
+
+    def _plan(self, position: int, named: NamedOptimizer) -> Loaded | None:
+        """Returns None if it does not fit, and is to be left as it is."""
+        context, keeper = self._context, named.keeper
+        loaded = Loaded(named, self._groups.settings_of(named))
+        if any(named.groups) and not any(loaded.settings):
+            context.warn(f"optimizer {position} has no parameter that a saved optimizer had")
+        members = (self._groups.members.get(p) for group in named.groups for p in group)
+        saved_kinds = {self._kinds[member] for member in members if member in self._kinds}
+        if misfit := changes.optimizer_misfit(keeper, saved_kinds, loaded.settings):
+            context.report.mismatched[f"{self._key}.param_groups"] = misfit
+            return None
+        local, table = set(wrapping.holders_of(keeper)), getattr(keeper, "state", {})
+        for (number, holders), saved in zip(named.holders.items(), loaded.settings, strict=True):
+            group = named.optimizer.param_groups[number]
+            settings = group | (saved or {})
+            on_device = bool(settings.get("fused") or settings.get("capturable"))
+            for holder in filter(local.__contains__, holders):
+                if state := self._states.plan(holder, table.get(holder), on_device):
+                    loaded.states[holder] = state
+            defaults = getattr(keeper, "defaults", {})
+            if replaced := changes.replaced_in_group(defaults, group, saved or {}):
+                context.report.notes.append(
+                    f"in group {number} of the {type(keeper).__name__}, the checkpoint replaced "
+                    f"{', '.join(replaced)}"
+                )
+        self._plan_extras(loaded)
+        return loaded
+
+    def _plan_extras(self, loaded: Loaded) -> None:
+        context, named = self._context, loaded.named
+        key = context.own_key(named.extras_key)
+        is_custom = bool(named.inner) or is_customized(named.keeper)
+        if not named.inner and named.number < len(context.description.keeps_dtypes):
+            loaded.keeps_dtypes = context.description.keeps_dtypes[named.number]
+        if context.saved.has(key):
+            live = {"state_dict": wrapping.own_state_dict(named.optimizer)} if named.inner else None
+            loaded.extras = context.tree(key, live)
+        elif context.report.saved_world_size is None and is_custom and not named.inner:
+            loaded.extras = self._plan_foreign_extras(named.keeper)
+        if named.inner:
+            self._plan_numbers(named.optimizer, loaded.extras.get("numbers", {}))
+        if not is_custom and (dropped := [name for name in loaded.extras if name != "state"]):
+            context.warn(
+                f"the saved optimizer's state dict also had {_names.listed(dropped)}, which this "
+                f"{type(named.keeper).__name__} does not take"
+            )
+
+    def _plan_numbers(self, wrapper: Any, saved: dict[str, Any]) -> None:
+        """Keeps a wrapper's counters among the `saved` attributes. The others are settings."""
+        live = wrapping.numbers_of(wrapper)
+        for name in list(saved):
+            is_counter = name in live and (live[name] == 0 or _COUNTER.search(name))
+            if not is_counter and (then := saved.pop(name)) != (now := live.get(name, then)):
+                kind = type(wrapper).__name__
+                self._context.warn(f"the {kind}'s {name} was {then!r}, and stays {now!r}")
+
+    def _plan_foreign_extras(self, optimizer: Any) -> dict[str, Any]:
+        extras = extras_of(optimizer.state_dict())
+        for name, live in extras.items():
+            if name != "state" and self._context.saved.has(f"{self._key}.{name}"):
+                extras[name] = self._context.tree(f"{self._key}.{name}", live)
+        return extras
+
+    def _hand_over_to_wrappers(self) -> None:
+        """A wrapper's state of a parameter was saved as a field of the inner optimizer's."""
+        wrappers = {
+            it.named.field: it
+            for it in self._loaded
+            if it.named.inner and it.named.own_table() is not None
+        }
+        dropped = False
+        for loaded in self._loaded:
+            for holder, state in list(loaded.states.items()):
+                fields = state if type(state) is dict else ()
+                for field in [it for it in fields if str(it).startswith(schema.WRAPPER_FIELD)]:
+                    own, dropped = state.pop(field), dropped or field not in wrappers
+                    if field in wrappers:
+                        wrappers[field].states[holder] = own
+                if not state:
+                    del loaded.states[holder]
+        if dropped:
+            self._context.warn(
+                "the saved optimizer was within another, as under Lookahead, and this one is not, "
+                "so the outer one's state was left unread"
+            )
+
+    def warn_of_unread(self, keys: list[str]) -> None:
+        """`keys` are those of `unread` that no rank has a use for."""
+        start, names = f"{self._key}.state.", {m: n for n, m in self._groups.names.items()}
+        members = (
+            key.removeprefix(start).rpartition(".")[0] for key in keys if key.startswith(start)
+        )
+        order = {member: n for n, member in enumerate(names)}
+        in_order = sorted(members, key=lambda member: order.get(member, len(order)))
+        if unread := dict.fromkeys(names.get(member, member) for member in in_order):
+            self._context.warn(
+                f"the optimizer state of {_names.listed(unread, 3)} was left unread: no optimizer "
+                "here has the parameter, or its weight was not loaded as it was saved. To keep a "
+                "frozen parameter's state, give it to an optimizer"
+            )
+        if others := [key for key in keys if not key.startswith(start)]:
+            self._context.warn(
+                f"{_names.listed(others, 3)} was left unread: the saved run had master weights, or "
+                "an optimizer with state of its own, that this one lacks"
+            )
+
+    def keep_rates(self, optimizer: Any) -> None:
+        """A new schedule starts from the script's rates, and not from where the old one ended."""
+        for loaded in self._loaded:
+            if any(loaded.named.optimizer is it for it in wrapping.all_within(optimizer)):
+                loaded.settings = [
+                    saved and {name: it for name, it in saved.items() if name not in _SCHEDULED}
+                    for saved in loaded.settings
+                ]
+
+    def regroup(self, scheduler: Any, saved: Any) -> None:
+        """A scheduler knows groups only by their positions."""
+        for loaded in self._loaded:
+            if (
+                getattr(scheduler, "optimizer", None) is loaded.named.optimizer
+                and not loaded.named.inner
+            ):
+                numbers = [self._groups.number_of(group) for group in loaded.named.groups]
+                live = scheduler.state_dict()
+                regroup_scheduler(saved, live, numbers, len(self._groups.groups))
+                self._check_base_rates(saved, loaded)
+
+    def _check_base_rates(self, scheduler: Any, loaded: Loaded) -> None:
+        """Groups that were saved by parameter have no positions to go by."""
+        rates = [settings.get("initial_lr") for settings in loaded.settings if settings]
+        saved = layouts.child(scheduler, "base_lrs")
+        is_comparable = saved and all(type(rate) is float for rate in (*rates, *saved))
+        if not self._groups.groups and is_comparable and saved != rates:
+            self._context.warn(
+                f"the scheduler's base_lrs, {saved}, are not the groups' initial_lr, {rates}. "
+                "If the groups have been reordered, put them back in their saved order"
+            )
+
+    def finish(self) -> None:
+        install(self._loaded)

@@ -1,0 +1,260 @@
+"""A checkpoint to load from, seen as flat keys, whatever its form."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from dcpfast import _names, _native
+from dcpfast._io.garbage import collector_paused
+from dcpfast._io.load import Load
+from dcpfast._io.native import torch_constant
+from dcpfast._io.options import ReaderOptions, native_context
+from dcpfast._io.reading import Read
+from dcpfast._io.unpickling import unpickled
+from dcpfast._io.wrapper_reads import part_of
+from dcpfast._tensors import kinds
+from dcpfast._tensors.shards import Shard, ShardFinder
+from dcpfast._tensors.wrappers import Part
+from dcpfast.errors import CheckpointError, CorruptCheckpoint
+from dcpfast.stats import ReadStats, timed
+from dcpfast.training.load import layouts
+from dcpfast.training.load.saved import renaming
+from dcpfast.training.load.saved.nesting import Nesting
+from dcpfast.training.state import schema, trees
+from dcpfast.training.state.trees import Layout
+
+
+class Source(NamedTuple):
+    location: _native.Location
+    options: ReaderOptions
+    only_dcp: bool = True
+    rename: renaming.Rename = None
+    union: bytes | None = None
+    """The parts of a rescue, if another rank has read them."""
+
+
+class SavedTensor(NamedTuple):
+    shape: torch.Size
+    dtype: Any
+    """An inert stand-in, if this torch lacks it."""
+    layout: Any
+    number: int
+    """Of its entry in the core's table."""
+
+
+class Saved:
+    """Reading takes no collective.
+
+    Attributes:
+        entries: Every key, in the order of saving. A value that is no tensor has None.
+        is_published: Whether it is in a form that `from_pretrained` reads, and holds a model alone.
+        doubts: What the load may lack, whether or not it fits.
+    """
+
+    @collector_paused()
+    def __init__(
+        self, source: Source, rank: int, world_size: int = 1, weights_only: bool = True
+    ) -> None:
+        """Where each rank of a rank-local save stored its own copy of a key, `rank`'s is used."""
+        location, options, stats = source.location, source.options, ReadStats()
+        self.path, self._weights_only = location.path, weights_only
+        self.is_renamed = bool(source.rename)
+        self.new_key = functools.partial(renaming.new_key, source.rename)
+        with timed(stats, "metadata"):
+            context, place = (
+                native_context(options.thread_count),
+                options.applied_to(location, world_size),
+            )
+            self._source = opened = _native.Source(
+                place, context, rank, source.only_dcp, source.union
+            )
+            self._prefixes = renaming.apply(source.rename, opened)
+            self.load = Load(self.path, opened.checkpoint(), options, stats, weights_only)
+            self._dicts_as_saved, self._scalars = opened.dicts(), opened.scalars()
+            self._dicts = {self._prefixes.of(at): it for at, it in self._dicts_as_saved.items()}
+            with self.load.attributes() as (of_metadata, _):
+                self._nesting = Nesting(of_metadata, self._dicts)
+            entries = enumerate(self.load.checkpoint.table.entries())
+            self.entries = {entry.key: _tensor(entry, n) for n, entry in entries}
+        self.format, self.doubts = opened.format, opened.doubts
+        is_hubs = opened.is_folder or str(self.path).endswith((".bin", ".json"))
+        self.is_published = self.format == "safetensors" or (
+            self.format == "pt" and is_hubs and not opened.is_by_rank
+        )
+        # As in DCP, an empty dict has no key.
+        self._empty = sorted(
+            key
+            for key, it in self._dicts.items()
+            if it.is_empty and self.entries.get(key, ()) is None
+        )
+        for key in self._empty:
+            del self.entries[key]
+        self._sorted = sorted(self.entries)
+        self._archived = self.load.checkpoint.archived_keys()
+        self._records: dict[str, bytes] = {}
+
+    @functools.cached_property
+    def differing_keys(self) -> set[str] | None:
+        """For a rank-local save, the keys of which the ranks' copies are known to differ."""
+        keys = self.load.checkpoint.differing_keys()
+        own = f"{schema.OWN}."
+        return keys and {it if it.startswith(own) else self.new_key(it) for it in keys}
+
+    @property
+    def first_rank(self) -> int:
+        """The lowest rank whose own state is there."""
+        lost = self.load.checkpoint.lost_ranks()
+        return next((n for n, rank in enumerate(lost) if n != rank), len(lost))
+
+    def under(self, prefix: str) -> list[str]:
+        """The keys that continue `prefix` with a dot."""
+        return _names.under(self._sorted, prefix)
+
+    def leaves(self, key: str) -> list[str]:
+        return [key] if key in self.entries else self.under(key)
+
+    def has(self, key: str) -> bool:
+        """Whether anything was saved there, if only an empty dict."""
+        is_recorded = schema.layout(key) in self.entries or key in self._dicts
+        return bool(is_recorded or self.leaves(key) or _names.under(self._empty, key))
+
+    def has_dict(self, key: str) -> bool:
+        """Whether a `torch.save` file has a dict of its own there, and not just dotted names."""
+        return key in self._dicts
+
+    def tensor_entry(self, key: str) -> SavedTensor | None:
+        if (entry := self.entries.get(key)) is None:
+            self._source.check_is_no_shard(key)
+        return entry
+
+    def safetensors_metadata(self) -> dict[str, str]:
+        return self._source.safetensors_metadata()
+
+    def module_versions(self, key: str) -> dict[str, int]:
+        """Returns those that the state dict under `key` kept, by the modules' plain names."""
+        start, versions = schema.joined(key, ""), {}
+        for at, saved in self._dicts_as_saved.items():
+            for module, version in saved.versions.items():
+                now = self._prefixes.of(schema.joined(at, module).rstrip("."), is_module=True)
+                if f"{now}.".startswith(start):
+                    versions[now[len(start) :]] = version
+        return {_names.bare(f"{at}.x")[:-2]: it for at, it in versions.items()}
+
+    def prefetch(self, keys: Iterable[str]) -> None:
+        """Read in one go the non-tensor values at and under these keys."""
+        wanted = dict.fromkeys(
+            leaf
+            for key in keys
+            for leaf in (*self.leaves(key), schema.layout(key))
+            if self.entries.get(leaf, ()) is None
+            and leaf not in self._records
+            and leaf not in self._scalars
+        )
+        if wanted:
+            self.load.check_keys(wanted)
+            reads = [Read(key, self.load.checkpoint.find(key, None, None)) for key in wanted]
+            records: dict[str, bytes] = {}
+            with self._damage_reported():
+                self.load.read([], reads, lambda read, record: records.update({read.key: record}))
+            self._records |= records
+
+    def value(self, key: str) -> Any:
+        if key in self._scalars:
+            return self._scalars[key]
+        self._source.check_is_no_shard(key)
+        if key not in self._records:
+            self.prefetch([key])
+        return unpickled(
+            self._records[key], self._weights_only, self.path, key, on_cpu=self.format == "pt"
+        )
+
+    def layout(self, key: str, live: Any = None) -> Layout:
+        if schema.layout(key) in self.entries:
+            recorded: Layout = self.value(schema.layout(key))
+            # In a `torch.save` file, a dict with keys of other types is one value.
+            if self.format == "dcp" or all(
+                it in self.entries for it in layouts.keys_in(recorded, key)
+            ):
+                return recorded
+        leaves = [
+            (it, ("tensor", None) if self.tensor_entry(it) else trees.VALUE)
+            for it in self.leaves(key)
+        ]
+        leaves += ((it, ("dict", "dict", [])) for it in _names.under(self._empty, key))
+        # What we saved with no layout needs no template, which could only mislead.
+        return self._nesting.layout(
+            key, leaves, None if schema.WORLD_SIZE in self.entries else live
+        )
+
+    def examine(self, wanted: Iterable[tuple[str, torch.Tensor]]) -> None:
+        """Find out in one go what `parts_of` needs, for the shards of these tensors."""
+        finder, reads = ShardFinder(), []
+        for key, tensor in wanted if self._archived else ():
+            if key in self._archived:
+                shape, shards = finder.shards(key, tensor)
+                reads += self._reads(key, shards) if shape == self._entry(key).shape else []
+        self.load.wrappers.examine(reads)
+
+    def may_be_subclass(self, key: str) -> bool:
+        """Answers with no I/O."""
+        return key in self._archived
+
+    def parts_of(self, key: str, shards: list[Shard]) -> list[Part | None]:
+        """Returns the stored boxes that make up the shards, or None for one that is plain.
+
+        A wrapper's inner tensors may be on the meta device. Any other chunk is read whole.
+        """
+        reads, reader = self._reads(key, shards), self.load.wrappers
+        reader.examine(reads)
+        return [
+            None if reader.is_plain(it) else part_of(it, reader.likeness_of(it)) for it in reads
+        ]
+
+    def _entry(self, key: str) -> SavedTensor:
+        entry = self.entries[key]
+        assert entry is not None
+        return entry
+
+    def _reads(self, key: str, shards: list[Shard]) -> list[Read]:
+        self.load.check_keys([key])
+        return self.load.reads_into(key, self._entry(key).number, shards)
+
+    @collector_paused()
+    def prepare(self, targets: Iterable[tuple[str, torch.Tensor]]) -> Callable[[], None]:
+        """Checks that the tensors can be filled, and returns the function that fills them."""
+        targets = list(targets)
+        self.load.check_keys(key for key, _ in targets)
+        reads: list[Read] = []
+        finder = ShardFinder()
+        for key, target in targets:
+            saved, (shape, shards) = self.entries[key], finder.shards(key, target)
+            if saved is None or saved.shape != shape:
+                problem = f"{self.path}: key {key!r} was not saved as a tensor of {list(shape)}"
+                raise CheckpointError(problem, str(self.path), key)
+            reads += self.load.reads_into(key, saved.number, shards)
+        self.load.checkpoint.check_files([read.row.number for read in reads])
+        self.load.wrappers.check([read for read in reads if kinds.is_wrapper(read.target)])
+        return self._damage_reported()(lambda: self.load.read(reads))
+
+    @contextlib.contextmanager
+    def _damage_reported(self) -> Iterator[None]:
+        """A file on its own is no part of a run that may have earlier checkpoints."""
+        try:
+            yield
+        except CorruptCheckpoint as error:
+            if self._source.is_folder:
+                raise
+            problem = str(error).removeprefix(f"{error.path}: ").rpartition(". ")[0]
+            message = f"{error.path}: it has been damaged ({problem}). Use another copy"
+            raise CorruptCheckpoint(message, error.path, error.key) from None
+
+
+def _tensor(entry: _native.TableEntry, number: int) -> SavedTensor | None:
+    if (properties := entry.properties) is None:
+        return None
+    dtype = torch_constant(properties.dtype, torch.dtype)
+    layout = torch_constant(properties.layout, torch.layout)
+    return SavedTensor(torch.Size(entry.shape), dtype, layout, number)

@@ -1,0 +1,165 @@
+"""What a checkpoint records of the run besides its state, so that a load can tell what changed."""
+
+import collections
+import dataclasses
+import itertools
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from dcpfast import _names
+from dcpfast._compat import training as compat
+from dcpfast._tensors.copies import on_host
+from dcpfast._tensors.deferred import deferred
+from dcpfast._tensors.kinds import is_array, leaves
+from dcpfast.training.adapters import low_bit
+from dcpfast.training.state import schema, trees
+from dcpfast.training.state.digests import sample_of
+from dcpfast.training.state.model.mapping import Model
+from dcpfast.training.state.optimizers import NamedOptimizer
+from dcpfast.training.state.run import Run
+from dcpfast.training.state.user_state import statefuls
+
+
+@dataclasses.dataclass
+class Description:
+    """It is saved as a dict of plain values. A field that is absent there says nothing."""
+
+    ties: dict[str, str] = dataclasses.field(default_factory=dict)
+    """For each other name of a tied weight, the first."""
+    unset_buffers: list[str] = dataclasses.field(default_factory=list)
+    unsaved_buffers: dict[str, tuple[list[int], list[float]]] = dataclasses.field(
+        default_factory=dict
+    )
+    """The shape and a sample of each buffer that is not persistent."""
+    versions: dict[int, str] = dataclasses.field(default_factory=dict)
+    """The names of the modules of each version, one on a line: one string is quick to pickle."""
+    masters: dict[str, str] = dataclasses.field(default_factory=dict)
+    """The weight that each master is a copy of, where its values show that."""
+    optimizers: list[tuple[str, list[str]]] = dataclasses.field(default_factory=list)
+    """The kind of each optimizer, and the names of its parameters."""
+    keeps_dtypes: list[bool] = dataclasses.field(default_factory=list)
+    kinds: dict[str, str] = dataclasses.field(default_factory=dict)
+    """Of each scheduler and optimizer among the entries, by its key."""
+    statefuls: list[str] = dataclasses.field(default_factory=list)
+    """The keys of the entries of `state` and `per_rank` that are or hold Stateful objects."""
+
+    @classmethod
+    def of(cls, run: Run, model: Model, optimizers: list[NamedOptimizer]) -> "Description":
+        """Values that come from tensors are `Deferred`."""
+        entries = dict(run.state) | {schema.per_rank(n): it for n, it in run.per_rank.items()}
+        found = statefuls(entries)
+        unsaved = model.unsaved_buffers()
+        for path, stateful in found:
+            unsaved |= unsaved_buffers_of(stateful, trees.key_of(path))
+        by_version = collections.defaultdict(list)
+        for name, version in model.module_versions().items():
+            by_version[version].append(name)
+        return cls(
+            versions={version: "\n".join(names) for version, names in by_version.items()},
+            unset_buffers=list(model.unset_buffers),
+            unsaved_buffers={
+                name: (list(buffer.shape), deferred(_samples_of(buffer), _values_of))
+                for name, buffer in unsaved.items()
+                if not buffer.is_meta
+            },
+            masters=originals_of_masters(model),
+            optimizers=[
+                (kind_of(it.keeper), [p.names[0] for group in it.groups for p in group])
+                for it in optimizers
+                if it.groups
+            ],
+            kinds={
+                trees.key_of(path): kind_of(it)
+                for path, it in found
+                if is_scheduler(it) or isinstance(it, Optimizer)
+            },
+            statefuls=list(dict.fromkeys(path[0] for path, _ in found)),
+        )
+
+    @classmethod
+    def parse(cls, saved: Mapping[str, Any]) -> "Description":
+        return cls(**{f.name: saved[f.name] for f in dataclasses.fields(cls) if f.name in saved})
+
+    def module_versions(self) -> dict[str, int]:
+        return {name: it for it, names in self.versions.items() for name in names.split("\n")}
+
+
+def unsaved_buffers_of(entry: object, key: str) -> dict[str, torch.Tensor]:
+    """Returns the buffers that are not persistent, if the entry under `key` is a module."""
+    return {
+        _names.bare(f"{key}.{schema.joined(prefix, name)}"): buffer
+        for prefix, module in (entry.named_modules() if isinstance(entry, nn.Module) else ())
+        for name, buffer in compat.own_buffers(module).items()
+        if name in compat.unsaved_buffer_names(module) and buffer is not None
+    }
+
+
+def is_scheduler(entry: object) -> bool:
+    return isinstance(entry, LRScheduler | ReduceLROnPlateau)
+
+
+def kind_of(instance: object) -> str:
+    """Names an optimizer's or a scheduler's class. A subclass of one of torch's counts as that.
+
+    Any other class is followed by its bases, each after " < ".
+    """
+    if (algorithm := low_bit.algorithm_of(instance)) is not None:
+        return algorithm
+    classes = [it for it in type(instance).__mro__[:-1] if it not in (Optimizer, LRScheduler)]
+    classes = [it for it in classes if not it.__name__.startswith("_")] or [type(instance)]
+    stock = (it.__name__ for it in classes if it.__module__.startswith("torch.optim."))
+    name = next((f"torch.optim.{it}" for it in stock), " < ".join(it.__name__ for it in classes))
+    parts = vars(instance).get("_schedulers", ()) if is_scheduler(instance) else ()
+    return f"{name}({', '.join(map(kind_of, parts))})" if parts else name
+
+
+def are_related(first: str, second: str) -> bool:
+    """Whether two kinds are one class, or one is a subclass of the other."""
+    ours, theirs = first.split(" < "), second.split(" < ")
+    return ours[0] in theirs or theirs[0] in ours
+
+
+def values_sampled(tensor: torch.Tensor) -> list[float]:
+    return _values_of([*map(on_host, _samples_of(tensor))])
+
+
+def _samples_of(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """Returns one, or none if the tensor has no array."""
+    return [sample_of(leaf) for leaf in leaves(tensor)[:1] if is_array(leaf)]
+
+
+def _values_of(samples: list[torch.Tensor]) -> list[float]:
+    return [x for it in samples for x in (it.abs() if it.is_complex() else it).double().tolist()]
+
+
+def originals_of_masters(model: Model) -> Any:
+    """Only a master's position identifies it. Its values can show that the order has changed."""
+    if not model.masters:
+        return {}
+    weights = [it for it in dict.fromkeys(model.weights.values()) if not it.is_flat]
+    holders = [it.holder for it in (*weights, *model.masters.values())]
+    kinds, samples = [(it.shape, it.dtype) for it in holders], [*map(_samples_of, holders)]
+    weight_names, master_names = [it.names[0] for it in weights], [*model.masters]
+    counts = [*map(len, samples)]
+
+    def match(on_the_host: list[torch.Tensor]) -> dict[str, str]:
+        remaining = iter(on_the_host)
+        values = [_values_of([*itertools.islice(remaining, count)]) for count in counts]
+        by_values: dict[tuple[Any, ...], list[str]] = collections.defaultdict(list)
+        for n, name in enumerate(weight_names):
+            by_values[(*kinds[n], *values[n])].append(name)
+        dtypes = {it[1] for it in by_values if it[1].is_floating_point}
+        originals = {}
+        for n, name in enumerate(master_names, len(weight_names)):
+            sample = torch.tensor(values[n], dtype=torch.float64, device="cpu")
+            rounded = ((kinds[n][0], dtype, *sample.to(dtype).tolist()) for dtype in dtypes)
+            if len(found := [it for key in rounded for it in by_values.get(key, ())]) == 1:
+                originals[name] = found[0]
+        return originals
+
+    return deferred([*itertools.chain(*samples)], match)

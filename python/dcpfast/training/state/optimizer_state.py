@@ -1,0 +1,161 @@
+"""What a save takes of the optimizers."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from dcpfast._compat import DTensor
+from dcpfast.errors import CheckpointError
+from dcpfast.training.adapters import low_bit
+from dcpfast.training.state import trees, wrapping
+from dcpfast.training.state.model.mapping import Model
+from dcpfast.training.state.model.parameters import Parameter
+from dcpfast.training.state.optimizers import (
+    NamedOptimizer,
+    Settings,
+    extent_of,
+    extras_of,
+    holders_in,
+    members_of,
+    settings_in,
+)
+from dcpfast.training.state.trees import Tree
+
+
+def settings_now(optimizers: list[Any]) -> dict[int, list[Settings]]:
+    """Returns the settings of each group, by the id of its optimizer."""
+    return {id(it): [*map(_without_members, wrapping.groups_of(it))] for it in optimizers}
+
+
+def _without_members(group: dict[str, Any]) -> Settings:
+    return {name: value for name, value in group.items() if name != "params"}
+
+
+class Taken:
+    """What a save takes of the optimizers. Unlike `get_state_dict`, this never steps one.
+
+    Attributes:
+        states: By the name of the parameter.
+        flat_states: The same, for state that is bound to FSDP1's flat shards.
+        extras: What belongs to no parameter and no group, by its key.
+        keeps_dtypes: For each optimizer that is no wrapper, whether its state dict has the dtypes
+            that its live state has.
+    """
+
+    def __init__(
+        self,
+        named: list[NamedOptimizer],
+        model: Model,
+        marked: dict[int, list[Settings]] | None = None,
+    ) -> None:
+        """The `marked` settings, from `settings_now`, are taken in place of the present ones."""
+        self.states: dict[str, Tree] = {}
+        self.flat_states: dict[str, Tree] = {}
+        self.groups: list[dict[str, Any]] = []
+        self.extras: dict[str, Any] = {}
+        self.keeps_dtypes: list[bool] = []
+        self._by_holder: dict[torch.Tensor, Any] = {}
+        for it in named:
+            settings = marked and marked.get(id(it.optimizer))
+            if it.inner:
+                self._take_wrapper(it, settings or None)
+            else:
+                self._take(it, settings or None)
+        states = list(self._by_holder.values())
+        is_flat = model.has_flat_parameters and any(
+            low_bit.quantizes_its_state(it.keeper, states) for it in named
+        )
+        for holder, state in self._by_holder.items():
+            present = [p for p in model.held_by(holder) if not p.is_elsewhere]
+            if is_flat and present and present[0].member is not None:
+                whole = {"members": extent_of(present), "state": state}
+                self.flat_states[present[0].names[0]] = trees.split(whole)
+                continue
+            for parameter in present:
+                describe = functools.partial(_describe, parameter)
+                self.states[parameter.names[0]] = trees.split(state, describe)
+
+    def _take(self, named: NamedOptimizer, marked: list[Settings] | None) -> None:
+        keeper = named.keeper
+        packed = keeper.state_dict()
+        if not isinstance(packed, Mapping) or not {"state", "param_groups"} <= packed.keys():
+            raise CheckpointError(
+                f"the state dict of a {type(keeper).__name__} has no 'state' and 'param_groups', "
+                "and it holds no other optimizer. Pass it as an entry of `state` or `per_rank`"
+            )
+        holders = dict(zip(members_of(packed), wrapping.holders_of(keeper), strict=True))
+        states = {holders[n]: it for n, it in packed["state"].items() if it and n in holders}
+        self._by_holder |= {
+            holder: states[holder] for holder in holders.values() if holder in states
+        }
+        live = getattr(keeper, "state", {})
+        self.keeps_dtypes.append(all(_keeps_dtypes(live.get(h), it) for h, it in states.items()))
+        groups = packed["param_groups"] if keeper is named.optimizer else named.param_groups
+        self._add_groups(named, groups if marked is None else marked)
+        if extras := extras_of(packed):
+            self.extras[named.extras_key] = extras
+
+    def _take_wrapper(self, named: NamedOptimizer, marked: list[Settings] | None) -> None:
+        table, own = named.own_table() or {}, set(holders_in([named]))
+        for holder in [holder for holder in table if isinstance(holder, torch.Tensor)]:
+            inner = (getattr(it, "state", {}).get(holder) for it in named.inner)
+            if (state := table[holder]) is None or any(state is other for other in inner):
+                continue
+            if holder not in own:
+                self._by_holder[holder] = self._by_holder.get(holder, {}) | {named.field: state}
+            elif state:
+                self._by_holder[holder] = state
+        groups = marked or wrapping.groups_of(named.optimizer)
+        self._add_groups(named, groups)
+        extras = {
+            "groups": {
+                n: settings_in(groups[n]) for n in named.unshared_groups() if n < len(groups)
+            },
+            "numbers": wrapping.numbers_of(named.optimizer),
+            "state_dict": wrapping.own_state_dict(named.optimizer),
+        }
+        extras = {
+            name: it for name, it in extras.items() if it is not wrapping.NOTHING and it != {}
+        }
+        if extras:
+            self.extras[named.extras_key] = extras
+
+    def _add_groups(self, named: NamedOptimizer, settings: list[Settings]) -> None:
+        for position, parameters in zip(named.holders, named.groups, strict=True):
+            # A group that was added after the mark is left out.
+            if position < len(settings):
+                names = [parameter.names[0] for parameter in parameters]
+                self.groups.append(settings[position] | {"params": names})
+
+
+def _keeps_dtypes(live: Any, packed: Any) -> bool:
+    if live is packed or not isinstance(live, Mapping) or not isinstance(packed, Mapping):
+        return True
+    return all(
+        getattr(live[field], "dtype", None) == getattr(packed[field], "dtype", None)
+        for field in live.keys() & packed.keys()
+    )
+
+
+def _describe(parameter: Parameter, state: torch.Tensor) -> tuple[torch.Tensor, str | None]:
+    """A load takes a scalar for plain and all else for distributed, unless a note says not."""
+    if state.layout is not torch.strided:
+        return trees.as_it_is(state)
+    if isinstance(parameter.holder, DTensor):
+        if isinstance(state, DTensor):
+            return _reduced(state), None if state.dim() else "distributed"
+        return state, "plain" if state.dim() else None
+    if parameter.fits(state):
+        return parameter.view_of(state), None
+    return state, "plain" if state.dim() and state.shape == parameter.shape else None
+
+
+def _reduced(state: DTensor) -> DTensor:
+    if any(placement.is_partial() for placement in state.placements):
+        raise CheckpointError(
+            "the optimizer's state has a DTensor whose reduction is pending (a Partial placement), "
+            "which no checkpoint can hold. Have the optimizer redistribute it"
+        )
+    return state
