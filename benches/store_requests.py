@@ -105,8 +105,8 @@ def print_requests(server, ranks, mib):
         return group
 
     with (
-        mock.patch("dcpfast.writer.ranks_of", the_group),
-        mock.patch("dcpfast.reader.ranks_of", the_group),
+        mock.patch("dcpfast.plugin.writer.ranks_of", the_group),
+        mock.patch("dcpfast.plugin.reader.ranks_of", the_group),
     ):
         for work, call in [("save", job.save), ("load", job.load)]:
             with proxy.recording() as requests:

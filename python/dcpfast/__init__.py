@@ -18,13 +18,14 @@ from dcpfast.tools import average, clean, convert, copy, diff, inspect, ls, resh
 
 if TYPE_CHECKING:
     from dcpfast.integrations.patching import patch
-    from dcpfast.planners import FastLoadPlanner, FastSavePlanner
-    from dcpfast.reader import FastReader
+    from dcpfast.plugin.load_planner import FastLoadPlanner
+    from dcpfast.plugin.reader import FastReader
+    from dcpfast.plugin.save import FastSavePlanner
+    from dcpfast.plugin.writer import FastWriter
     from dcpfast.training.checkpointer.api import Checkpointer
     from dcpfast.training.loading import load
     from dcpfast.training.report import LoadReport
     from dcpfast.training.saving import save
-    from dcpfast.writer import FastWriter
 
 __version__ = _native.VERSION
 __all__ = [
@@ -58,10 +59,10 @@ __all__ = [
 # These import torch, which takes seconds, so they are imported when first used.
 _LAZY = {
     "Checkpointer": "training.checkpointer.api",
-    "FastLoadPlanner": "planners",
-    "FastReader": "reader",
-    "FastSavePlanner": "planners",
-    "FastWriter": "writer",
+    "FastLoadPlanner": "plugin.load_planner",
+    "FastReader": "plugin.reader",
+    "FastSavePlanner": "plugin.save_planner",
+    "FastWriter": "plugin.writer",
     "LoadReport": "training.report",
     "load": "training.loading",
     "patch": "integrations.patching",

@@ -1,4 +1,7 @@
-"""Unpickles the free-form parts of `.metadata` without importing or running what they name."""
+"""Unpickles the free-form parts of `.metadata` without importing or running what they name.
+
+The core and saved pickles name this module, so it cannot move.
+"""
 
 import collections
 import copyreg

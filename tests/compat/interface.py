@@ -20,17 +20,11 @@ MODULES = [
     "dcpfast",
     "dcpfast.errors",
     "dcpfast.integrations.patching",
-    "dcpfast.planners",
-    "dcpfast.planners.load",
-    "dcpfast.planners.save",
-    "dcpfast.reader",
     "dcpfast.stats",
     "dcpfast.tools",
-    "dcpfast.training.checkpointer",
     "dcpfast.training.loading",
     "dcpfast.training.report",
     "dcpfast.training.saving",
-    "dcpfast.writer",
 ]
 # Pickles and installed scripts name these.
 PRIVATE = {

@@ -7,7 +7,7 @@ import zipfile
 import numpy as np
 import torch
 from dcpfast import NotSupported
-from dcpfast._io.unpickling import unpickled
+from dcpfast._pickles import unpickled
 
 
 class Reduced:

@@ -10,8 +10,8 @@ import traceback
 from datetime import timedelta
 from pathlib import Path
 
-import dcpfast.reader
-import dcpfast.writer  # noqa: F401
+import dcpfast.plugin.reader
+import dcpfast.plugin.writer  # noqa: F401
 
 # Imported here, once, and not in every forked rank.
 import torch._dynamo

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from dcpfast import CheckpointError, FastReader, ResumeWarning
-from dcpfast.reader import Repair
+from dcpfast.plugin.reader import Repair
 from support.checkpoints import assert_same, fails_with, load, save
 from support.ranks import run_ranks
 from support.training import (

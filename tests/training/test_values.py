@@ -30,7 +30,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from dcpfast import NotSupported
-from dcpfast._io.unpickling import refused_name, unpickled
+from dcpfast._pickles import refused_name, unpickled
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as np_st
@@ -308,7 +308,7 @@ def test_numpy_is_optional(tmp_path):
     program = """
 import pathlib, sys
 sys.modules["numpy"] = None
-from dcpfast._io.unpickling import refused_name, unpickled
+from dcpfast._pickles import refused_name, unpickled
 assert refused_name([pathlib.Path("a")]) is None
 for name in "path", "scalar":
     print(unpickled(pathlib.Path(sys.argv[1], name).read_bytes(), True, name))

@@ -11,7 +11,7 @@ import torch
 from dcpfast import _native
 from dcpfast._io.garbage import collector_paused
 from dcpfast._io.native import Request
-from dcpfast._io.unpickling import unpickled_chunk
+from dcpfast._pickles import unpickled_chunk
 from dcpfast._tensors import arrays, kinds, ring
 from dcpfast._tensors.casts import LossyCasts
 from dcpfast._tensors.copies import Uploads, piece_limit

@@ -2,8 +2,8 @@
 
 from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystemWriter
 
-from dcpfast.reader import FastReader
-from dcpfast.writer import FastWriter
+from dcpfast.plugin.reader import FastReader
+from dcpfast.plugin.writer import FastWriter
 
 
 class RoutedWriter(FastWriter, FileSystemWriter):  # type: ignore[misc]

@@ -19,9 +19,9 @@ from dcpfast._io.options import PathLike, is_local, is_supported
 from dcpfast.errors import NotSupported
 from dcpfast.integrations import _accelerate, _composer
 from dcpfast.integrations._routed import RoutedReader, RoutedWriter
-from dcpfast.reader import FastReader
+from dcpfast.plugin.reader import FastReader
+from dcpfast.plugin.writer import FastWriter
 from dcpfast.stats import logger
-from dcpfast.writer import FastWriter
 
 __all__ = ["Patch", "patch"]
 

@@ -10,9 +10,10 @@ from torchtitan.tools.garbage_collector import GarbageCollector
 
 from dcpfast._compat import patching as points
 from dcpfast._io.options import is_local
-from dcpfast.planners import FastLoadPlanner, FastSavePlanner
-from dcpfast.reader import FastReader
-from dcpfast.writer import FastWriter
+from dcpfast.plugin.load_planner import FastLoadPlanner
+from dcpfast.plugin.reader import FastReader
+from dcpfast.plugin.save import FastSavePlanner
+from dcpfast.plugin.writer import FastWriter
 
 __all__ = ["FastCheckpointManager"]
 

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import torch
 
-from dcpfast._io.unpickling.stdlib import FACTORIES
+from dcpfast._pickles.stdlib import FACTORIES
 from dcpfast.training.state.trees import Layout, Path, kind_of
 
 _DICTS: dict[str, Callable[[], Any]] = {

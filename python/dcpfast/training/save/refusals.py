@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from dcpfast import _names
-from dcpfast._io.unpickling import refused_name
+from dcpfast._pickles import refused_name
 from dcpfast._tensors import kinds
 from dcpfast._tensors.shards import sole_shard
 

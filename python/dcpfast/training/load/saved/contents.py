@@ -13,8 +13,8 @@ from dcpfast._io.load import Load
 from dcpfast._io.native import torch_constant
 from dcpfast._io.options import ReaderOptions, native_context
 from dcpfast._io.reading import Read
-from dcpfast._io.unpickling import unpickled
 from dcpfast._io.wrapper_reads import part_of
+from dcpfast._pickles import unpickled
 from dcpfast._tensors import kinds
 from dcpfast._tensors.shards import Shard, ShardFinder
 from dcpfast._tensors.wrappers import Part

@@ -10,9 +10,9 @@ from torch.distributed.checkpoint.metadata import BytesStorageMetadata, Metadata
 from torch.distributed.checkpoint.planner import LoadItemType, ReadItem
 
 from dcpfast import _names
-from dcpfast._dcp.reads import PlanReader
 from dcpfast._io.reading import Read
-from dcpfast._io.unpickling import unpickled
+from dcpfast._pickles import unpickled
+from dcpfast.plugin.reads import PlanReader
 
 # torch has added these to optimizers that it already had. A switch that an optimizer has always
 # had, such as `amsgrad` or `nesterov`, is missing only if another class was saved.

@@ -10,7 +10,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from dcpfast._io.unpickling.calls import Call, Make
+from dcpfast._pickles.calls import Call, Make
 
 _TUPLE_HOOKS = ("__reduce__", "__reduce_ex__", "__getnewargs_ex__", "__getstate__", "__setstate__")
 

@@ -14,11 +14,6 @@ from torch.futures import Future
 
 from dcpfast import _native
 from dcpfast._compat.dcp import Caller, dcp_caller, stock_attributes
-from dcpfast._dcp.callers import ranks_of
-from dcpfast._dcp.groups import saved_value
-from dcpfast._dcp.metadata import Unreadable, to_torch
-from dcpfast._dcp.reads import PlanReader, fingerprint_of, with_fingerprint
-from dcpfast._dcp.repairs import Repair, Repairs, prepare_repairs
 from dcpfast._io.load import Load, different_saves, open_checkpoint
 from dcpfast._io.options import (
     PathLike,
@@ -29,8 +24,13 @@ from dcpfast._io.options import (
     locate,
     options_of,
 )
-from dcpfast._lazy import StorageTable
 from dcpfast.errors import CheckpointError, NotSupported
+from dcpfast.plugin.callers import ranks_of
+from dcpfast.plugin.groups import saved_value
+from dcpfast.plugin.lazy import StorageTable
+from dcpfast.plugin.metadata import Unreadable, to_torch
+from dcpfast.plugin.reads import PlanReader, fingerprint_of, with_fingerprint
+from dcpfast.plugin.repairs import Repair, Repairs, prepare_repairs
 from dcpfast.stats import ReadStats, timed
 
 __all__ = ["FastReader", "Repair"]

@@ -8,15 +8,15 @@ from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPlanner, ReadItem
 
 from dcpfast import _native
-from dcpfast._dcp.lending import hand_back_value, inherits, lent_tensors
 from dcpfast._io.garbage import collector_paused
 from dcpfast._io.load import Load
 from dcpfast._io.reading import Hooks, Read
-from dcpfast._lazy import StorageTable
 from dcpfast._tensors.arrays import Dims
 from dcpfast._tensors.kinds import is_wrapper
 from dcpfast._tensors.shards import sole_shard
 from dcpfast.errors import CheckpointError
+from dcpfast.plugin.lazy import StorageTable
+from dcpfast.plugin.lending import hand_back_value, inherits, lent_tensors
 
 _FINGERPRINT = "dcpfast save "
 

@@ -19,9 +19,9 @@ from torch.distributed.checkpoint.metadata import Metadata
 
 from dcpfast import _names
 from dcpfast._compat import training as compat
-from dcpfast._dcp import groups
 from dcpfast._tensors import kinds
 from dcpfast.errors import CheckpointError, ResumeWarning
+from dcpfast.plugin import groups
 from dcpfast.stats import logger
 
 _GROUP_KEY = re.compile(r"(|.*?\.)param_groups(?:\.(.*))?")

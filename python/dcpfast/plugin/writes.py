@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch.distributed.checkpoint.planner import SavePlanner, WriteItem
 
-from dcpfast._dcp.lending import lent_tensors
-from dcpfast._dcp.packed import PackedItems
 from dcpfast._io.garbage import collector_paused
 from dcpfast._io.writing import Fetch, Write
 from dcpfast._tensors.shards import sole_shard
 from dcpfast.errors import CheckpointError
+from dcpfast.plugin.lending import lent_tensors
+from dcpfast.plugin.packed import PackedItems
 
 
 @collector_paused()

@@ -15,7 +15,7 @@ from typing import Any
 
 from torch.torch_version import TorchVersion
 
-from dcpfast._io.unpickling.calls import Call, Make, Rule, as_asked, name_of, taking
+from dcpfast._pickles.calls import Call, Make, Rule, as_asked, name_of, taking
 
 FACTORIES: tuple[type, ...] = (
     *(bool, int, float, complex, str, bytes, bytearray, tuple, list, dict, set, frozenset),

@@ -8,8 +8,8 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from dcpfast._compat import serialization
-from dcpfast._io.unpickling import classes, ndarrays, stdlib, tensors
-from dcpfast._io.unpickling.calls import (
+from dcpfast._pickles import classes, ndarrays, stdlib, tensors
+from dcpfast._pickles.calls import (
     Call,
     Make,
     Refused,

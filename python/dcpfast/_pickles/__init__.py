@@ -12,9 +12,9 @@ from typing import Any
 import torch
 
 from dcpfast._compat import accelerator, serialization
-from dcpfast._io.unpickling.calls import Invalid, Refused
-from dcpfast._io.unpickling.probe import refused_name
-from dcpfast._io.unpickling.unpickler import Unpickler
+from dcpfast._pickles.calls import Invalid, Refused
+from dcpfast._pickles.probe import refused_name
+from dcpfast._pickles.unpickler import Unpickler
 from dcpfast.errors import CheckpointError, _RefusedPickle
 
 __all__ = ["refused_name", "unpickled", "unpickled_chunk"]

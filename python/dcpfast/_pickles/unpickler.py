@@ -11,8 +11,8 @@ import pickle
 from collections.abc import Callable
 from typing import IO, Any, ClassVar
 
-from dcpfast._io.unpickling.calls import Call, Refused, as_asked, name_of
-from dcpfast._io.unpickling.policy import Policy
+from dcpfast._pickles.calls import Call, Refused, as_asked, name_of
+from dcpfast._pickles.policy import Policy
 
 _Step = Callable[[Any], None]
 _STOCK: dict[int, _Step] = pickle._Unpickler.dispatch

@@ -17,7 +17,7 @@ from dcpfast._io.garbage import collector_paused
 from dcpfast._io.load import Load
 from dcpfast._io.native import Entry, TableRows, properties, torch_constant
 from dcpfast._io.save import pickled_attributes
-from dcpfast._lazy import Columns, LazyTensor, StorageTable, stored_items, unbuilt_rows
+from dcpfast.plugin.lazy import Columns, LazyTensor, StorageTable, stored_items, unbuilt_rows
 
 _MEMORY_FORMATS = (torch.contiguous_format, torch.channels_last, torch.preserve_format)
 _TABLES = frozenset({"state_dict_metadata", "storage_data"})

@@ -24,12 +24,6 @@ from dcpfast._compat.dcp import (
     stock_attributes,
     take_prefix,
 )
-from dcpfast._dcp import unfinished
-from dcpfast._dcp.callers import agreed_save_id, ranks_of
-from dcpfast._dcp.lending import inherits
-from dcpfast._dcp.metadata import attributes_of, planned_entries, record_storage
-from dcpfast._dcp.results import Report, Results, check_whole, count_results
-from dcpfast._dcp.writes import writes_of
 from dcpfast._io.options import (
     PathLike,
     StorageOptions,
@@ -43,7 +37,13 @@ from dcpfast._io.save import DCP_VERSION, Save, new_token
 from dcpfast._tensors.devices import Fence
 from dcpfast._tensors.staging import Stager
 from dcpfast.errors import CheckpointError, NotSupported
-from dcpfast.planners import FastSavePlanner
+from dcpfast.plugin import unfinished
+from dcpfast.plugin.callers import agreed_save_id, ranks_of
+from dcpfast.plugin.lending import inherits
+from dcpfast.plugin.metadata import attributes_of, planned_entries, record_storage
+from dcpfast.plugin.results import Report, Results, check_whole, count_results
+from dcpfast.plugin.save_planner import FastSavePlanner
+from dcpfast.plugin.writes import writes_of
 from dcpfast.stats import WriteStats, timed
 
 __all__ = ["FastWriter"]

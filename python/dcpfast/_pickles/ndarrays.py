@@ -11,7 +11,7 @@ import re
 import sys
 from typing import Any, NamedTuple
 
-from dcpfast._io.unpickling.calls import Call, Make, Refused, Rule, as_asked, name_of
+from dcpfast._pickles.calls import Call, Make, Refused, Rule, as_asked, name_of
 
 _CODE = re.compile(r"[biufcSUVMm]\d+")
 _UNIT = re.compile(r"[A-Za-z]+")

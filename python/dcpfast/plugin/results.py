@@ -8,8 +8,8 @@ from torch.distributed.checkpoint.storage import WriteResult
 
 from dcpfast import _native
 from dcpfast._io.garbage import collector_paused
-from dcpfast._lazy import LazyList, stored_items
 from dcpfast.errors import CheckpointError, IncompleteCheckpoint
+from dcpfast.plugin.lazy import LazyList, stored_items
 
 
 class Report(NamedTuple):

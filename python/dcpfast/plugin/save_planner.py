@@ -15,15 +15,15 @@ from torch.distributed.checkpoint.planner import SavePlan, WriteItem, WriteItemT
 
 from dcpfast import _compat
 from dcpfast._compat.dcp import dcp_caller
-from dcpfast._dcp.metadata import entries_of
-from dcpfast._dcp.packed import PackedItems, PackedPaths, entry_of
 from dcpfast._io.garbage import collector_paused
 from dcpfast._io.native import Entry, properties_of_shard
 from dcpfast._io.plans import GlobalPlan, PlanCache, PlanMessage, RankPlan
-from dcpfast._lazy import Columns
 from dcpfast._tensors.layouts import check_layout
 from dcpfast._tensors.shards import ShardFinder, sole_shard
-from dcpfast.planners.flattening import set_up_quickly
+from dcpfast.plugin.flattening import set_up_quickly
+from dcpfast.plugin.lazy import Columns
+from dcpfast.plugin.metadata import entries_of
+from dcpfast.plugin.packed import PackedItems, PackedPaths, entry_of
 
 
 class FastSavePlanner(DefaultSavePlanner):

@@ -10,12 +10,12 @@ from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 
 from dcpfast import _native
-from dcpfast._dcp.metadata import native_properties, torch_properties
 from dcpfast._io.garbage import collector_paused
 from dcpfast._io.native import Entry
 from dcpfast._io.plans import PlanMessage, Receipt, assigned_rows
-from dcpfast._lazy import LazyDict, LazyList
 from dcpfast._tensors.shards import Box
+from dcpfast.plugin.lazy import LazyDict, LazyList
+from dcpfast.plugin.metadata import native_properties, torch_properties
 
 
 def entry_of(item: WriteItem) -> Entry:

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 
 from dcpfast._compat import serialization
-from dcpfast._io.unpickling import classes, ndarrays
-from dcpfast._io.unpickling.calls import Call, Refused, name_of
-from dcpfast._io.unpickling.policy import Policy
-from dcpfast._io.unpickling.unpickler import Unpickler
+from dcpfast._pickles import classes, ndarrays
+from dcpfast._pickles.calls import Call, Refused, name_of
+from dcpfast._pickles.policy import Policy
+from dcpfast._pickles.unpickler import Unpickler
 
 _PROTOCOL = torch.serialization.DEFAULT_PROTOCOL
 _SCALARS = frozenset({type(None), bool, int, float, str})

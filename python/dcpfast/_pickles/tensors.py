@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from dcpfast._compat import serialization
-from dcpfast._io.unpickling import classes
-from dcpfast._io.unpickling.calls import Call, Invalid, Make, are_attributes, as_asked
+from dcpfast._pickles import classes
+from dcpfast._pickles.calls import Call, Invalid, Make, are_attributes, as_asked
 
 _NEVER_ARGUMENTS = (range, enum.Enum, argparse.Namespace, types.SimpleNamespace)
 

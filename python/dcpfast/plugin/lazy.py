@@ -1,0 +1,153 @@
+"""The per-chunk parts of `Metadata`, which stay in the core's columns until they are asked for."""
+
+import collections
+import copyreg
+import functools
+from typing import Any, NamedTuple
+
+import torch
+from torch.distributed.checkpoint.metadata import (
+    ChunkStorageMetadata,
+    MetadataIndex,
+    TensorProperties,
+    TensorStorageMetadata,
+)
+
+from dcpfast import _native
+from dcpfast._compat.dcp import storage_info
+from dcpfast._io.garbage import collector_paused
+
+
+class Columns(NamedTuple):
+    table: _native.Table
+    travels: bool = False
+    """Whether pickles keep the columns, for other ranks. If not, they hold only torch's classes."""
+
+
+class LazyTensor(TensorStorageMetadata):
+    """A tensor's metadata, which becomes a plain `TensorStorageMetadata` when `chunks` is read."""
+
+    _rows: tuple[Columns, int]
+
+    @classmethod
+    def of(cls, columns: Columns, n: int, properties: TensorProperties, size: torch.Size) -> Any:
+        entry = object.__new__(cls)
+        entry.properties, entry.size, entry._rows = properties, size, (columns, n)
+        return entry
+
+    def __getattr__(self, name: str) -> Any:
+        if name != "chunks":
+            raise AttributeError(f"'TensorStorageMetadata' object has no attribute {name!r}")
+        return self._built().chunks
+
+    def _built(self) -> TensorStorageMetadata:
+        if rows := unbuilt_rows(self):
+            columns, n = rows
+            self.chunks = [
+                ChunkStorageMetadata(torch.Size(offsets), torch.Size(sizes))
+                for offsets, sizes in columns.table.chunks(n)
+            ]
+        vars(self).pop("_rows", None)
+        self.__class__ = TensorStorageMetadata  # type: ignore[assignment]
+        return self
+
+    def __eq__(self, other: object) -> bool:
+        return self._built() == other
+
+    def __repr__(self) -> str:
+        return repr(self._built())
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        rows = unbuilt_rows(self)
+        if rows and rows[0].travels:
+            return copyreg.__newobj__, (LazyTensor,), vars(self)  # type: ignore[attr-defined]
+        return self._built().__reduce_ex__(protocol)
+
+
+def unbuilt_rows(entry: object) -> tuple[Columns, int] | None:
+    """Returns an entry's columns and its number there, unless its chunks were read or replaced."""
+    return entry._rows if type(entry) is LazyTensor and "chunks" not in vars(entry) else None
+
+
+class LazyDict(collections.UserDict[Any, Any]):
+    """A dict that is unpacked on first use. Its copies are plain dicts."""
+
+    @property
+    def is_untouched(self) -> bool:
+        return "data" not in vars(self)
+
+    @functools.cached_property
+    def data(self) -> dict[Any, Any]:  # type: ignore[override]
+        return self.unpack()
+
+    def unpack(self) -> dict[Any, Any]:
+        raise NotImplementedError
+
+    def copy(self) -> dict[Any, Any]:  # type: ignore[override]
+        return dict(self.data)
+
+    __copy__ = copy  # type: ignore[assignment]
+
+    def __or__(self, other: Any) -> Any:
+        return self.data | dict(other)
+
+    def __ror__(self, other: Any) -> Any:
+        return dict(other) | self.data
+
+
+class StorageTable(LazyDict):
+    """`Metadata.storage_data`, which is built only if something other than the reader wants it."""
+
+    def __init__(self, columns: Columns, checkpoint: _native.Checkpoint | None = None) -> None:
+        self._columns = columns
+        self.checkpoint = checkpoint
+
+    def unpack(self) -> dict[Any, Any]:
+        return dict(stored_items(self._columns.table))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self.is_untouched and self._columns.travels:
+            return StorageTable, (self._columns,)
+        return dict, (), None, None, iter(self.data.items())
+
+
+@collector_paused()
+def stored_items(table: _native.Table) -> list[tuple[MetadataIndex, Any]]:
+    """Returns the `MetadataIndex` and the `_StorageInfo` of each stored row."""
+    indexes = (
+        MetadataIndex(entry.key, offsets, n) if entry.properties else MetadataIndex(entry.key)
+        for number, entry in enumerate(table.entries())
+        for n, (offsets, _) in enumerate(table.chunks(number))
+    )
+    return [
+        (index, storage_info(record.file, record.offset, record.length, record.is_compressed))
+        for index, record in zip(indexes, table.records(), strict=True)
+        if record
+    ]
+
+
+class LazyList(collections.UserList[Any]):
+    """A list that is unpacked on first use. Until then, it pickles in its packed form."""
+
+    def __init__(self, items: Any = None) -> None:
+        if items is not None:
+            self.data = list(items)
+
+    @property
+    def is_untouched(self) -> bool:
+        return "data" not in vars(self)
+
+    @functools.cached_property
+    def data(self) -> list[Any]:  # type: ignore[override]
+        return self.unpack()
+
+    def unpack(self) -> list[Any]:
+        raise NotImplementedError
+
+    def __copy__(self) -> Any:
+        return list(self.data)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if self.is_untouched:
+            return object.__reduce_ex__(self, protocol)
+        return list, (), None, iter(self.data)
