@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from dcpfast.integrations.patching import patch
     from dcpfast.plugin.load_planner import FastLoadPlanner
     from dcpfast.plugin.reader import FastReader
-    from dcpfast.plugin.save import FastSavePlanner
+    from dcpfast.plugin.save_planner import FastSavePlanner
     from dcpfast.plugin.writer import FastWriter
     from dcpfast.training.checkpointer.api import Checkpointer
     from dcpfast.training.loading import load

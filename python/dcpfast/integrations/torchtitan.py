@@ -12,7 +12,7 @@ from dcpfast._compat import patching as points
 from dcpfast._io.options import is_local
 from dcpfast.plugin.load_planner import FastLoadPlanner
 from dcpfast.plugin.reader import FastReader
-from dcpfast.plugin.save import FastSavePlanner
+from dcpfast.plugin.save_planner import FastSavePlanner
 from dcpfast.plugin.writer import FastWriter
 
 __all__ = ["FastCheckpointManager"]
