@@ -1,13 +1,13 @@
-"""Describes all that a program can depend on: names, arguments, flags and JSON fields.
+"""Describes what a program can depend on: the manual's names, arguments, flags and JSON fields.
 
-`python tests/compat/interface.py > tests/compat/released_interface.json` records a release.
+`python tests/compat/interface.py CHECKOUT > tests/compat/released_interface.json` records the
+installed release, whose manual is in CHECKOUT. Module paths are no part of it.
 """
 
-import dataclasses
-import importlib
 import inspect
 import json
 import re
+import sys
 import tempfile
 import warnings
 from pathlib import Path
@@ -16,33 +16,33 @@ import dcpfast
 import torch
 from support import checkpoints, commands
 
-MODULES = [
-    "dcpfast",
-    "dcpfast.errors",
-    "dcpfast.integrations.patching",
-    "dcpfast.stats",
-    "dcpfast.tools",
-    "dcpfast.training.loading",
-    "dcpfast.training.report",
-    "dcpfast.training.saving",
-]
-# Pickles and installed scripts name these.
-PRIVATE = {
-    "dcpfast._commands": ["dcpfast", "reshard"],
-    "dcpfast._inert": ["inert_class"],
-    "dcpfast._lazy": ["Columns", "LazyTensor", "StorageTable"],
-    "dcpfast._native": ["Table"],
-}
-COMMANDS = ["reshard", "inspect", "verify", "diff", "convert", "clean"]
+COMMANDS = ["reshard", "inspect", "ls", "verify", "diff", "convert", "average", "copy", "clean"]
+MACHINERY = ["abc", "typing", "typing_extensions"]
+FOR_DEVELOPERS = ["architecture.md", "development.md"]
 
 
-def public_objects():
-    for name in MODULES:
-        module = importlib.import_module(name)
-        defined = [n for n, it in vars(module).items() if getattr(it, "__module__", "") == name]
-        for attribute in getattr(module, "__all__", defined):
-            if not attribute.startswith("_"):
-                yield f"{name}:{attribute}", getattr(module, attribute)
+def instances(folder):
+    """An object of each kind that a program makes or is given, by how it gets one."""
+    model = torch.nn.Linear(1, 1)
+    checkpointer = dcpfast.Checkpointer(folder / "run", model)
+    checkpointer.save()
+    checkpointer.close()
+    writer = checkpoints.save({"module.weight": torch.ones(1)}, folder / "wrapped")
+    reader = checkpoints.load({"weight": torch.ones(1)}, folder / "wrapped")
+    (patch := dcpfast.patch()).undo()
+    return {
+        "dcpfast": dcpfast,
+        "CheckpointError()": dcpfast.CheckpointError("unused"),
+        "Checkpointer()": checkpointer,
+        "Checkpointer().stats": checkpointer.stats,
+        "FastReader()": reader,
+        "FastReader().report[0]": reader.report[0],
+        "FastReader().stats": reader.stats,
+        "FastWriter()": writer,
+        "FastWriter().stats": writer.stats,
+        "load()": dcpfast.load(checkpointer.stats.path, model),
+        "patch()": patch,
+    }
 
 
 def parameters(function):
@@ -55,38 +55,25 @@ def is_ours(thing):
     return str(getattr(thing, "__module__", "")).startswith("dcpfast")
 
 
-def describe_python():
+def describe_python(folder):
     signatures, members, bases = {}, {}, {}
-    for name, thing in public_objects():
-        if not inspect.isclass(thing):
+    for name in dcpfast.__all__:
+        thing = getattr(dcpfast, name)
+        if inspect.isfunction(thing):
             signatures[name] = parameters(thing)
             continue
-        own = {n: it for cls in thing.__mro__[::-1] if is_ours(cls) for n, it in vars(cls).items()}
-        public = {n for n in own if n[0] != "_" or n in ("__enter__", "__exit__", "__init__")}
-        fields = dataclasses.fields(thing) if dataclasses.is_dataclass(thing) else ()
-        members[name] = sorted(public | {field.name for field in fields})
-        ancestors = (cls for cls in thing.__mro__[1:-1] if cls.__module__ not in ("abc", "typing"))
+        # A program is given a report, and does not make one.
+        if is_ours(thing.__init__) and thing is not dcpfast.LoadReport:
+            signatures[name] = parameters(thing)
+        ancestors = (cls for cls in thing.__mro__[1:-1] if cls.__module__ not in MACHINERY)
         bases[name] = sorted(cls.__name__ for cls in ancestors if cls.__name__[0] != "_")
-        for member in public:
-            if inspect.isfunction(own[member]):
-                signatures[f"{name}.{member}"] = parameters(own[member])
-    instances = [
-        dcpfast.FastWriter("unused"),
-        dcpfast.FastReader("unused"),
-        dcpfast.FastSavePlanner(),
-        dcpfast.Checkpointer("unused", torch.nn.Linear(1, 1)),
-        dcpfast.CheckpointError("unused"),
-    ]
-    for instance in instances:
-        own = (n for n in dir(instance) if n in vars(instance) or is_property(instance, n))
-        members[f"{type(instance).__name__}()"] = [name for name in own if name[0] != "_"]
-    for module, names in PRIVATE.items():
-        members[module] = [n for n in names if hasattr(importlib.import_module(module), n)]
+    for way, instance in instances(folder).items():
+        names = dcpfast.__all__ if instance is dcpfast else dir(instance)
+        members[way] = sorted(name for name in names if name[0] != "_")
+        for name in members[way]:
+            if inspect.ismethod(method := getattr(instance, name)) and is_ours(method):
+                signatures[f"{way}.{name}"] = parameters(method)
     return {"signatures": signatures, "members": members, "bases": bases}
-
-
-def is_property(instance, name):
-    return isinstance(getattr(type(instance), name, None), property)
 
 
 def describe_flags():
@@ -120,6 +107,9 @@ def describe_reports(folder):
         "diff": commands.report("diff", one, other, status=1),
         "convert": commands.report("convert", one, folder / "one.safetensors"),
         "reshard": commands.report("reshard", one, folder / "two", "--world-size=2"),
+        "average": commands.report("average", one, one, folder / "mean"),
+        "copy": commands.report("copy", one, folder / "copied"),
+        "ls": commands.report("ls", commands.CORPUS / "dcpfast-71f6fa0/lines/run"),
         "clean": commands.report("clean", damaged),
         "error": commands.report("inspect", folder / "absent", status=2),
     }
@@ -129,16 +119,36 @@ def describe_reports(folder):
 def describe():
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        reports = describe_reports(Path(folder))
-    return describe_python() | {"flags": describe_flags(), "reports": reports}
+        python, reports = describe_python(Path(folder)), describe_reports(Path(folder))
+    return python | {"flags": describe_flags(), "reports": reports}
+
+
+def words_of_manual(checkout):
+    """Those in its samples and its code spans."""
+    pages = [checkout / "README.md", *checkout.glob("docs/*.md")]
+    text = "\n".join(page.read_text() for page in pages if page.name not in FOR_DEVELOPERS)
+    code = re.findall(r"```.*?```|`[^`]+`", text, re.DOTALL)
+    return set(re.findall(r"\w+", " ".join(code)))
+
+
+def documented(interface, words):
+    members = {way: sorted({*names} & words) for way, names in interface["members"].items()}
+    signatures = {
+        name: signature
+        for name, signature in interface["signatures"].items()
+        if name.rpartition(".")[2] in words
+    }
+    return interface | {"members": members, "signatures": signatures}
+
+
+def as_text(interface):
+    """JSON with a line for each name, so that a new release's changes are easy to read."""
+    sections = []
+    for section, entries in interface.items():
+        lines = (f"  {json.dumps(name)}: {json.dumps(entries[name])}" for name in sorted(entries))
+        sections.append(json.dumps(section) + ": {\n" + ",\n".join(lines) + "\n}")
+    return "{" + ",\n".join(sections) + "}"
 
 
 if __name__ == "__main__":
-    sections = (
-        json.dumps(name)
-        + ": {\n"
-        + ",\n".join(f"  {json.dumps(key)}: {json.dumps(it)}" for key, it in sorted(found.items()))
-        + "\n}"
-        for name, found in describe().items()
-    )
-    print("{" + ",\n".join(sections) + "}")
+    print(as_text(documented(describe(), words_of_manual(Path(sys.argv[1])))))

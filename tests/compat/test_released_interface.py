@@ -1,5 +1,6 @@
-"""A program that was written against a release keeps working: the interface only grows."""
+"""A program that follows the last release's manual keeps working, or the changelog has a step."""
 
+import importlib
 import json
 from pathlib import Path
 
@@ -8,6 +9,14 @@ import pytest
 
 RELEASED = json.loads(Path(__file__).with_name("released_interface.json").read_text())
 VARIADIC = ("VAR_POSITIONAL", "VAR_KEYWORD")
+# Each has an upgrade step in CHANGELOG.md.
+NEW_DEFAULTS = {("Checkpointer().resume", "exact")}
+# A saved state that held DCP's `Metadata` has these in its pickle.
+PICKLED_NAMES = {
+    "dcpfast._inert": ["inert_class"],
+    "dcpfast._lazy": ["Columns", "LazyTensor", "StorageTable"],
+    "dcpfast._native": ["Table"],
+}
 
 
 @pytest.fixture(scope="module")
@@ -24,11 +33,22 @@ def test_nothing_has_gone(present, section):
     assert not {name: lost for name, lost in gone.items() if lost}
 
 
-def test_every_released_call_means_the_same(present):
-    for name, released in RELEASED["signatures"].items():
-        now = present["signatures"][name]
-        by_position = [parameter for parameter in released if parameter[1].startswith("POSITIONAL")]
-        assert now[: len(by_position)] == by_position, name
-        assert all(parameter in now for parameter in released), name
-        added = [parameter for parameter in now if parameter not in released]
-        assert all(default or kind in VARIADIC for _, kind, *default in added), name
+@pytest.mark.parametrize("name", RELEASED["signatures"])
+def test_a_released_call_means_the_same(present, name):
+    def held(signature):
+        return [
+            (argument, kind, "any" if default and (name, argument) in NEW_DEFAULTS else default)
+            for argument, kind, *default in signature
+        ]
+
+    released, now = held(RELEASED["signatures"][name]), held(present["signatures"][name])
+    by_position = [parameter for parameter in released if parameter[1].startswith("POSITIONAL")]
+    assert now[: len(by_position)] == by_position
+    assert [parameter for parameter in released if parameter not in now] == []
+    added = [parameter for parameter in now if parameter not in released]
+    assert all(default or kind in VARIADIC for _, kind, default in added)
+
+
+@pytest.mark.parametrize("module", PICKLED_NAMES)
+def test_what_released_pickles_name_can_be_imported(module):
+    assert set(PICKLED_NAMES[module]) <= set(dir(importlib.import_module(module)))
