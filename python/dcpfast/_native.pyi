@@ -112,7 +112,18 @@ class Table:
 
     def overlaps(self, entry: int, boxes: Sequence[AnyBox]) -> list[Overlap]: ...
 
-def plan_save(tables: list[bytes], to_lowest_rank: bool) -> tuple[Table, list[bytes]]:
+@final
+class Replicas:
+    """The sets of ranks that hold the same chunks. They are numbered from 1."""
+
+    holders: list[bytes]
+    """For each rank, a `u32` for each of its rows: its set, or 0 if no other rank holds it."""
+    first_holders: list[int]
+    """The lowest rank of each set."""
+    spared_bytes: int
+    """What the ranks hold and do not write."""
+
+def plan_save(tables: list[bytes], to_lowest_rank: bool) -> tuple[Table, list[bytes], Replicas]:
     """Join the ranks' packed plans. Each rank gets a bit for each of its items, set to write it."""
 
 @final
@@ -163,6 +174,17 @@ class GroupFile:
 
 def checksums_by_key(report: bytes) -> dict[str, int]:
     """A hint of which keys have changed between two saves."""
+
+def digests(
+    context: Context, owner: object, addresses: list[int], lengths: list[int], offset: int
+) -> list[int]:
+    """Of spans of host memory that `owner` holds. Each starts `offset` bytes into its tensor."""
+
+def digest_coefficients() -> list[int]:
+    """One for each word of a block."""
+
+def digests_of_block_sums(sums: bytes, runs: list[tuple[int, int]]) -> list[int]:
+    """Each run of the sums is given by the number of its first block, and its count."""
 
 def fingerprint(
     context: Context, shape: Sequence[int], chunk: Any, element: int, owner: object, address: int

@@ -61,6 +61,24 @@ def sparse_values(tensor: torch.Tensor) -> torch.Tensor:
     return tensor._values() if tensor.is_sparse else tensor.values()
 
 
+def stored_arrays(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """Returns the indices and values of a tensor that is not strided, as it keeps them."""
+    if tensor.is_nested:
+        return [*tensor.unbind()]
+    if tensor.is_sparse:
+        return [tensor._indices(), tensor._values()]
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
+    if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+        return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
+    return [tensor.to_dense()]
+
+
+def flattened(tensors: list[torch.Tensor]) -> torch.Tensor:
+    """Joins the row-major elements of tensors of one dtype, in one call. One alone is viewed."""
+    return torch._C._nn.flatten_dense_tensors(tensors)  # type: ignore[no-any-return]
+
+
 def own_buffers(module: nn.Module) -> dict[str, torch.Tensor | None]:
     """The live table: `named_buffers` is too slow to call at every step.
 

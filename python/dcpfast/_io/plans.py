@@ -90,7 +90,7 @@ class GlobalPlan(NamedTuple):
 
     @staticmethod
     def of(plans: list[RankPlan], to_lowest_rank: bool) -> "GlobalPlan":
-        table, assigned = _native.plan_save([plan.table for plan in plans], to_lowest_rank)
+        table, assigned, _ = _native.plan_save([plan.table for plan in plans], to_lowest_rank)
         paths: dict[str, Any] = {}
         for plan in reversed({plan.paths: plan for plan in plans}.values()):
             paths.update(plan.unpack_paths())

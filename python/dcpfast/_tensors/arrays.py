@@ -4,7 +4,8 @@ import ctypes
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+import operator
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 
@@ -21,6 +22,7 @@ COMMON_DTYPES = frozenset(
     {torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int64}
 )
 """Every kernel takes these. Others are safer viewed as integers."""
+_SIZE, _IS_CPU = operator.attrgetter("nbytes"), operator.attrgetter("is_cpu")
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -42,6 +44,20 @@ def shows_its_values(array: torch.Tensor) -> bool:
 def is_plain(array: torch.Tensor) -> bool:
     """Whether its memory, on any device, is just its values in row-major order."""
     return array.is_contiguous() and not array.is_conj() and not array.is_neg()
+
+
+def are_plain_on_host(arrays: Sequence[torch.Tensor]) -> bool:
+    return (
+        all(map(_IS_CPU, arrays))
+        and all(map(torch.Tensor.is_contiguous, arrays))
+        and not any(map(torch.Tensor.is_conj, arrays))
+        and not any(map(torch.Tensor.is_neg, arrays))
+    )
+
+
+def spans(arrays: Sequence[torch.Tensor]) -> tuple[list[int], list[int]]:
+    """Returns their addresses, and their sizes in bytes."""
+    return [*map(torch.Tensor.data_ptr, arrays)], [*map(_SIZE, arrays)]
 
 
 def bytes_of(array: torch.Tensor) -> torch.Tensor:
@@ -76,6 +92,21 @@ def checked_storage(array: torch.Tensor, key: str) -> torch.UntypedStorage:
     else:
         problem = "has had its memory freed. Under FSDP, take it from a fresh state_dict()"
     raise CheckpointError(f"key {key!r}: the tensor {problem}", key=key)
+
+
+def checked_storages(
+    arrays: Sequence[torch.Tensor], keys: Iterable[str] = ()
+) -> list[torch.UntypedStorage]:
+    """As `checked_storage` of each, with no Python call for one that is contiguous and sound."""
+    storages = [*map(torch.Tensor.untyped_storage, arrays)]
+    starts = [*map(torch.UntypedStorage.data_ptr, storages)]
+    limits = map(operator.add, starts, map(torch.UntypedStorage.nbytes, storages))
+    fit = map(operator.le, map(operator.add, *spans(arrays)), limits)
+    checks = zip(starts, fit, map(torch.Tensor.is_contiguous, arrays), strict=True)
+    named = zip(arrays, itertools.chain(keys, itertools.repeat("")), strict=False)
+    for array, key in itertools.compress(named, map(operator.not_, map(all, checks))):
+        checked_storage(array, key)
+    return storages
 
 
 def span(array: torch.Tensor) -> int:

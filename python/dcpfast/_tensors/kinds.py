@@ -9,7 +9,8 @@
 
 import functools
 import io
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any, TypeGuard
 
 import torch
@@ -20,6 +21,7 @@ from dcpfast._compat.dtensor import local_tensor, sharded_like
 from dcpfast._tensors.arrays import DTYPE_NAMES
 
 PLAIN_TYPES: tuple[type, ...] = (torch.Tensor, torch.nn.Parameter)
+_KIND = operator.attrgetter("dtype", "layout", "is_nested")
 Replace = Callable[[torch.Tensor], torch.Tensor]
 
 
@@ -29,6 +31,14 @@ def is_array(tensor: torch.Tensor) -> bool:
         and tensor.dtype in DTYPE_NAMES
         and tensor.layout is torch.strided
         and not tensor.is_nested
+    )
+
+
+def are_arrays(tensors: Sequence[object]) -> bool:
+    """As `is_array` of each, with no Python call for any. A parameter counts too."""
+    return {*map(type, tensors)}.issubset(PLAIN_TYPES) and all(
+        dtype in DTYPE_NAMES and layout is torch.strided and not is_nested
+        for dtype, layout, is_nested in {*map(_KIND, tensors)}
     )
 
 

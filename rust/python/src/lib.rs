@@ -3,6 +3,7 @@
 mod checkpoint;
 mod commit;
 mod convert;
+mod digest;
 mod errors;
 mod keys;
 mod location;
@@ -28,9 +29,11 @@ mod _native {
     #[pymodule_export]
     use crate::commit::Destination;
     #[pymodule_export]
+    use crate::digest::{digest_coefficients, digests, digests_of_block_sums};
+    #[pymodule_export]
     use crate::location::{Context, Location, find_aside, put_aside, remove_aside};
     #[pymodule_export]
-    use crate::plan::plan_save;
+    use crate::plan::{Replicas, plan_save};
     #[pymodule_export]
     use crate::read::{ReadSummary, Reader, StartedRead};
     #[pymodule_export]

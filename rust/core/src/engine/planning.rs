@@ -18,6 +18,13 @@ pub struct GlobalPlan {
     pub manifest: Manifest,
     /// For each rank, the rows of its own table that it is to write, in no order.
     pub assigned: Vec<Vec<u32>>,
+    /// For each rank and each row of its own table, the number of the set of ranks that hold that
+    /// chunk. It is 0 if the rank is the only one.
+    pub holders: Vec<Vec<u32>>,
+    /// The lowest rank of each set, from number 1 on.
+    pub first_holders: Vec<u32>,
+    /// What the ranks hold and do not write.
+    pub spared_bytes: u64,
 }
 
 /// A rank's offer to write one row.
@@ -49,7 +56,8 @@ struct Replicas {
 pub struct Planner {
     keys: Vec<Key>,
     positions: HashMap<String, usize>,
-    ranks: u32,
+    /// How many rows each rank has.
+    row_counts: Vec<usize>,
 }
 
 fn refusal(key: &str, problem: String) -> Error {
@@ -64,7 +72,7 @@ fn describe(tensor: &Option<TensorInfo>) -> String {
 
 impl Planner {
     pub fn add_rank(&mut self, table: &Manifest) -> Result<()> {
-        let (rank, mut expected) = (self.ranks, 0);
+        let (rank, mut expected) = (self.row_counts.len() as u32, 0);
         for entry in table.entries() {
             // Ranks mostly list the same keys in the same order.
             let position = match self.keys.get(expected) {
@@ -90,7 +98,7 @@ impl Planner {
                 key.coordinates.extend(region.offsets.iter().chain(region.sizes));
             }
         }
-        self.ranks += 1;
+        self.row_counts.push(table.entries().last().map_or(0, |entry| entry.rows.end));
         Ok(())
     }
 
@@ -107,24 +115,40 @@ impl Planner {
     /// Makes the global plan. Each replicated chunk goes to the lowest rank that has it if
     /// `to_lowest_rank` is set, and otherwise to the rank that evens out the bytes.
     pub fn finish(mut self, to_lowest_rank: bool) -> Result<GlobalPlan> {
-        let mut loads = vec![0u64; self.ranks as usize];
+        let mut loads = vec![0u64; self.row_counts.len()];
         let mut replicated = Vec::new();
         for (position, key) in self.keys.iter_mut().enumerate() {
             key.sort_out(position, &mut loads, &mut replicated)?;
         }
         // Assign the largest chunks first, each to the rank with the least to write.
         replicated.sort_by_key(|replicas| Reverse(replicas.bytes));
+        let mut plan = GlobalPlan {
+            manifest: Manifest::default(),
+            assigned: vec![Vec::new(); loads.len()],
+            holders: self.row_counts.iter().map(|&rows| vec![0; rows]).collect(),
+            first_holders: Vec::new(),
+            spared_bytes: 0,
+        };
+        let mut sets = HashMap::<Vec<u32>, u32>::new();
         for Replicas { bytes, key, claims: candidates } in replicated {
             let claims = &mut self.keys[key].claims;
+            let ranks = candidates.iter().map(|&n| claims[n].rank).collect();
+            let set = *sets.entry(ranks).or_insert_with(|| {
+                plan.first_holders.push(claims[candidates[0]].rank);
+                plan.first_holders.len() as u32
+            });
+            for Claim { rank, row, .. } in candidates.iter().map(|&n| claims[n]) {
+                plan.holders[rank as usize][row as usize] = set;
+            }
+            let spared = bytes.saturating_mul(candidates.len() as u64 - 1);
+            plan.spared_bytes = plan.spared_bytes.saturating_add(spared);
             let load = |&n: &usize| if to_lowest_rank { 0 } else { loads[claims[n].rank as usize] };
             if let Some(winner) = candidates.into_iter().min_by_key(load) {
                 award(&mut claims[winner], bytes, &mut loads);
             }
         }
-        let mut plan =
-            GlobalPlan { manifest: Manifest::default(), assigned: vec![Vec::new(); loads.len()] };
         for key in self.keys {
-            key.check(self.ranks)?;
+            key.check(loads.len() as u32)?;
             key.add_to(&mut plan).map_err(|cause| Error::format(Path::new(""), cause))?;
         }
         Ok(plan)

@@ -2,6 +2,7 @@
 
 pub mod checksum;
 mod cursor;
+pub mod digest;
 mod dtype;
 pub mod fingerprint;
 pub mod hub;

@@ -1,0 +1,240 @@
+"""The one way to ask whether bytes are the same: a digest of every byte, taken where they lie.
+
+`format/digest.rs` defines it. The core reads host memory. A device sums its own blocks with torch's
+operators, and the core finishes from those sums, so equal bytes have equal digests anywhere.
+"""
+
+import collections
+import functools
+import hashlib
+import io
+import itertools
+import pickle
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from dcpfast import _compat, _native
+from dcpfast._compat import training as compat
+from dcpfast._compat.dtensor import local_tensor
+from dcpfast._tensors import arrays, devices, kinds, reserve
+from dcpfast._tensors.copies import on_host, piece_limit
+
+MODULUS = 1 << 64
+_COEFFICIENTS = torch.tensor(_native.digest_coefficients(), dtype=torch.int64, device="cpu")
+_BLOCK_BYTES = 4 * len(_COEFFICIENTS)
+_BATCH_BYTES = 32 << 20
+"""What a device multiplies at a time. The products take twice as much of its memory."""
+_SMALL_BYTES = 1 << 20
+"""Arrays up to this size are gathered into batches, since a launch costs more than their copy."""
+_SCALARS = frozenset({type(None), bool, int, float, str})
+
+
+class Digests:
+    """A digest of this rank's bytes of each tensor, in row-major order. It holds no tensor.
+
+    Taking them makes the host wait for no device, unless the thread is using a reserve.
+    """
+
+    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
+        found, self._counts = arrays_of_all(tensors)
+        self._values = [0] * len(found)
+        self._sums: list[_BlockSums] = []
+        if arrays.are_plain_on_host(found):
+            self._values = _of_plain(found)
+            return
+        by_device: dict[torch.device, dict[int, torch.Tensor]] = collections.defaultdict(dict)
+        for number, array in enumerate(found):
+            if array.numel() and not array.is_meta:
+                by_device[array.device][number] = array
+        for device, group in by_device.items():
+            arrays.checked_storages([*group.values()])
+            if device.type != "cpu" and reserve.active() is None:
+                self._sums.append(_BlockSums(device, group))
+                continue
+            plain = {n: array for n, array in group.items() if arrays.are_plain_on_host([array])}
+            ready = dict(zip(plain, _of_plain([*plain.values()]), strict=True))
+            for number, array in group.items():
+                self._values[number] = ready[number] if number in ready else _of_pieces(array)
+
+    @property
+    def devices(self) -> list[torch.device]:
+        return [sums.device for sums in self._sums]
+
+    def values(self) -> list[int]:
+        """Waits for the devices. Any thread may ask. Bytes that are all zero have the digest 0."""
+        values = self._values.copy()
+        for number, value in itertools.chain(*(sums.finished() for sums in self._sums)):
+            values[number] = (values[number] + value) % MODULUS
+        if self._counts is None:
+            return values
+        remaining = iter(values)
+        return [_joined([*itertools.islice(remaining, count)]) for count in self._counts]
+
+
+def digests_of(tensors: Sequence[torch.Tensor]) -> list[int]:
+    return Digests(tensors).values()
+
+
+def digest_of_span(owner: object, address: int, length: int, offset: int) -> int:
+    """Of host memory that starts `offset` bytes into an array. Those of its pieces add up."""
+    return _native.digests(_context(), owner, [address], [length], offset)[0]
+
+
+def digest_of(value: Any) -> bytes:
+    """Equal for equal values, whatever the order of a dict or a set, or the device."""
+    if type(value) in _SCALARS:
+        data = repr(value).encode(errors="backslashreplace")
+    elif isinstance(value, torch.Tensor):
+        data = f"{value.dtype}{list(value.shape)}{digests_of([value])}".encode()
+    elif isinstance(value, Mapping):
+        items = (digest_of(key) + digest_of(inner) for key, inner in value.items())
+        data = b"dict" + b"".join(sorted(items))
+    elif isinstance(value, set | frozenset):
+        data = b"set" + b"".join(sorted(map(digest_of, value)))
+    elif isinstance(value, list | tuple) and _SCALARS.issuperset(map(type, value)):
+        data = repr([*value]).encode(errors="backslashreplace")
+    elif isinstance(value, list | tuple):
+        data = b"list" + b"".join(map(digest_of, value))
+    else:
+        _Pickler(stream := io.BytesIO(), protocol=4).dump(value)
+        data = stream.getvalue()
+    return hashlib.blake2b(data, digest_size=8).digest()
+
+
+class _Pickler(pickle.Pickler):
+    """Leaves out what differs between equal objects: addresses, sharing, and the order of sets."""
+
+    def persistent_id(self, value: Any) -> bytes | None:
+        if isinstance(value, torch.Tensor | set | frozenset):
+            return digest_of(value)
+        # The pickler would refer back to a string or not, by whether it is the same object.
+        return value.encode(errors="backslashreplace") + b"." if type(value) is str else None
+
+
+def arrays_of_all(tensors: Sequence[torch.Tensor]) -> tuple[list[torch.Tensor], list[int] | None]:
+    """Returns the arrays that hold the tensors' bits, and how many each has, unless that is one."""
+    found = [local_tensor(one) if type(one) is _compat.DTensor else one for one in tensors]
+    if kinds.are_arrays(found):
+        return found, None
+    groups = [
+        [array for local in kinds.local_tensors(tensor) for array in _arrays_of(local)]
+        for tensor in tensors
+    ]
+    return [*itertools.chain(*groups)], [*map(len, groups)]
+
+
+def _arrays_of(local: torch.Tensor) -> list[torch.Tensor]:
+    if kinds.is_array(local):
+        return [local]
+    if kinds.is_wrapper(local):
+        # A wrapper's inner tensors are saved in the order of their memory.
+        inner = arrays_of_all([*kinds.inner_tensors(local).values()])[0]
+        return [array.permute(arrays.memory_order(array)) for array in inner]
+    if local.is_quantized:
+        return [local.dequantize()]
+    if local.layout is not torch.strided or local.is_nested:
+        return compat.stored_arrays(local)
+    if not _compat.has_own_operators(local):
+        return [local.as_subclass(torch.Tensor)]
+    inner = [value for value in vars(local).values() if isinstance(value, torch.Tensor)]
+    return arrays_of_all(inner)[0] or [kinds.values_of(local)]
+
+
+def _joined(values: list[int]) -> int:
+    if len(values) == 1 or not any(values):
+        return sum(values)
+    return int.from_bytes(digest_of(values), "little")
+
+
+@functools.cache
+def _context_of(threads: int) -> _native.Context:
+    return _native.Context(threads=threads, node_ranks=1)
+
+
+def _context() -> _native.Context:
+    return _context_of(torch.get_num_threads())
+
+
+def _of_plain(plain: list[torch.Tensor]) -> list[int]:
+    storages = arrays.checked_storages(plain)
+    return _native.digests(_context(), storages, *arrays.spans(plain), 0)
+
+
+def _of_pieces(array: torch.Tensor) -> int:
+    total = offset = 0
+    for start, sizes in arrays.pieces(array.shape, piece_limit(array.dtype)):
+        piece = _plain(on_host(arrays.narrow(array.detach(), start, sizes)))
+        total += digest_of_span(piece, piece.data_ptr(), piece.nbytes, offset)
+        offset += piece.nbytes
+    return total % MODULUS
+
+
+def _plain(array: torch.Tensor) -> torch.Tensor:
+    return array.resolve_conj().resolve_neg().view(arrays.bits_of(array.dtype)).contiguous()
+
+
+class _BlockSums:
+    """Enqueues the sums of the arrays' blocks on their device."""
+
+    @torch.no_grad()
+    def __init__(self, device: torch.device, group: dict[int, torch.Tensor]) -> None:
+        self.device = device
+        self._numbers: list[int] = []
+        self._runs: list[tuple[int, int]] = []
+        # CUDA uploads up to 64 KiB with no wait, even from memory that is not pinned.
+        coefficients = _COEFFICIENTS.to(device, non_blocking=devices.has_streams(device))
+        self._sums = torch.cat(
+            [
+                (data.view(torch.int32).view(-1, len(coefficients)) * coefficients).sum(1)
+                for data in self._batches(group)
+            ]
+        )
+        self._summed = devices.Fence.after([device])
+
+    def finished(self) -> Iterator[tuple[int, int]]:
+        """Yields the number of an array, and the digest of a piece of it."""
+        self._summed.wait_on_host()
+        sums = bytes(arrays.row_major_bytes(on_host(self._sums)))
+        return zip(self._numbers, _native.digests_of_block_sums(sums, self._runs), strict=True)
+
+    def _batches(self, group: dict[int, torch.Tensor]) -> Iterator[torch.Tensor]:
+        """Yields whole blocks in flat tensors, and notes whose they are."""
+        small = collections.defaultdict(list)
+        for number, array in group.items():
+            if array.nbytes <= _SMALL_BYTES:
+                array = array if array.dtype in arrays.COMMON_DTYPES else _plain(array)
+                small[array.dtype].append((number, 0, array))
+                continue
+            data = arrays.bytes_of(_plain(array))
+            blocks = len(data) // _BLOCK_BYTES
+            self._note(number, 0, blocks)
+            for piece in data[: blocks * _BLOCK_BYTES].split(_BATCH_BYTES):
+                yield piece.clone() if piece.storage_offset() % 4 else piece
+            if len(data) % _BLOCK_BYTES:
+                small[torch.uint8].append((number, blocks, data[blocks * _BLOCK_BYTES :]))
+        for dtype, members in small.items():
+            yield from self._gathered(dtype, members)
+
+    def _gathered(
+        self, dtype: torch.dtype, members: list[tuple[int, int, torch.Tensor]]
+    ) -> Iterator[torch.Tensor]:
+        """Zeros fill each array's last block."""
+        block = _BLOCK_BYTES // dtype.itemsize
+        zeros = torch.zeros(block, dtype=dtype, device=self.device)
+        padding = functools.cache(lambda count: zeros[:count])
+        parts, blocks = list[torch.Tensor](), 0
+        for number, first_block, array in members:
+            if blocks * _BLOCK_BYTES >= _BATCH_BYTES:
+                yield compat.flattened(parts)
+                parts, blocks = [], 0
+            count = -(-array.numel() // block)
+            self._note(number, first_block, count)
+            parts += array, padding(-array.numel() % block)
+            blocks += count
+        yield compat.flattened(parts)
+
+    def _note(self, number: int, first_block: int, count: int) -> None:
+        self._numbers.append(number)
+        self._runs.append((first_block, count))

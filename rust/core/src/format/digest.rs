@@ -1,0 +1,91 @@
+//! The digest, by which two copies of a tensor's bytes are compared. No checkpoint depends on it.
+//!
+//! The bytes are read as signed words of four bytes, with zeros after the end. The digest is the
+//! sum, modulo 2^64, of each word times an odd coefficient that its position decides. So a device
+//! can compute it with a product and a sum, and the digests of any pieces add up to the whole's.
+//!
+//! A change to one word always shows. Any other escapes about once in 2^64 times, or 2^32 if it is
+//! only to the words' highest bits. It does not resist forgery.
+
+use super::fingerprint::mix;
+
+const WORD: usize = 4;
+const BLOCK: usize = 2048;
+
+/// A word's coefficient is the product of its block's and of this one, for its place in the block.
+pub const IN_BLOCK: [u64; BLOCK] = {
+    let (mut table, mut at) = ([0; BLOCK], 0);
+    while at < BLOCK {
+        table[at] = mix(at as u64) | 1;
+        at += 1;
+    }
+    table
+};
+
+/// The digest of consecutive blocks, from the sum of each one's words times [`IN_BLOCK`].
+pub fn of_block_sums(first_block: usize, sums: impl IntoIterator<Item = u64>) -> u64 {
+    let weighted = |(sum, block): (u64, usize)| sum.wrapping_mul(mix((BLOCK + block) as u64) | 1);
+    sums.into_iter().zip(first_block..).map(weighted).fold(0, u64::wrapping_add)
+}
+
+/// The digest of a piece that starts `offset` bytes into its tensor.
+pub fn of_bytes(offset: usize, bytes: &[u8]) -> u64 {
+    let (head, rest) = bytes.split_at(bytes.len().min(offset.wrapping_neg() % WORD));
+    let (words, tail) = rest.as_chunks();
+    let first = offset.div_ceil(WORD);
+    of_words(offset / WORD, &[padded(offset % WORD, head)])
+        .wrapping_add(of_words(first, words))
+        .wrapping_add(of_words(first + words.len(), &[padded(0, tail)]))
+}
+
+fn padded(start: usize, bytes: &[u8]) -> [u8; WORD] {
+    let mut word = [0; WORD];
+    word[start..][..bytes.len()].copy_from_slice(bytes);
+    word
+}
+
+fn of_words(first: usize, words: &[[u8; WORD]]) -> u64 {
+    let coefficients = &IN_BLOCK[first % BLOCK..];
+    let (head, rest) = words.split_at(words.len().min(coefficients.len()));
+    let later = rest.chunks(BLOCK).map(|block| block_sum(block, &IN_BLOCK));
+    of_block_sums(first / BLOCK, [block_sum(head, coefficients)].into_iter().chain(later))
+}
+
+fn block_sum(words: &[[u8; WORD]], coefficients: &[u64]) -> u64 {
+    let product = |(&word, &coefficient): (&[u8; WORD], &u64)| {
+        (i32::from_le_bytes(word) as u64).wrapping_mul(coefficient)
+    };
+    words.iter().zip(coefficients).map(product).fold(0, u64::wrapping_add)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn noise(seed: u64, len: usize) -> Vec<u8> {
+        (0..len as u64).map(|at| mix(seed ^ at) as u8).collect()
+    }
+
+    proptest! {
+        #[test]
+        fn the_digests_of_pieces_add_up(seed: u64, len in 0..20_000usize, cut: prop::sample::Index) {
+            let (bytes, cut) = (noise(seed, len), cut.index(len + 1));
+            let sum = of_bytes(0, &bytes[..cut]).wrapping_add(of_bytes(cut, &bytes[cut..]));
+            prop_assert_eq!(sum, of_bytes(0, &bytes));
+        }
+
+        #[test]
+        fn a_swap_shows_and_so_do_two_signs(seed: u64, a in 0..20_000usize, b in 0..20_000usize) {
+            let bytes = noise(seed, 20_000);
+            prop_assume!(bytes[a] != bytes[b]);
+            let (mut swapped, mut negated) = (bytes.clone(), bytes.clone());
+            swapped.swap(a, b);
+            negated[a | 7] ^= 0x80;
+            negated[b | 3] ^= 0x80;
+            prop_assert_ne!(of_bytes(0, &swapped), of_bytes(0, &bytes));
+            prop_assert_eq!(of_bytes(0, &negated) == of_bytes(0, &bytes), negated == bytes);
+        }
+    }
+}

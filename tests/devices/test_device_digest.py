@@ -1,0 +1,31 @@
+"""A device's digest of a tensor is the host's."""
+
+import torch
+from dcpfast._tensors import digest
+from support.checkpoints import random_bits
+from support.devices import backend, held
+
+
+def test_a_device_and_the_host_agree(device, monkeypatch):
+    monkeypatch.setattr(digest, "_BATCH_BYTES", 32 << 10)
+    monkeypatch.setattr(digest, "_SMALL_BYTES", 16 << 10)
+    dtypes = torch.uint8, torch.bfloat16, torch.float32, torch.cdouble, torch.float8_e4m3fn
+    shapes = (), (0, 2), (3, 5), (64, 64), (333, 301)
+    wholes = [random_bits(shape, dtype) for dtype in dtypes for shape in shapes]
+
+    def with_views(tensors):
+        matrices = [tensor for tensor in tensors if tensor.dim()]
+        return tensors + [view for m in matrices for view in (m.t(), m.view(-1)[1:], m[:, 1:])]
+
+    on_device = with_views([tensor.to(device) for tensor in wholes])
+    assert digest.digests_of(on_device) == digest.digests_of(with_views(wholes))
+
+
+def test_it_is_taken_with_no_wait_and_read_on_any_stream(device):
+    tensor = torch.arange(999.0).to(device)
+    digest.digests_of([tensor])
+    with held(device):
+        digests = digest.Digests([tensor])
+        tensor.zero_()
+    with backend(device).stream(backend(device).Stream(device)):
+        assert digests.values() == digest.digests_of([torch.arange(999.0)])
