@@ -433,6 +433,9 @@ class Deadline:
 def call_on_main_thread(function: Callable[[], object]) -> None:
     """Has the main thread call it before its next bytecode. What it raises is raised there."""
 
+def fail_after_shutdown() -> bool:
+    """Makes the exit status 1. Returns False if the interpreter has no room for that."""
+
 def completed_writes() -> int:
     """Grows while any save of this process makes progress."""
 

@@ -4,9 +4,11 @@ import atexit
 import gc
 import logging
 import multiprocessing
+import multiprocessing.util
 import os
 import re
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -137,12 +139,33 @@ def test_a_failure_that_nobody_waited_for_is_reported_at_the_end(tmp_path):
     def main(rank):
         logging.basicConfig(filename=tmp_path / "log", force=True)
         before_each_write(lambda *_: 1 / 0)
+        multiprocessing.util.Finalize(None, (tmp_path / "finalized").touch, exitpriority=-5)
+        threading.Timer(0.5, (tmp_path / "joined").touch).start()
         Job(tmp_path / "run").checkpointer.save()
 
-    forked(1, main)
+    assert forked(1, main) == [1]
     assert (
         "the background save of step 0 failed: ZeroDivisionError" in (tmp_path / "log").read_text()
     )
+    assert {"finalized", "joined"} <= set(listing(tmp_path))
+
+
+def test_a_failure_that_nobody_waited_for_fails_the_program_after_its_other_handlers(tmp_path):
+    program = """
+import atexit
+atexit.register(print, "the first handler ran")
+import dcpfast, pathlib, torch
+unclosed = open("unclosed", "w")
+unclosed.write("flushed")
+checkpointer = dcpfast.Checkpointer("run", torch.nn.Linear(1, 1))
+pathlib.Path("run").touch()
+checkpointer.save()
+"""
+    command = [sys.executable, "-c", program]
+    ran = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
+    assert (ran.returncode, ran.stdout) == (1, "the first handler ran\n")
+    assert "the background save of step 0 failed" in ran.stderr
+    assert (tmp_path / "unclosed").read_text() == "flushed"
 
 
 def test_a_save_that_outlasts_the_deadline_is_named_in_the_error(tmp_path):

@@ -1,4 +1,4 @@
-"""What only the interpreter's private names tell of another thread."""
+"""What only the interpreter's private names tell of its threads."""
 
 import sys
 import threading
@@ -8,6 +8,11 @@ from typing import Any
 def is_shutting_down() -> bool:
     """True from before the interpreter joins its threads and runs its exit handlers."""
     return bool(vars(threading).get("_SHUTTING_DOWN"))
+
+
+def join_threads() -> None:
+    """Waits for the threads that are no daemons, as the interpreter does when it ends."""
+    vars(threading)["_shutdown"]()
 
 
 def is_handling_exit(thread: int, exit_id: int) -> bool:

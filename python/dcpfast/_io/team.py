@@ -14,9 +14,9 @@ class Team:
         self.run_on_each = self._ranks.run_on_each
 
     def gather(self, own: bytes | Exception) -> list[bytes]:
-        all_said: list[bytes] = []
-        self._ranks.decide(lambda: _unless_failed(own), all_said.extend)
-        return all_said
+        messages: list[bytes] = []
+        self._ranks.decide(lambda: _unless_failed(own), messages.extend)
+        return messages
 
     def broadcast(self, own: bytes | Exception) -> bytes:
         return self._ranks.run_on_first(lambda: _unless_failed(own))

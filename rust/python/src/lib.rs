@@ -41,6 +41,8 @@ mod _native {
     #[pymodule_export]
     use crate::run::deadline::{Deadline, completed_writes};
     #[pymodule_export]
+    use crate::run::exit::fail_after_shutdown;
+    #[pymodule_export]
     use crate::run::fingerprint::fingerprint;
     #[pymodule_export]
     use crate::run::main_thread::call_on_main_thread;

@@ -11,8 +11,8 @@ from typing import Any
 import torch.distributed as dist
 from torch import nn
 
-from dcpfast._io.groups import PrivateRanks
 from dcpfast._io.options import PathLike, ReaderOptions, StorageOptions, locate, parse_options
+from dcpfast._io.ranks import Ranks
 from dcpfast.errors import CheckpointError
 from dcpfast.stats import SaveStats
 from dcpfast.training.checkpointer import ending, options
@@ -117,7 +117,7 @@ class Checkpointer:
         run.check()
         rescues = bool(list_optimizers(optimizer)) and rescue
 
-        ranks, writers = PrivateRanks(process_group), PrivateRanks(process_group)
+        ranks, writers = (Ranks(process_group, is_private=True) for _ in range(2))
         search = ranks.run_on_first(lambda: folder.catalog.search(None, set()))
         folder.line = search["line"]
         machine = StateMachine(str(folder.path), search["found"] is not None)

@@ -1,8 +1,6 @@
 """Writes one save at a time on a background thread, while training goes on."""
 
-import atexit
 import functools
-import multiprocessing.util
 import os
 import threading
 import time
@@ -12,12 +10,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dcpfast._io.groups import PrivateRanks
+from dcpfast._io.ranks import Ranks
 from dcpfast._tensors import devices
 from dcpfast._tensors.staging import Stager
 from dcpfast._tensors.staging.late import STREAM, LateCopies
 from dcpfast.errors import CheckpointError, ResumeWarning
 from dcpfast.stats import SaveStats, logger
+from dcpfast.training.checkpointer.exiting import AtExit
 from dcpfast.training.checkpointer.overlap import Overlap, Torn, check_whole
 from dcpfast.training.folder import RunFolder
 from dcpfast.training.load.rings import Seats, assign_seats
@@ -62,10 +61,7 @@ class _Job:
         self.error: BaseException | None = None
         self.warnings: list[str] = []
         self.is_abandoned, self.claim = False, threading.Lock()
-        self._process = os.getpid()
-        atexit.register(self._finish_at_exit)
-        # A rank that multiprocessing has forked runs these, and no exit handlers.
-        self._finalizer = multiprocessing.util.Finalize(None, self._finish_at_exit, exitpriority=20)
+        self._at_exit = AtExit(self._finish_at_exit)
 
     def raise_any_error(self) -> None:
         """Raises it only once."""
@@ -79,19 +75,13 @@ class _Job:
 
     def release(self) -> None:
         """Lets the program end without waiting for it."""
-        atexit.unregister(self._finish_at_exit)
-        self._finalizer.cancel()
+        self._at_exit.cancel()
 
     def _finish_at_exit(self) -> None:
-        if os.getpid() != self._process:
-            return
         self.ended.wait()
         while self.warnings:
             logger.warning("%s", self.warnings.pop(0))
-        try:
-            self.raise_any_error()
-        except CheckpointError as error:
-            logger.error("%s. Call Checkpointer.wait() before the program ends", error)
+        self.raise_any_error()
 
 
 class BackgroundSaver:
@@ -108,8 +98,8 @@ class BackgroundSaver:
     def __init__(
         self,
         folder: RunFolder,
-        control: PrivateRanks,
-        writers: PrivateRanks,
+        control: Ranks,
+        writers: Ranks,
         on_commit: OnCommit | None,
         overlap: Overlap | None,
     ) -> None:

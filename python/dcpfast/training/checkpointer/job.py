@@ -3,7 +3,7 @@
 import dataclasses
 import warnings
 
-from dcpfast._io.groups import PrivateRanks
+from dcpfast._io.ranks import Ranks
 from dcpfast.errors import CheckpointError, ResumeWarning
 from dcpfast.training.checkpointer.background import BackgroundSaver
 from dcpfast.training.checkpointer.schedule import Schedule
@@ -29,7 +29,7 @@ _GRADIENTS_ARE_LEFT = (
 class Job:
     run: Run
     folder: RunFolder
-    ranks: PrivateRanks
+    ranks: Ranks
     machine: StateMachine
     schedule: Schedule
     saves: BackgroundSaver

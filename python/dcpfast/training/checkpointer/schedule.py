@@ -3,7 +3,7 @@
 import time
 from datetime import timedelta
 
-from dcpfast._io.groups import PrivateRanks
+from dcpfast._io.ranks import Ranks
 from dcpfast.training.checkpointer.background import BackgroundSaver
 
 # The bits of what the first rank tells the others at a step.
@@ -30,7 +30,7 @@ class Schedule:
     def is_due_at(self, step: int) -> bool:
         return isinstance(self._every, int) and step % self._every == 0
 
-    def share_news(self, ranks: PrivateRanks, saves: BackgroundSaver) -> None:
+    def share_news(self, ranks: Ranks, saves: BackgroundSaver) -> None:
         """Collects a finished save, and looks at the clock.
 
         The first rank decides both, so that all ranks act at the same step.

@@ -83,6 +83,12 @@ impl Catalog {
         Ok(self.open(entry)?.is_ok_and(|opened| opened.manifest.find(STEP_KEY).is_some()))
     }
 
+    /// Whether the entry is a rescue that lacks some ranks' parts, which no exact resume takes.
+    pub(super) fn is_partial(&self, entry: &Entry) -> Result<bool> {
+        Ok(entry.rescue.is_some()
+            && self.open(entry)?.is_ok_and(|opened| !opened.lost_ranks().is_empty()))
+    }
+
     pub(super) fn is_link(&self, entry: &Entry) -> Result<bool> {
         match self.location(entry).resolve() {
             Err(error) if error.is_dangling_link() => Ok(true),

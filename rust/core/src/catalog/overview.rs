@@ -5,7 +5,7 @@ use std::time::SystemTime;
 use serde::Serialize;
 
 use super::folders::Status;
-use super::{Catalog, Entry, Listing, Names, Wanted};
+use super::{Catalog, Entry, Found, Listing, Names, Search, Wanted};
 use crate::engine::Checkpoint;
 use crate::engine::names::METADATA;
 use crate::store::Stat;
@@ -84,7 +84,7 @@ impl Catalog {
         }
         let damaged = checkpoints.iter().filter(|it| it.state == State::Damaged);
         let rejected: Names = damaged.map(|it| it.name.clone()).collect();
-        let (resume, notes) = match self.search(&Wanted::Newest, &rejected) {
+        let (resume, notes) = match self.exact_search(rejected.clone()) {
             Ok(search) => {
                 let is_stuck = search.found.is_none() && !rejected.is_empty();
                 let stuck = is_stuck.then(|| "none of its checkpoints loads".to_owned());
@@ -97,6 +97,25 @@ impl Catalog {
             Err(error) => return Err(error),
         };
         Ok(Overview { checkpoints, resume, notes })
+    }
+
+    /// Searches as a plain resume does, which passes over partial rescues.
+    fn exact_search(&self, mut rejected: Names) -> Result<Search> {
+        let mut notes = Vec::new();
+        loop {
+            let mut search = self.search(&Wanted::Newest, &rejected)?;
+            match &search.found {
+                Some(Found { entry, .. }) if self.is_partial(entry).unwrap_or(false) => {
+                    let name = &entry.name;
+                    notes.push(format!("{name} lacks some ranks: resume(exact=False) takes it"));
+                    rejected.insert(name.clone());
+                }
+                _ => {
+                    search.doubts.extend(notes);
+                    return Ok(search);
+                }
+            }
+        }
     }
 
     /// `None` for a folder that has gone since the root was listed.

@@ -67,8 +67,8 @@ impl Retention {
         })
     }
 
-    /// Deletes the rescues that failed, and those older than the newest that is whole. `line` is the
-    /// one that the job is on.
+    /// Deletes the rescues that failed, and those older than the newest that counts. A partial one
+    /// replaces only partial ones. `line` is the one that the job is on.
     pub fn clear_rescues(&self, catalog: &Catalog, line: Line, spared: &Spared) -> Vec<Error> {
         self.in_a_pass(catalog, spared, |pass| {
             // Until the job's line has a checkpoint, it stands on the one that it started from.
@@ -89,12 +89,14 @@ impl Retention {
                     (Status::Unfinished, _) if entry.rescue != spared.rescue_id => {
                         pass.delete(entry)
                     }
-                    (Status::Finished, Some(newest)) => {
+                    (Status::Finished, Some(newest))
+                        if !catalog.is_partial(newest)? || catalog.is_partial(entry)? =>
+                    {
                         // Its ranks may have been killed between their commits and their syncs.
                         catalog.location(newest).delete(&[] as &[&str], Deletion::Durable)?;
                         pass.delete(entry)
                     }
-                    (Status::Finished, None) if !pass.is_rejected(entry) => {
+                    (Status::Finished, _) if !pass.is_rejected(entry) => {
                         newest = catalog.is_own_checkpoint(entry)?.then(|| entry.clone());
                         Ok(())
                     }

@@ -195,11 +195,14 @@ impl Catalog {
         Ok(Search { found, line, unfinished: Vec::new(), doubts, mistake: None })
     }
 
-    /// The step in the history of `line`, or else in the latest line that has it.
+    /// The step in the history of `line`, or else in the latest line that has it. A partial rescue
+    /// comes after the others.
     fn entry_of_step<'a>(&self, listing: &'a Listing, line: Line, step: u64) -> Result<&'a Entry> {
         let is_in_history = listing.record.history(line.number);
         let mut entries: Vec<_> = listing.entries.iter().filter(|it| it.step == step).collect();
-        entries.sort_by_key(|entry| Reverse(is_in_history(entry)));
+        entries.sort_by_cached_key(|entry| {
+            (Reverse(is_in_history(entry)), self.is_partial(entry).unwrap_or(true))
+        });
         for entry in entries {
             if self.status(entry)? == Status::Finished {
                 return Ok(entry);
