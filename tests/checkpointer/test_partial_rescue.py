@@ -7,7 +7,7 @@ import pytest
 import torch
 from dcpfast import Checkpointer
 from dcpfast.training.checkpointer import resuming as resumption
-from support.checkpoints import assert_same
+from support.checkpoints import assert_same, listing
 from support.ranks import run_ranks
 from support.runs import Case
 from support.training import OLD_FSDP2, optimizer_state, weights, wrap
@@ -16,8 +16,8 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
 
-def crash(root, run, before_step=lambda: None):
-    checkpointer = run.call(Checkpointer, root, every=2)
+def crash(root, run, before_step=lambda: None, every=2):
+    checkpointer = run.call(Checkpointer, root, every=every)
     with pytest.raises(MemoryError), checkpointer:
         run.run(2, checkpointer.step)
         checkpointer.wait()
@@ -28,8 +28,8 @@ def crash(root, run, before_step=lambda: None):
     return run
 
 
-def lose(root, *ranks):
-    (rescue,) = root.glob("rescue-*")
+def lose(root, *ranks, pattern="rescue-*"):
+    (rescue,) = root.glob(pattern)
     for file in (it for rank in ranks for it in rescue.glob(f"__{rank}[._]*")):
         file.unlink()
     return rescue
@@ -56,22 +56,67 @@ def test_replicas_stand_in_for_the_ranks_that_are_lost(kind, lost, too_many, tmp
         checkpointer = (run := Case(kind, seed=1)).call(Checkpointer, root)
         fresh = run.per_rank["loader"].position
         with warns_only(f"no part from ranks? {', '.join(map(str, lost))}\\."):
-            assert checkpointer.resume() == run.state["step"] == 3
+            assert checkpointer.resume(exact=False) == run.state["step"] == 3
         assert_same(parameters(run.model), saved[rank][0])
         assert_same(optimizer_state(run.model, run.optimizer), saved[rank][1])
         assert run.per_rank["loader"].position == fresh + (0 if rank in lost else 3)
         assert checkpointer.report.rng == ("derived" if rank in lost else "restored")
         with warns_only("cannot resume exactly"):
-            assert Case(kind).call(Checkpointer, root).resume(exact=True) == 2
+            assert Case(kind).call(Checkpointer, root).resume() == 2
         if too_many:
             with warns_only("not every rank wrote its part"):
-                assert Case(kind).call(Checkpointer, worse).resume() == 2
+                assert Case(kind).call(Checkpointer, worse).resume(exact=False) == 2
 
     saved = run_ranks(4, crashing)
     shutil.copytree(root, worse)
     lose(worse, *too_many)
     assert dcpfast.verify(lose(root, *lost))["ok"]
     run_ranks(4, resuming)
+
+
+@pytest.mark.parametrize("every", [2, None], ids=["after a checkpoint", "alone"])
+def test_a_plain_resume_passes_over_it_and_leaves_it(every, path):
+    def resuming(rank):
+        checkpointer = (run := Case("ddp")).call(Checkpointer, path, keep=1)
+        with pytest.raises(dcpfast.CheckpointError, match="pass exact=False"):
+            checkpointer.resume(at=3)
+        with warns_only("skipped .*rescue-000003.*no part from rank 1.*pass exact=False"):
+            start = checkpointer.resume()
+        assert start == (every or 0)
+        run.run(start + 1, checkpointer.step)
+        checkpointer.save()
+        checkpointer.wait()
+        with warns_only("no part from rank 1"):
+            assert Case("ddp").call(Checkpointer, path).resume(at=rescue, exact=False) == 3
+
+    run_ranks(2, lambda rank: crash(path, Case("ddp"), every=every) and None)
+    rescue = lose(path, 1)
+    overview = dcpfast.ls(path)
+    assert overview["resume"] == (every and "step-000002")
+    assert overview["notes"] == [f"{rescue.name} lacks some ranks: resume(exact=False) takes it"]
+    run_ranks(2, resuming)
+
+
+def test_it_never_replaces_a_rescue_that_resumes_exactly(path):
+    def crashing(rank):
+        checkpointer = (run := Case("ddp")).call(Checkpointer, path)
+        for step in (1, 2, 3):
+            with pytest.raises(MemoryError), checkpointer:
+                run.run(step, checkpointer.step)
+                torch.distributed.barrier()
+                raise MemoryError
+
+    def resuming(rank):
+        checkpointer = (run := Case("ddp")).call(Checkpointer, path, keep=1)
+        with warns_only("no part from rank 1"):
+            assert checkpointer.resume(exact=False) == 3
+        run.run(4, checkpointer.step)
+
+    run_ranks(2, crashing)
+    for step in (2, 3):
+        lose(path, 1, pattern=f"rescue-{step:06}-*")
+    run_ranks(2, resuming)
+    assert [name[:13] for name in listing(path)] == ["rescue-000001", "rescue-000003"]
 
 
 class Zero(Case):
@@ -99,7 +144,7 @@ def test_ranks_whose_state_is_not_a_replica_cannot_be_done_without(case, lost, p
 
     def resuming(rank):
         with warns_only("not every rank wrote its part"):
-            assert case("ddp").call(Checkpointer, path).resume() == 2
+            assert case("ddp").call(Checkpointer, path).resume(exact=False) == 2
 
     run_ranks(3, crashing)
     lose(path, *lost)

@@ -142,7 +142,7 @@ class Checkpointer:
         self,
         *,
         at: int | PathLike | None = None,
-        exact: bool = False,
+        exact: bool = True,
         strict: bool = True,
         weights_only: bool = True,
         on_world_change: OnWorldChange = None,
@@ -155,8 +155,8 @@ class Checkpointer:
         Args:
             at: A step, a tag, or a folder's name or path, to load in place of the newest. Once
                 the run saves from there, the later steps are set aside, and are not deleted.
-            exact: Skip a rescue that lacks some ranks' parts. By default it is taken, with a
-                warning, if the other ranks had replicas of all that those held.
+            exact: With False, also take a rescue that lacks some ranks' parts, if the others had
+                replicas of their weights. The lost ranks' `per_rank` and generators are not in it.
             strict, weights_only, on_world_change: As for `dcpfast.load`.
 
         Raises:

@@ -41,12 +41,14 @@ class Resumption:
         self._search = self._searched()
 
     def _searched(self) -> "Search":
-        def judge(wanted: list[int | str | None]) -> "Search":
+        def search(wanted: list[object]) -> "Search":
             if len(set(wanted)) > 1:
-                raise CheckpointError("the ranks passed different values of `at` to resume()")
+                raise CheckpointError(
+                    "the ranks passed different values of `at` or `exact` to resume()"
+                )
             return self._folder.catalog.search(self._at, set(self._rejected))
 
-        return self._ranks.decide(lambda: self._at, judge)
+        return self._ranks.decide(lambda: (self._at, self._is_exact), search)
 
     @property
     def has_found_any(self) -> bool:
@@ -115,7 +117,8 @@ class Resumption:
     def _warn(self) -> list[str]:
         """Warns of what was passed over, and returns the warnings."""
         skipped = [*self._search["unfinished"], *self._rejected.items()]
-        messages = [f"skipped {self._folder.catalog.location(it)}: {why}" for it, why in skipped]
+        locate = self._folder.catalog.location
+        messages = [f"skipped {locate(name)}: {reason}" for name, reason in skipped]
         messages += (f"{self._folder.path}: {doubt}" for doubt in self._search["doubts"])
         for message in messages:
             warnings.warn(message, ResumeWarning, stacklevel=4)
@@ -123,8 +126,13 @@ class Resumption:
 
 
 def examined(rescue: Source, is_exact: bool) -> tuple[str | None, bytes | None]:
-    """Returns why it is unsound, and its parts' union. Only the first rank reads every part."""
+    """Returns why it is not taken, and its parts' union. Only the first rank reads every part."""
     saved = Saved(rescue, rank=0)
-    if is_exact and (lost := saved.load.checkpoint.lost_ranks()):
-        return f"it has no part from rank {_names.listed(lost)}, so it cannot resume exactly", None
-    return why_unsound(saved), saved.load.checkpoint.pack_union()
+    reason, lost = why_unsound(saved), saved.load.checkpoint.lost_ranks()
+    if reason is None and is_exact and lost:
+        reason = (
+            f"it has no part from rank {_names.listed(lost)}, so it cannot resume exactly. To take "
+            "its weights without that rank's data position and generators, pass exact=False to "
+            "resume()"
+        )
+    return reason, saved.load.checkpoint.pack_union()

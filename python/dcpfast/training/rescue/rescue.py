@@ -104,8 +104,8 @@ class Rescue:
         if self._settings.has_replicas and 0 < parts < size:
             return (
                 f"the rescue of step {step} in {path} has only {parts} of {size} parts"
-                f"{f' ({refusal})' if refusal else ''}. Checkpointer.resume() will take it if "
-                "they cover every tensor"
+                f"{f' ({refusal})' if refusal else ''}. Checkpointer.resume(exact=False) will "
+                "take it if they cover every tensor"
             )
         if refusal:
             return f"no rescue of step {step}: {refusal}"
