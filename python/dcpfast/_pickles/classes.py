@@ -72,9 +72,9 @@ def named_tuple(call: Call) -> Make | None:
 
 def member(call: Call) -> Make | None:
     kind, (value,) = call.callee, call.args
-    for it in kind._member_map_.values():
-        if it._value_ is value or it._value_ == value:
-            return lambda: it
+    for known in kind._member_map_.values():
+        if known._value_ is value or known._value_ == value:
+            return lambda: known
     is_plain_flag = (
         issubclass(kind, enum.Flag)
         and kind._member_type_ in (int, object)

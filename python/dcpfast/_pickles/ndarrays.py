@@ -39,7 +39,7 @@ def tables() -> Tables:
     reconstruct, from_buffer = empty.__reduce__()[0], empty.__reduce_ex__(5)[0]
     scalar = np.float64().__reduce__()[0]
     scalar_types = tuple({np.dtype(code).type for code in "?bBhHiIlLqQefdgFDG"})
-    names = {name_of(it): it for it in (np.dtype, np.ndarray, *scalar_types)}
+    names = {name_of(kind): kind for kind in (np.dtype, np.ndarray, *scalar_types)}
     names |= {"numpy.bool": np.bool_, "numpy.bool_": np.bool_}
     for core in ("numpy.core", "numpy._core"):
         names[f"{core}.multiarray._reconstruct"] = reconstruct

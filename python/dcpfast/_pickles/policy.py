@@ -19,8 +19,10 @@ from dcpfast._pickles.calls import (
     name_of,
 )
 
-_TORCH_CONTAINERS = (list, dict, collections.OrderedDict, collections.Counter)
-_CONTAINERS = (*_TORCH_CONTAINERS, set, collections.deque, collections.defaultdict)
+_CONTAINERS = (
+    *(list, dict, set, collections.OrderedDict, collections.Counter),
+    *(collections.deque, collections.defaultdict),
+)
 _MALFORMED = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
 
 
@@ -40,19 +42,16 @@ def _ids(things: Iterable[object]) -> set[int]:
 
 
 @functools.cache
-def _tables(torch_only: bool) -> _Tables:
+def _tables() -> _Tables:
     of_torch = serialization.torch_globals()
-    listed = _ids(of_torch.values())
-    if torch_only:
-        return _Tables(of_torch, listed, {}, listed, set(), set())
     numpy = ndarrays.tables()
     rules = stdlib.RULES | numpy.rules
     rules[serialization.rebuild_sparse] = tensors.sparse
     rules[serialization.rebuild_parameter_with_state] = tensors.parameter_with_state
-    constants = (it for it in of_torch.values() if classes.is_class(it) or not callable(it))
+    constants = (one for one in of_torch.values() if classes.is_class(one) or not callable(one))
     return _Tables(
         stdlib.GLOBALS | numpy.globals | of_torch | {name_of(getattr): getattr},
-        listed,
+        _ids(of_torch.values()),
         {id(callee): rule for callee, rule in rules.items()},
         _ids([*constants, *stdlib.FACTORIES, *numpy.scalar_types]),
         _ids([*stdlib.NEED_STATE, *numpy.need_state]),
@@ -65,9 +64,8 @@ def _tables(torch_only: bool) -> _Tables:
 class Policy:
     """As of one moment, since the user's list can change. Each check raises `Refused`."""
 
-    def __init__(self, torch_only: bool = False) -> None:
-        """With `torch_only`, it describes what `torch.load(weights_only=True)` does."""
-        self._torch_only, self._tables = torch_only, _tables(torch_only)
+    def __init__(self) -> None:
+        self._tables = _tables()
         self._user_globals = serialization.user_globals()
         self._of_user = _ids(self._user_globals.values())
 
@@ -76,7 +74,7 @@ class Policy:
         for table in (self._tables.globals, self._user_globals):
             if dotted in table:
                 return table[dotted]
-        found = None if self._torch_only else classes.imported(module, name)
+        found = classes.imported(module, name)
         if not self._is_reachable(found):
             raise Refused(dotted)
         return found
@@ -168,9 +166,5 @@ class Policy:
             raise Refused(name_of(kind))
 
     def check_items(self, kind: type) -> None:
-        if self._torch_only:
-            is_allowed = kind in _TORCH_CONTAINERS
-        else:
-            is_allowed = kind in _CONTAINERS or id(kind) in self._of_user
-        if not is_allowed:
+        if kind not in _CONTAINERS and id(kind) not in self._of_user:
             raise Refused(name_of(kind))

@@ -58,7 +58,7 @@ def _path(call: Call) -> Make | None:
 
 def _moment(call: Call) -> Make | None:
     packed, *zones = call.args
-    is_plain = type(packed) is bytes and all(isinstance(it, datetime.tzinfo) for it in zones)
+    is_plain = type(packed) is bytes and all(isinstance(info, datetime.tzinfo) for info in zones)
     return as_asked(call) if is_plain else None
 
 
@@ -108,8 +108,8 @@ RULES: dict[Any, Rule] = {
 NEED_STATE = (uuid.UUID,)
 TAKE_A_GLOBAL = (_array_from_bytes,)
 GLOBALS: dict[str, Any] = {
-    **{name_of(it): it for it in (*FACTORIES, *RULES, zoneinfo.ZoneInfo) if it is not zone},
+    **{name_of(one): one for one in (*FACTORIES, *RULES, zoneinfo.ZoneInfo) if one is not zone},
     # Python 3.13 has the paths in a module of their own.
-    **{f"{at}.{it.__name__}": it for at in ("pathlib", "pathlib._local") for it in _PATHS},
+    **{f"{at}.{kind.__name__}": kind for at in ("pathlib", "pathlib._local") for kind in _PATHS},
     "builtins.Ellipsis": ...,
 }

@@ -51,13 +51,7 @@ class Unpickler(pickle._Unpickler):
         self._finished: dict[_Handle, Any] = {}
 
     def load(self) -> Any:
-        return self._without_handles(super().load())
-
-    def load_global_itself(self) -> Any:
-        """Loads the pickle of a class or a function that is to be called."""
-        return self._without_handles(self._opened(super().load()))
-
-    def _without_handles(self, value: Any) -> Any:
+        value = super().load()
         # One that was never opened is somewhere in the value.
         for handle in +self._unopened:
             raise Refused(handle.name)
