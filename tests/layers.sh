@@ -7,7 +7,7 @@ status=0
 forbid() {
     local rule=$1 pattern=$2
     shift 2
-    if grep -rnE --include='*.rs' --include='*.py' "$pattern" "$@"; then
+    if grep -rnE --include='*.rs' --include='*.py' --include='*.pyi' "$pattern" "$@"; then
         echo "^ $rule" >&2
         status=1
     fi
@@ -22,6 +22,10 @@ done
 forbid "only the file store touches a file system" '\b(std|rustix)::fs\b' \
     "$core"/{geometry,format,engine,catalog,ops} rust/python/src
 
+"${PYTHON:-python3}" tests/rust_cycles.py || status=1
+
+forbid "_native.pyi describes the core, which knows nothing of the layers above _io" \
+    'dcpfast\.(training|plugin|integrations)' python/dcpfast/_native.pyi
 forbid "Python leaves files to the core" \
     '\bos\.(fsync|rename|replace|link|unlink|remove|rmdir|mkdir|makedirs|listdir|open)\(|\.(unlink|rmdir|mkdir|touch|glob|read_bytes|write_bytes)\(|import (zipfile|shutil)' \
     python/dcpfast

@@ -1,20 +1,14 @@
-"""Matches keys across the names that torch's wrappers add to a module's path."""
+"""Finds keys among others, and lists them in messages. The core knows the wrappers' names."""
 
 import bisect
 import collections
 from collections.abc import Collection, Iterable
 
+from dcpfast import _native
 from dcpfast.errors import CheckpointError
 
-WRAPPERS = frozenset({"_orig_mod", "module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"})
-
-
-def bare(key: str) -> str:
-    """Returns the key without the names that wrappers added."""
-    if "_mod" not in key and "module." not in key:
-        return key
-    *path, leaf = key.split(".")
-    return ".".join([*(part for part in path if part not in WRAPPERS), leaf])
+WRAPPERS = frozenset({*_native.WRAPPERS, _native.DATA_PARALLEL})
+bare = _native.bare
 
 
 def renames(wanted: Collection[str], saved: Collection[str]) -> dict[str, str]:

@@ -6,17 +6,28 @@ A *row* is one stored thing: a chunk of a tensor, or a non-tensor value.
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, Literal, TypeAlias, TypedDict, final, type_check_only
+from typing import Any, Literal, Protocol, TypeAlias, TypedDict, final, type_check_only
 
 from dcpfast._io.native import Entry, Piece, Request
 from dcpfast._io.team import Team
 from dcpfast._tensors.shards import AnyBox
-from dcpfast.training.folder import Spared
 
 VERSION: str
 DEBUG_BUILD: bool
 DTYPES: list[str]
 """The dtypes whose records the core makes and parses."""
+SCHEMA: dict[str, str]
+"""The keys that `format/schema.rs` names, with no dot after a prefix."""
+WRAPPERS: list[str]
+DATA_PARALLEL: str
+PEFT: dict[Literal["base", "adapted", "original", "copies", "magnitudes"], str]
+"""The parts of a weight's name that `format/module_names.rs` describes."""
+
+def bare(key: str) -> str:
+    """Returns the key without the names that wrappers added."""
+
+def without_adapter(name: str, adapter: str) -> str | None:
+    """Returns the key that peft's file has for a weight, or None if it is not that adapter's."""
 
 _Dims: TypeAlias = tuple[int, ...]
 _Mode: TypeAlias = Literal["direct", "buffered"]
@@ -231,7 +242,11 @@ class Writer:
 
 @final
 class Checkpoint:
-    def __new__(cls, folder: Location, context: Context, own_rank: int) -> Checkpoint: ...
+    def __new__(
+        cls, folder: Location, context: Context, own_rank: int, world_size: int
+    ) -> Checkpoint:
+        """Where each rank stored its own copy of a key, `own_rank`'s is used."""
+
     @property
     def fingerprint(self) -> str:
         """Equal in two processes that opened the same save."""
@@ -254,6 +269,9 @@ class Checkpoint:
 
     def check_files(self, rows: list[int]) -> None:
         """Raise if a file of these rows is missing or has the wrong size."""
+
+    def kept_by_rank(self) -> tuple[set[str], set[str]]:
+        """Of the keys that `FastWriter` kept by rank: this rank's own, and those of another."""
 
     def lost_ranks(self) -> list[int]:
         """Those whose parts a rescue does without."""
@@ -319,6 +337,9 @@ class Source:
 
     def safetensors_metadata(self) -> dict[str, str]: ...
     def check_is_no_shard(self, key: str) -> None: ...
+    def take_own_copies(self, rank: int, world_size: int) -> None:
+        """Of what `FastWriter` kept by rank. It must come before any renaming."""
+
     def rename_prefixes(self, rules: list[tuple[str, str]]) -> None:
         """Like `rename_keys`, it must come before `checkpoint`."""
 
@@ -365,6 +386,17 @@ class Line:
     def __new__(cls, number: int, fork: tuple[int, int] | None) -> Line: ...
     def step_name(self, step: int) -> str: ...
     def rescue_name(self, step: int, id: str) -> str: ...
+
+@type_check_only
+class Spared(Protocol):
+    """What retention cannot tell from the disk."""
+
+    @property
+    def rejected(self) -> set[str]: ...
+    @property
+    def in_use(self) -> set[str]: ...
+    @property
+    def rescue_id(self) -> str | None: ...
 
 @type_check_only
 class Found(TypedDict):

@@ -17,11 +17,16 @@ from dcpfast.stats import ReadStats, logger, timed
 
 
 def open_checkpoint(
-    location: _native.Location, options: ReaderOptions, rank: int, world_size: int = 1
+    location: _native.Location, options: ReaderOptions, rank: int, world_size: int, readers: int = 0
 ) -> _native.Checkpoint:
-    """Where each rank of a rank-local save stored its own copy of a key, `rank`'s is used."""
+    """Where each rank stored its own copy of a key, `rank`'s is used.
+
+    All `world_size` ranks share the store's rates, unless there are fewer `readers`.
+    """
     context = native_context(options.thread_count)
-    return _native.Checkpoint(options.applied_to(location, world_size), context, rank)
+    return _native.Checkpoint(
+        options.applied_to(location, readers or world_size), context, rank, world_size
+    )
 
 
 def different_saves(path: Path | str, who: str, what: str = "saves") -> CheckpointError:

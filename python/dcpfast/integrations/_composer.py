@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.distributed.checkpoint.filesystem import FileSystemReader
 from torch.distributed.checkpoint.metadata import Metadata
-from torch.distributed.checkpoint.planner import LoadPlan, SavePlan
+from torch.distributed.checkpoint.planner import LoadPlan
 from torch.distributed.checkpoint.storage import WriteResult
 
 from dcpfast import _native
@@ -48,15 +48,15 @@ def reader_for(subclass: type) -> type[RoutedReader] | None:
 class ComposerWriter(RoutedWriter):
     """Moves the old checkpoint aside first, since files with stock names cannot replace it."""
 
-    def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
+    def _check_destination(self, call: Any) -> None:
         # Only the coordinator checks the folder. Other ranks would race with the move, and refuse
         # to save over the checkpoint that is being moved.
-        if not (call := self._current_call()).commits:
-            return plan
+        if not call.commits:
+            return
         if self.overwrite and (reason := _native.put_aside(call.location)):
             # The old checkpoint then stays where it is, and the save is refused.
             logger.warning("%s: the checkpoint cannot be put aside: %s", self.path, reason)
-        return super().prepare_local_plan(plan)
+        super()._check_destination(call)
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
         location = self._current_call().location

@@ -18,6 +18,12 @@ def inherits(planner: object, base: type, method: str) -> bool:
     return getattr(getattr(planner, method, None), "__func__", None) is getattr(base, method)
 
 
+def is_standard(planner: object, *methods: str) -> bool:
+    """Whether each of these methods is torch's or ours."""
+    modules = (getattr(getattr(planner, method), "__module__", "") for method in methods)
+    return all(module.startswith(("torch.", "dcpfast.")) for module in modules)
+
+
 def lent_tensors(planner: Any) -> dict[str, torch.Tensor]:
     """Returns the state's tensors whose own memory the planner is known to hand out, by key.
 
@@ -34,7 +40,7 @@ def lent_tensors(planner: Any) -> dict[str, torch.Tensor]:
     base, hooks = (DefaultSavePlanner, _SAVE_HOOKS) if saving else (DefaultLoadPlanner, _LOAD_HOOKS)
     if not all(inherits(planner, base, hook) for hook in hooks):
         return {}
-    return {key: it for key, it in state.items() if type(it) in _HOLDERS or is_wrapper(it)}
+    return {key: one for key, one in state.items() if type(one) in _HOLDERS or is_wrapper(one)}
 
 
 def hand_back_value(planner: object, key: str) -> None:
@@ -44,6 +50,5 @@ def hand_back_value(planner: object, key: str) -> None:
     """
     if isinstance(planner, DefaultLoadPlanner) and not planner.flatten_state_dict:
         given = getattr(planner, "original_state_dict", ())
-        own = getattr(planner.load_bytes, "__module__", "").startswith(("torch.", "dcpfast."))
-        if own and key in given:
+        if is_standard(planner, "load_bytes") and key in given:
             planner.original_state_dict[key] = planner.state_dict[key]

@@ -1,9 +1,9 @@
 """The parts of a `SavePlan`, which stay packed until something reads them."""
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex
@@ -13,7 +13,8 @@ from dcpfast import _native
 from dcpfast._io.garbage import collector_paused
 from dcpfast._io.native import Entry
 from dcpfast._io.plans import PlanMessage, Receipt, assigned_rows
-from dcpfast._tensors.shards import Box
+from dcpfast._tensors.arrays import Dims
+from dcpfast._tensors.shards import AnyBox, Box
 from dcpfast.plugin.lazy import LazyDict, LazyList
 from dcpfast.plugin.metadata import native_properties, torch_properties
 
@@ -22,6 +23,15 @@ def entry_of(item: WriteItem) -> Entry:
     if (data := item.tensor_data) is None:
         return Entry(item.index.fqn)
     return Entry(item.index.fqn, native_properties(data.properties), data.size, [data.chunk])
+
+
+def unpacked_entries(packed: bytes) -> list[Entry]:
+    """Of a table in which each entry has one row."""
+    table = _native.Table(packed)
+    return [
+        Entry(row.key, row.properties, row.shape, [Box(*map(torch.Size, *table.chunks(n)))])
+        for n, row in enumerate(table.entries())
+    ]
 
 
 class PackedItems(LazyList):
@@ -41,26 +51,16 @@ class PackedItems(LazyList):
         return items
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: it for name, it in vars(self).items() if name not in ("entries", "originals")}
+        return {name: vars(self)[name] for name in vars(self).keys() - {"entries", "originals"}}
 
     @functools.cached_property
     def entries(self) -> list[Entry]:
         """The plan's entries: one for each item, each with a single box."""
-        table = _native.Table(self.message.plan.table)
-        return [
-            Entry(it.key, it.properties, it.shape, [Box(*map(torch.Size, *table.chunks(n)))])
-            for n, it in enumerate(table.entries())
-        ]
+        return unpacked_entries(self.message.plan.table)
 
-    def _positions(self) -> Sequence[int]:
+    def positions(self) -> Sequence[int]:
         count = len(self.entries)
         return range(count) if self.assigned is None else assigned_rows(self.assigned, count)
-
-    def keys_and_boxes(self) -> Iterator[tuple[int, str, Any]]:
-        """Yields the position, the key and the box of each item, without making the item."""
-        for position in self._positions():
-            entry = self.entries[position]
-            yield position, entry.key, entry.properties and entry.boxes[0]
 
     def item_at(self, position: int) -> WriteItem:
         if position in self.originals:
@@ -75,7 +75,42 @@ class PackedItems(LazyList):
 
     @collector_paused()
     def unpack(self) -> list[Any]:
-        return [*map(self.item_at, self._positions())]
+        return [*map(self.item_at, self.positions())]
+
+
+class Planned(NamedTuple):
+    position: int
+    key: str
+    box: AnyBox | None = None
+    """None for a value."""
+    shape: Dims = ()
+
+    @property
+    def is_whole(self) -> bool:
+        return self.box is None or self.box.sizes == self.shape
+
+
+class PlanItems(NamedTuple):
+    """A plan's items, packed or not."""
+
+    rows: list[Planned]
+    item_at: Callable[[int], WriteItem]
+
+    @staticmethod
+    @collector_paused()
+    def of(items: Any) -> "PlanItems":
+        rows = []
+        if isinstance(items, PackedItems) and items.is_untouched:
+            entries: list[Any] = items.entries
+            for position in items.positions():
+                key, properties, shape, boxes = entries[position]
+                rows.append(Planned(position, key, properties and boxes[0], shape))
+            return PlanItems(rows, items.item_at)
+        items = list(items)
+        for position, item in enumerate(items):
+            place = (data.chunk, data.size) if (data := item.tensor_data) else ()
+            rows.append(Planned(position, item.index.fqn, *place))
+        return PlanItems(rows, items.__getitem__)
 
 
 class PackedPaths(LazyDict):

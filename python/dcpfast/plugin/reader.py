@@ -195,11 +195,12 @@ class FastReader(StorageReader):
         return done
 
     def _open(self, caller: Caller | None) -> _native.Checkpoint:
-        # A rank that loads by itself still takes its own copies from a rank-local save.
+        # A rank that loads by itself still takes its own copies.
         in_a_job = caller if caller is not None and caller.world_size > 1 else None
-        rank = ranks_of(self.process_group, in_a_job).rank
+        ranks = ranks_of(self.process_group, in_a_job)
         readers = ranks_of(self.process_group, caller or Caller(0, 1, None)).world_size
-        return open_checkpoint(self._location, options_of(ReaderOptions, self), rank, readers)
+        options = options_of(ReaderOptions, self)
+        return open_checkpoint(self._location, options, ranks.rank, ranks.world_size, readers)
 
     def _load_of(self, checkpoint: _native.Checkpoint) -> Load:
         return Load(self.path, checkpoint, options_of(ReaderOptions, self), self.stats)

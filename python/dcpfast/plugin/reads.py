@@ -1,20 +1,23 @@
 """Turns a load plan's items into reads, and runs them through the planner's hooks."""
 
+import collections
 import dataclasses
 import io
+import math
+import warnings
 from typing import Any
 
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPlanner, ReadItem
 
-from dcpfast import _native
+from dcpfast import _names, _native
 from dcpfast._io.garbage import collector_paused
 from dcpfast._io.load import Load
 from dcpfast._io.reading import Hooks, Read
 from dcpfast._tensors.arrays import Dims
 from dcpfast._tensors.kinds import is_wrapper
 from dcpfast._tensors.shards import sole_shard
-from dcpfast.errors import CheckpointError
+from dcpfast.errors import CheckpointError, ResumeWarning
 from dcpfast.plugin.lazy import StorageTable
 from dcpfast.plugin.lending import hand_back_value, inherits, lent_tensors
 
@@ -88,6 +91,26 @@ class PlanReader:
             (lambda read, target: planner.commit_tensor(read.source, target)) if commits else None,
         )
         self.load.read(tensors, values, take_value, hooks)
+        self._warn_of_other_ranks(items)
+
+    def _warn_of_other_ranks(self, items: list[ReadItem]) -> None:
+        """Names what differed between the ranks that saved, and has not gone back as it was."""
+        checkpoint = self.load.checkpoint
+        own, foreign = checkpoint.kept_by_rank()
+        if not own and not foreign:
+            return
+        volumes = collections.Counter[str | None]()
+        for item, row in zip(items, self.rows_of(items), strict=True):
+            volumes[checkpoint.key_of(row.number)] += math.prod(item.lengths)
+        tensors = (entry for entry in checkpoint.table.entries() if entry.properties)
+        in_part = {one.key for one in tensors if 0 < volumes[one.key] < math.prod(one.shape)}
+        for keys, outcome in (
+            (foreign & volumes.keys(), "this rank takes another's, having none at this world size"),
+            (own & in_part, "it is sharded now, so its shards are of different ranks' values"),
+        ):
+            if keys:
+                problem = f"{_names.listed(sorted(keys), 3)} differed between the ranks that saved"
+                warnings.warn(f"{self.load.path}: {problem}, and {outcome}", ResumeWarning, 1)
 
     @collector_paused()
     def _find(self, items: list[ReadItem]) -> list[_native.Row]:
@@ -99,11 +122,15 @@ class PlanReader:
             return [checkpoint.find(index.fqn, index.offset, index.index) for index in indexes]
         # Someone may have edited the table, to rename keys for example, so go by what it says.
         records = enumerate(checkpoint.table.records())
-        numbers = {(it.file, it.offset, it.length): number for number, it in records if it}
+        numbers = {(at.file, at.offset, at.length): number for number, at in records if at}
+        own, _ = checkpoint.kept_by_rank()
         rows = []
         for index in indexes:
             info = table.get(index)
             number = info and numbers.get((info.relative_path, info.offset, info.length))
+            if number is None and info and index.fqn in own:
+                # Stock torch, or another rank, has read this table, which lacks this rank's copy.
+                number = checkpoint.find(index.fqn, index.offset, index.index).number
             if number is None or (row := checkpoint.row(number)) is None:
                 raise CheckpointError(
                     f"{self.load.path}: key {index.fqn!r}: the metadata given to the reader does "

@@ -22,6 +22,7 @@ from dcpfast._compat import training as compat
 from dcpfast._tensors import kinds
 from dcpfast.errors import CheckpointError, ResumeWarning
 from dcpfast.plugin import groups
+from dcpfast.plugin.lending import is_standard
 from dcpfast.stats import logger
 
 _GROUP_KEY = re.compile(r"(|.*?\.)param_groups(?:\.(.*))?")
@@ -73,7 +74,7 @@ def prepare_repairs(
     if (
         isinstance(planner, DefaultLoadPlanner)
         and planner.flatten_state_dict
-        and planner.create_local_plan.__module__.startswith(("torch.", "dcpfast."))
+        and is_standard(planner, "create_local_plan")
         and getattr(planner, "metadata", None) is metadata
         and planner.mappings.keys() == planner.state_dict.keys()
         and planner.state_dict.keys() != metadata.state_dict_metadata.keys()

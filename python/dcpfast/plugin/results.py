@@ -15,6 +15,8 @@ from dcpfast.plugin.lazy import LazyList, stored_items
 class Report(NamedTuple):
     table: bytes
     records: int
+    added: bytes
+    """A packed table of the entries that the rank wrote besides the plan's, or nothing."""
 
 
 class Results(LazyList):

@@ -41,9 +41,11 @@ from dcpfast.plugin import unfinished
 from dcpfast.plugin.callers import agreed_save_id, ranks_of
 from dcpfast.plugin.lending import inherits
 from dcpfast.plugin.metadata import attributes_of, planned_entries, record_storage
+from dcpfast.plugin.packed import PlanItems
+from dcpfast.plugin.replicas import Replicas, answer, with_own_copies
 from dcpfast.plugin.results import Report, Results, check_whole, count_results
 from dcpfast.plugin.save_planner import FastSavePlanner
-from dcpfast.plugin.writes import writes_of
+from dcpfast.plugin.writes import PlanWrites
 from dcpfast.stats import WriteStats, timed
 
 __all__ = ["FastWriter"]
@@ -63,6 +65,7 @@ class _Call:
     commits: bool = False
     token: str | None = None
     """What the coordinator has had all ranks put into the names of their files."""
+    replicas: Replicas | None = None
 
     @property
     def is_set_up(self) -> bool:
@@ -224,6 +227,8 @@ class FastWriter(StorageWriter, AsyncStager):
         call.commits = is_coordinator or alone
         if alone:
             self.save_id = self._used_id = call.save_id = agreed_save_id(ranks)
+        elif call.caller is not None and call.caller.world_size > 1:
+            call.replicas = Replicas(call.caller)
         call.save = Save(
             call.location,
             options_of(WriterOptions, self),
@@ -235,9 +240,14 @@ class FastWriter(StorageWriter, AsyncStager):
 
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
         call = self._current_call()
+        self._check_destination(call)
+        if call.replicas is None or (caller := dcp_caller()) is None:
+            return plan
+        return call.replicas.claim(plan, caller.planner)
+
+    def _check_destination(self, call: _Call) -> None:
         if call.commits or not self.shared_filesystem:
             call.save.destination.check()
-        return plan
 
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
         call = self._current_call()
@@ -246,24 +256,28 @@ class FastWriter(StorageWriter, AsyncStager):
             call.token = new_token()
             unfinished.note_planned(call.token, call.save)
         own_rank = call.rank if len(plans) == 1 else None
-        return [
+        plans = [
             dataclasses.replace(plan, storage_data=rank_prefix(own_rank or rank, call.token))
             if plan.storage_data is None
             else plan
             for rank, plan in enumerate(plans)
         ]
+        return answer(plans) if call.replicas else plans
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
         call = self._current_call()
         planned_rank, token = take_prefix(plan.storage_data)
         rank = (planned_rank or 0) if call.rank is None else call.rank
-        writes, fetch = writes_of(plan.items, planner)
+        planned = PlanWrites(PlanItems.of(plan.items), planner)
+        added = call.replicas.add_own_copies(planned) if call.replicas else []
         # Ranks that are not sure of their numbers must not share a token.
-        table = call.save.write(rank, token if rank == planned_rank else None, writes, fetch)
+        writes, token = planned.writes, token if rank == planned_rank else None
+        table = call.save.write(rank, token, writes, planned.fetch)
         if not call.commits:
             self._end(call)
 
-        results: Any = Results.of(Report(table, len(writes)))
+        report = Report(table, len(writes), _native.Table.pack(added) if added else b"")
+        results: Any = Results.of(report)
         done: Future[list[WriteResult]] = Future()
         # With no item there is no result to carry the report, which may still name a file.
         stays_packed = isinstance(planner, FastSavePlanner) or not writes
@@ -280,7 +294,8 @@ class FastWriter(StorageWriter, AsyncStager):
                 self._thread.finishing = call
                 vars(metadata).update(version=DCP_VERSION, storage_meta=self.storage_meta())
                 check_whole(counts, save.path)
-                entries, attributes = planned_entries(metadata), attributes_of(metadata)
+                entries = with_own_copies(planned_entries(metadata), counts)
+                attributes = attributes_of(metadata)
             except BaseException:
                 save.destination.discard(reports)
                 raise
@@ -293,7 +308,7 @@ class FastWriter(StorageWriter, AsyncStager):
         self._end(call)
 
     def _end(self, call: _Call) -> None:
-        self._thread.call = None
+        self._thread.call = call.replicas = None
         call.save.log()
 
     def _current_call(self) -> _Call:

@@ -1,48 +1,60 @@
 """Turns the items of a save plan into writes."""
 
 import io
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Collection
 
 import torch
 from torch.distributed.checkpoint.planner import SavePlanner, WriteItem
 
 from dcpfast._io.garbage import collector_paused
-from dcpfast._io.writing import Fetch, Write
+from dcpfast._io.native import Entry
+from dcpfast._io.writing import Write, serialized
 from dcpfast._tensors.shards import sole_shard
 from dcpfast.errors import CheckpointError
 from dcpfast.plugin.lending import lent_tensors
-from dcpfast.plugin.packed import PackedItems
+from dcpfast.plugin.packed import PlanItems, entry_of
 
 
-@collector_paused()
-def writes_of(items: Any, planner: SavePlanner) -> tuple[list[Write], Fetch]:
-    """Returns a plan's writes, and a function that fetches a write's data from the planner.
+class PlanWrites:
+    """A plan's writes. A `WriteItem` of a packed plan is built only if the planner must see it."""
 
-    For a packed plan, a `WriteItem` is built only when the planner has to resolve it.
-    """
-    item_at: Callable[[int], WriteItem]
-    if isinstance(items, PackedItems) and items.is_untouched:
-        planned, item_at = items.keys_and_boxes(), items.item_at
-    else:
-        items = list(items)
-        chunks = (item.tensor_data and item.tensor_data.chunk for item in items)
-        planned = zip(range(len(items)), (item.index.fqn for item in items), chunks, strict=True)
-        item_at = items.__getitem__
-    lent, writes = lent_tensors(planner), []
-    for position, key, box in planned:
-        owner = None if box is None else lent.get(key)
-        writes.append(Write(key, box, sole_shard(owner), owner, position))
+    @collector_paused()
+    def __init__(self, items: PlanItems, planner: SavePlanner) -> None:
+        self.items, self.planner = items, planner
+        self._lent = lent_tensors(planner)
+        self._added: dict[str, Callable[[], torch.Tensor | io.BytesIO]] = {}
+        self.writes = []
+        for position, key, box, _ in items.rows:
+            owner = None if box is None else self._lent.get(key)
+            self.writes.append(Write(key, box, sole_shard(owner), owner, position))
 
-    def fetch(write: Write) -> torch.Tensor | io.BytesIO:
-        item = item_at(write.source)
-        data = planner.resolve_data(item)
-        if not isinstance(data, io.BytesIO if write.box is None else torch.Tensor):
+    def drop(self, keys: Collection[str]) -> None:
+        self.writes = [write for write in self.writes if write.key not in keys]
+
+    def add(self, key: str, item: WriteItem) -> Entry:
+        """Writes an item under a key that the plan does not give this rank."""
+        box = item.tensor_data and item.tensor_data.chunk
+        owner = None if box is None else self._lent.get(item.index.fqn)
+        self.writes.append(Write(key, box, sole_shard(owner), owner))
+        self._added[key] = lambda: self._resolve(item)
+        return entry_of(item)._replace(key=key)
+
+    def add_value(self, key: str, value: object) -> Entry:
+        self.writes.append(Write(key, None, None, None))
+        self._added[key] = lambda: serialized(value)
+        return Entry(key)
+
+    def fetch(self, write: Write) -> torch.Tensor | io.BytesIO:
+        if write.source is None:
+            return self._added[write.key]()
+        return self._resolve(self.items.item_at(write.source))
+
+    def _resolve(self, item: WriteItem) -> torch.Tensor | io.BytesIO:
+        data, key = self.planner.resolve_data(item), item.index.fqn
+        if not isinstance(data, io.BytesIO if item.tensor_data is None else torch.Tensor):
             raise CheckpointError(
-                f"key {write.key!r}: the planner resolved a {item.type.name} item to a "
+                f"key {key!r}: the planner resolved a {item.type.name} item to a "
                 f"{type(data).__name__}. If it caches plans, the state has changed under it",
-                key=write.key,
+                key=key,
             )
         return data
-
-    return writes, fetch

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use dcpfast_core::Error;
 use dcpfast_core::engine::{self, names};
 use dcpfast_core::format::metadata::attributes;
-use dcpfast_core::format::{Body, Entry, Manifest};
+use dcpfast_core::format::{Body, Entry};
 use dcpfast_core::geometry::Coverage;
 use dcpfast_core::ops;
 use pyo3::prelude::*;
@@ -15,22 +15,7 @@ use pyo3::types::PyBytes;
 use crate::convert::dims;
 use crate::errors::{detached, to_python};
 use crate::location::{Context, Location};
-use crate::table::Table;
-
-/// One stored thing: a chunk of a tensor, or a value.
-#[pyclass(frozen, get_all, module = "dcpfast._native")]
-pub struct Row {
-    number: usize,
-    dtype: Option<String>,
-    length: u64,
-}
-
-impl Row {
-    pub fn of(manifest: &Manifest, entry: &Entry, number: usize) -> Self {
-        let dtype = entry.tensor.as_ref().map(|tensor| tensor.properties.dtype.clone());
-        Self { number, dtype, length: manifest.record(number).length }
-    }
-}
+use crate::table::{Row, Table};
 
 #[pyclass(frozen, module = "dcpfast._native")]
 pub struct Checkpoint {
@@ -41,9 +26,18 @@ pub struct Checkpoint {
 #[pymethods]
 impl Checkpoint {
     #[new]
-    fn new(py: Python<'_>, folder: &Location, context: &Context, own_rank: u32) -> PyResult<Self> {
+    fn new(
+        py: Python<'_>,
+        folder: &Location,
+        context: &Context,
+        own_rank: u32,
+        world_size: u32,
+    ) -> PyResult<Self> {
         let context = context.0.clone();
-        let inner = detached(py, || engine::Checkpoint::open(&context, &folder.inner, own_rank))?;
+        let inner = detached(py, || {
+            let mut checkpoint = engine::Checkpoint::open(&context, &folder.inner, own_rank)?;
+            checkpoint.take_own_copies(own_rank, world_size).map(|()| checkpoint)
+        })?;
         Ok(Self { context, inner: Arc::new(inner) })
     }
 
@@ -113,6 +107,10 @@ impl Checkpoint {
 
     fn differing_keys(&self) -> Option<HashSet<&str>> {
         self.inner.parts.as_ref().map(|parts| parts.differing.iter().map(|it| &**it).collect())
+    }
+
+    fn kept_by_rank(&self) -> (&HashSet<String>, &HashSet<String>) {
+        (&self.inner.differing.own, &self.inner.differing.foreign)
     }
 
     fn lost_ranks(&self) -> Vec<u32> {

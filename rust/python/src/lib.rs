@@ -8,6 +8,7 @@ mod errors;
 mod keys;
 mod location;
 mod memory;
+mod names;
 mod plan;
 mod read;
 mod run;
@@ -25,13 +26,15 @@ mod _native {
     use pyo3::prelude::*;
 
     #[pymodule_export]
-    use crate::checkpoint::{Checkpoint, Row, Wrappers};
+    use crate::checkpoint::{Checkpoint, Wrappers};
     #[pymodule_export]
     use crate::commit::Destination;
     #[pymodule_export]
     use crate::digest::{digest_coefficients, digests, digests_of_block_sums};
     #[pymodule_export]
     use crate::location::{Context, Location, find_aside, put_aside, remove_aside};
+    #[pymodule_export]
+    use crate::names::{bare, without_adapter};
     #[pymodule_export]
     use crate::plan::{Replicas, plan_save};
     #[pymodule_export]
@@ -51,7 +54,7 @@ mod _native {
     #[pymodule_export]
     use crate::source::{Dict, Source};
     #[pymodule_export]
-    use crate::table::{Overlap, Properties, Record, Table, TableEntry};
+    use crate::table::{Overlap, Properties, Record, Row, Table, TableEntry};
     #[pymodule_export]
     use crate::tools::{
         Rewrite, average, clean, convert, copy, diff, inspect, ls, run_command, verify,
@@ -67,6 +70,7 @@ mod _native {
     #[pymodule_init]
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
         dcpfast_core::store::set_key_source(Box::new(crate::keys::FromPython));
+        crate::names::add_constants(module)?;
         module.add("DTYPES", DType::all().iter().map(|dtype| dtype.name).collect::<Vec<_>>())
     }
 }

@@ -124,6 +124,10 @@ impl Source {
             .map_err(|error| to_python(py, &error))
     }
 
+    fn take_own_copies(&mut self, py: Python<'_>, rank: u32, world_size: u32) -> PyResult<()> {
+        detached(py, || self.inner.take_own_copies(rank, world_size))
+    }
+
     fn rename_prefixes(&mut self, py: Python<'_>, rules: Vec<(String, String)>) -> PyResult<()> {
         detached(py, || ops::rename(&self.context, &mut self.inner, &Renaming::Prefixes(rules)))
     }

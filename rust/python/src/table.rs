@@ -13,9 +13,23 @@ use pyo3::exceptions::{PyIndexError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{PyString, PyTuple};
 
-use crate::checkpoint::Row;
 use crate::convert::{Chunk, dims};
 use crate::errors::{detached, to_python};
+
+/// One stored thing: a chunk of a tensor, or a value.
+#[pyclass(frozen, get_all, module = "dcpfast._native")]
+pub struct Row {
+    number: usize,
+    dtype: Option<String>,
+    length: u64,
+}
+
+impl Row {
+    pub fn of(manifest: &Manifest, entry: &Entry, number: usize) -> Self {
+        let dtype = entry.tensor.as_ref().map(|tensor| tensor.properties.dtype.clone());
+        Self { number, dtype, length: manifest.record(number).length }
+    }
+}
 
 #[pyclass(frozen, get_all, module = "dcpfast._native")]
 pub struct Properties {

@@ -29,6 +29,7 @@ class ReplicatedTargets:
         own = {*saved.under(f"{schema.OWN}.ranks"), *(saved.differing_keys or ())}
         # Stock torch's parts have no checksums that would show which of their copies differ.
         has_equal_copies = saved.differing_keys is None or saved.load.checkpoint.is_ours
+        has_equal_copies &= not saved.has_own_copies
         self._sets = rings.sets_of(
             (key, None, tensor)
             for key, tensor in (targets if ranks.size > 1 and has_equal_copies else ())

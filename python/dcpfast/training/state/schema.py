@@ -1,31 +1,34 @@
 """The keys of a training checkpoint. `docs/format.md` describes the layout."""
 
-MODEL = "model"
-OPTIM = "optim"
-OWN = "dcpfast"
+from dcpfast._native import SCHEMA
+
+MODEL = SCHEMA["MODEL"]
+OPTIM = SCHEMA["OPTIM"]
+OWN = SCHEMA["OWN"]
 """All that torch's recipe has no place for."""
 TAKEN = (MODEL, OPTIM, OWN)
-LAYOUTS = f"{OWN}.layouts"
-WORLD_SIZE = f"{OWN}.world_size"
-STEP = f"{OWN}.step"
+LAYOUTS = SCHEMA["LAYOUTS"]
+WORLD_SIZE = SCHEMA["WORLD_SIZE"]
+STEP = SCHEMA["STEP"]
 """Only a Checkpointer saves it."""
-CLAIMS = "claims"
+CLAIMS = SCHEMA["CLAIMS"]
 """What a rank of a rescue would have told the others in a save."""
-RNG = "rng"
-LOADER_GENERATORS = "loader_generators"
-DESCRIPTION = f"{OWN}.description"
-GRADIENTS = f"{OWN}.gradients"
+RNG = SCHEMA["RNG"]
+LOADER_GENERATORS = SCHEMA["LOADER_GENERATORS"]
+DESCRIPTION = SCHEMA["DESCRIPTION"]
+GRADIENTS = SCHEMA["GRADIENTS"]
 """Those that no update has used, by the names of their parameters."""
-MASTERS = f"{OWN}.masters"
-OPTIMIZERS = f"{OWN}.optimizers"
-HAS_FLAT_STATES = f"{OWN}.has_flat_states"
-WRAPPERS = f"{OWN}.wrappers"
-FLAT_STATES = "flat_states"
-SHARDS = "shards"
+USED_GRADIENTS = SCHEMA["USED_GRADIENTS"]
+MASTERS = SCHEMA["MASTERS"]
+OPTIMIZERS = SCHEMA["OPTIMIZERS"]
+HAS_FLAT_STATES = SCHEMA["HAS_FLAT_STATES"]
+WRAPPERS = SCHEMA["WRAPPERS"]
+FLAT_STATES = SCHEMA["FLAT_STATES"]
+SHARDS = SCHEMA["SHARDS"]
 WRAPPER_FIELD = "_wrapper"
-SKIPPED = f"{OWN}.skipped"
+SKIPPED = SCHEMA["SKIPPED"]
 """The fingerprints of the frozen weights that were left out."""
-VERSION = f"{OWN}.version"
+VERSION = SCHEMA["VERSION"]
 CURRENT_VERSION = 1
 """Of this layout. A checkpoint that does not say has version 1."""
 
@@ -39,11 +42,11 @@ def layout(key: str) -> str:
 
 
 def of_rank(rank: int, key: str) -> str:
-    return f"{OWN}.ranks.{rank}.{key}"
+    return f"{SCHEMA['RANKS']}.{rank}.{key}"
 
 
 def per_rank(name: str) -> str:
-    return f"per_rank.{name}"
+    return f"{SCHEMA['PER_RANK']}.{name}"
 
 
 def optimizer_extras(position: int) -> str:
@@ -74,4 +77,4 @@ def flat_state(rank: int, name: str) -> str:
 
 def holding(number: int, count: int) -> str:
     """In a rescue's part: the ranks hold `count` different shares, and this one has `number`."""
-    return f"{OWN}.holding.{number}-of-{count}"
+    return f"{SCHEMA['HOLDING']}.{number}-of-{count}"

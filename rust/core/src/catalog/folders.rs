@@ -8,11 +8,9 @@ use super::names::{self, MARKER};
 use super::{Catalog, Entry};
 use crate::engine::names::{METADATA, is_data_file, is_from_a_save, local_ranks, metadata};
 use crate::engine::{Checkpoint, read_metadata};
+use crate::format::schema;
 use crate::store::{Deletion, PutMode};
 use crate::{ErrorKind, Result};
-
-/// Only a Checkpointer saves this key.
-pub(super) const STEP_KEY: &str = "dcpfast.step";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Status {
@@ -80,7 +78,7 @@ impl Catalog {
 
     /// Whether the entry's metadata is whole, and a Checkpointer saved it.
     pub(super) fn is_own_checkpoint(&self, entry: &Entry) -> Result<bool> {
-        Ok(self.open(entry)?.is_ok_and(|opened| opened.manifest.find(STEP_KEY).is_some()))
+        Ok(self.open(entry)?.is_ok_and(|opened| opened.manifest.find(schema::STEP).is_some()))
     }
 
     /// Whether the entry is a rescue that lacks some ranks' parts, which no exact resume takes.

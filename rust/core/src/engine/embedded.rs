@@ -2,9 +2,8 @@
 
 use std::ops::Range;
 
-use super::Checkpoint;
 use crate::format::{checksum, saved};
-use crate::store::Object;
+use crate::store::{Location, Object};
 use crate::{Error, Result};
 
 /// Bytes of a file.
@@ -53,15 +52,15 @@ impl Embedded {
         !matches!(self, Self::Pickled { is_checked: false, .. })
     }
 
-    pub(super) fn record(&self, checkpoint: &Checkpoint, row: usize) -> Result<Vec<u8>> {
+    pub(super) fn record(&self, file: impl FnOnce() -> Location, key: &str) -> Result<Vec<u8>> {
         let (pickle, storages) = match self {
             Self::Pickled { pickle, storages, .. } => (pickle, storages),
             Self::Rewritten(record) => return Ok(record.clone()),
         };
-        let file = checkpoint.file(checkpoint.manifest.record(row).file);
+        let file = file();
         let read = |storage: &Extent| storage.read(&*file.open()?);
         let storages = storages.iter().map(read).collect::<Result<Vec<_>>>();
-        let storages = storages.map_err(|e| e.for_key(&checkpoint.manifest.entry_of(row).key))?;
+        let storages = storages.map_err(|e| e.for_key(key))?;
         Ok(saved::pack(pickle, &storages))
     }
 }

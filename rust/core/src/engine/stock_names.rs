@@ -4,7 +4,7 @@
 //! one's. So a save first commits under names of its own. Only one save can do that, and it then
 //! owns the folder.
 
-use super::commit::encode;
+use super::destination::encode;
 use super::removal::remove_files;
 use super::{CommitOptions, Context, check_destination, names};
 use crate::Result;

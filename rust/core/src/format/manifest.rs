@@ -6,6 +6,7 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::OnceLock;
 
+use super::schema::KeptByRanks;
 use super::{DType, MAX_NAME, Parsed, checksum, long_name, malformed, reserve, unsupported};
 use crate::geometry::{self, Coverage, Dims, MAX_DIMS, Region};
 
@@ -302,6 +303,10 @@ impl Manifest {
 
     fn by_key(&self) -> &HashMap<String, usize> {
         self.by_key.get_or_init(|| self.entries.iter().map(|e| e.key.clone()).zip(0..).collect())
+    }
+
+    pub fn kept_by_ranks(&self) -> Option<KeptByRanks> {
+        KeptByRanks::among(self.entries.iter().map(|entry| &*entry.key))
     }
 
     pub fn has_unique_keys(&self) -> bool {

@@ -8,12 +8,14 @@ pub mod fingerprint;
 pub mod hub;
 mod manifest;
 pub mod metadata;
+pub mod module_names;
 pub mod nesting;
 pub mod number;
 pub mod pickle;
 pub mod record;
 pub mod safetensors;
 pub mod saved;
+pub mod schema;
 pub mod zip;
 
 pub use dtype::DType;

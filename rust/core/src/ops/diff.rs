@@ -6,13 +6,14 @@ use std::hash::RandomState;
 use serde::Serialize;
 
 use super::bands::stored_rows;
-use super::keys::{self, Filter, Moved, Selection, training};
+use super::keys::{self, Filter, Moved, Selection};
 use super::scan::{STRETCH, Scanner, for_each_batch};
 use super::source::{Format, Source};
 use super::{Progress, misuse, shown};
 use crate::Result;
 use crate::engine::Context;
 use crate::format::number::Number;
+use crate::format::schema;
 use crate::format::{DType, Entry, saved};
 use crate::store::Location;
 
@@ -116,7 +117,7 @@ pub fn diff(
     }
     // A selection drops the layouts that no longer fit, but only from `a`.
     let is_dropped =
-        |key: &str| key.starts_with(training::LAYOUTS) && a.manifest().find(key).is_some();
+        |key: &str| key.starts_with(schema::LAYOUTS) && a.manifest().find(key).is_some();
     in_b.retain(|it| {
         !names.contains(&it.key) && !is_dropped(&it.key) && !is_unstorable(&b, it, &a)
     });

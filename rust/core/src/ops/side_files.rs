@@ -3,7 +3,7 @@
 use std::collections::{HashSet, VecDeque};
 use std::sync::Arc;
 
-use super::convert::{LeftOut, write_bare};
+use super::output::{LeftOut, write_bare};
 use crate::Result;
 use crate::engine::{Context, Writer, names};
 use crate::ops::source::Source;

@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 
 use serde_json::Value;
 
-use super::keys::training::{DESCRIPTION, LAYOUTS, RANKS};
 use super::scan::first_elements;
 use super::source::Source;
 use crate::Result;
 use crate::engine::Context;
+use crate::format::schema::{self, DESCRIPTION, GRADIENTS, LAYOUTS, PER_RANK, USED_GRADIENTS};
 use crate::format::{Entry, saved};
 
 const MAX_RECORD_LEN: u64 = 64 << 10;
@@ -17,8 +17,13 @@ const RECORDS_AT_ONCE: usize = 1024;
 
 /// Leaves out what `dcpfast.save` records only for a load's use, and each rank's generators.
 fn is_of_interest(key: &str) -> bool {
-    let is_generator = key.starts_with(RANKS) && !key.contains(".per_rank.");
-    !(is_generator || key.starts_with(LAYOUTS) || key == DESCRIPTION)
+    match schema::of_rank(key) {
+        Some((_, own)) => own.starts_with(PER_RANK),
+        None => {
+            !(key.starts_with(LAYOUTS) || key.starts_with(GRADIENTS))
+                && ![DESCRIPTION, USED_GRADIENTS].contains(&key)
+        }
+    }
 }
 
 pub(super) fn small_values(context: &Context, source: &Source) -> Result<BTreeMap<String, Value>> {

@@ -9,27 +9,10 @@ use std::time::Duration;
 
 use super::files::FileStore;
 use super::objects::{ObjectStore, Service, Settings};
-use super::{Deletion, IoMode, Limits, NewName, Object, PutMode, Stat, Store, Uploads};
+use super::{
+    Deletion, IoMode, Limits, NewName, Object, Options, PutMode, Stat, Store, Uploads, parent_of,
+};
 use crate::{Error, ErrorKind, Result};
-
-/// How a store is to be used.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Options {
-    /// `None` lets the store choose.
-    pub mode: Option<IoMode>,
-    /// Whether changes are made durable.
-    pub sync: bool,
-    /// How many processes work in the folder at once, and so share an object store's rates.
-    pub ranks: u32,
-    /// About how many bytes will be written. It fixes the size of an object store's parts.
-    pub planned_bytes: u64,
-}
-
-impl Default for Options {
-    fn default() -> Self {
-        Self { mode: None, sync: true, ranks: 1, planned_bytes: 0 }
-    }
-}
 
 /// A path, and the store that it is in. Each operation is that of [`Store`] with the same name.
 #[derive(Clone)]
@@ -264,10 +247,6 @@ impl Location {
     pub fn delete_empty_folder(&self) -> Result<()> {
         self.store.delete_empty_folder(&self.path)
     }
-}
-
-pub(super) fn parent_of(path: &Path) -> &Path {
-    path.parent().filter(|parent| *parent != Path::new("")).unwrap_or(Path::new("."))
 }
 
 impl PartialEq for Location {

@@ -20,7 +20,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
-pub use location::{Location, Options};
+pub use location::Location;
 pub use objects::{KeySource, Keys, Profile, set_key_source};
 
 use crate::Result;
@@ -34,6 +34,29 @@ pub(crate) const TOKEN_LEN: usize = 16;
 pub fn token() -> Result<String> {
     let bits = getrandom::u64().map_err(|cause| std::io::Error::other(cause.to_string()));
     Ok(format!("{:0TOKEN_LEN$x}", bits.during("get random bytes", Path::new(""))?))
+}
+
+fn parent_of(path: &Path) -> &Path {
+    path.parent().filter(|parent| *parent != Path::new("")).unwrap_or(Path::new("."))
+}
+
+/// How a store is to be used.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Options {
+    /// `None` lets the store choose.
+    pub mode: Option<IoMode>,
+    /// Whether changes are made durable.
+    pub sync: bool,
+    /// How many processes work in the folder at once, and so share an object store's rates.
+    pub ranks: u32,
+    /// About how many bytes will be written. It fixes the size of an object store's parts.
+    pub planned_bytes: u64,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self { mode: None, sync: true, ranks: 1, planned_bytes: 0 }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

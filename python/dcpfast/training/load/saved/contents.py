@@ -51,6 +51,7 @@ class Saved:
     Attributes:
         entries: Every key, in the order of saving. A value that is no tensor has None.
         is_published: Whether it is in a form that `from_pretrained` reads, and holds a model alone.
+        has_own_copies: Whether a usual key stands for this rank's copy, which `FastWriter` kept.
         doubts: What the load may lack, whether or not it fits.
     """
 
@@ -71,6 +72,7 @@ class Saved:
             self._source = opened = _native.Source(
                 place, context, rank, source.only_dcp, source.union
             )
+            opened.take_own_copies(rank, world_size)
             self._prefixes = renaming.apply(source.rename, opened)
             self.load = Load(self.path, opened.checkpoint(), options, stats, weights_only)
             self._dicts_as_saved, self._scalars = opened.dicts(), opened.scalars()
@@ -79,6 +81,7 @@ class Saved:
                 self._nesting = Nesting(of_metadata, self._dicts)
             entries = enumerate(self.load.checkpoint.table.entries())
             self.entries = {entry.key: _tensor(entry, n) for n, entry in entries}
+        self.has_own_copies = bool(self.load.checkpoint.kept_by_rank()[0])
         self.format, self.doubts = opened.format, opened.doubts
         is_hubs = opened.is_folder or str(self.path).endswith((".bin", ".json"))
         self.is_published = self.format == "safetensors" or (

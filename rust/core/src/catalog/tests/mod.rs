@@ -2,9 +2,9 @@ mod crashes;
 mod lines;
 mod retention;
 
-use super::folders::STEP_KEY;
 use super::*;
 use crate::engine::tests::{Job, Save, load};
+use crate::format::schema;
 use crate::store::memory::MemoryStore;
 
 const ROOT: &str = "/run";
@@ -58,7 +58,8 @@ impl Run {
         self.retention.clear_dead_saves(catalog, &Spared::default());
         self.retention.clear_rescues(catalog, self.line, &Spared::default());
         catalog.begin_save(self.line, step, None)?;
-        Save { value_key: STEP_KEY, ..Save::new(generation(&entry), 2) }.run(&self.job(&entry))?;
+        Save { value_key: schema::STEP, ..Save::new(generation(&entry), 2) }
+            .run(&self.job(&entry))?;
         Ok(entry)
     }
 
@@ -76,7 +77,7 @@ impl Run {
     fn rescue(&self, step: u64, on_commit: impl FnOnce(&Entry)) -> Result<()> {
         let entry = Entry::of_rescue(self.line.number, step, &format!("{step:08x}"));
         let save =
-            Save { value_key: STEP_KEY, rank_local: true, ..Save::new(generation(&entry), 2) };
+            Save { value_key: schema::STEP, rank_local: true, ..Save::new(generation(&entry), 2) };
         let written =
             self.catalog.begin_rescue(self.line).and_then(|()| save.run(&self.job(&entry)));
         if let Err(error) = written {

@@ -208,7 +208,9 @@ impl Reader {
             if self.verify && !value.is_checked() {
                 lock(&self.notes).unverifiable.insert(row);
             }
-            rereading(&self.limits, || value.record(&self.checkpoint, row))
+            let manifest = &self.checkpoint.manifest;
+            let file = || self.checkpoint.file(manifest.record(row).file);
+            rereading(&self.limits, || value.record(file, &manifest.entry_of(row).key))
         };
         rows.iter().map(record).collect()
     }

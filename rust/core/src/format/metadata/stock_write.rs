@@ -23,7 +23,7 @@ pub(super) fn write(manifest: &Manifest) -> Parsed<Vec<u8>> {
 
     writer.out.global(METADATA_MODULE, "Metadata").ops(OPEN);
     writer.out.text("state_dict_metadata").ops(&[EMPTY_DICT]);
-    for entry in manifest.entries() {
+    for entry in shown_entries(manifest) {
         writer.entry(entry);
         let extra = per_entry.get(&*entry.key).copied().unwrap_or_default();
         set_items(&mut copier, extra, writer.out.ops(&[SETITEMS]))?;
@@ -34,6 +34,13 @@ pub(super) fn write(manifest: &Manifest) -> Parsed<Vec<u8>> {
     set_items(&mut copier, &attributes.top, writer.out.ops(&[SETITEMS]))?;
     writer.out.ops(&[BUILD]);
     Ok(writer.out.finish())
+}
+
+/// Stock torch sees only the keys that the caller saved: its converters would pass any other on.
+fn shown_entries(manifest: &Manifest) -> impl Iterator<Item = &Entry> {
+    let kept = manifest.kept_by_ranks();
+    let is_shown = move |entry: &&Entry| !kept.is_some_and(|kept| kept.has_added(&entry.key));
+    manifest.entries().iter().filter(is_shown)
 }
 
 /// The classes and names that every chunk repeats. They are memoized first, so that each use takes
@@ -58,7 +65,7 @@ struct Writer<'m> {
     names: Names,
     /// The memo slot of each entry's key.
     keys: Vec<Memo>,
-    /// The memo slot of each row's offsets, or `None` for a value.
+    /// The memo slot of each shown row's offsets, or `None` for a value.
     offsets: Vec<Option<Memo>>,
     /// The classes and constants of entries, by module and name.
     globals: HashMap<(&'m str, &'m str), Memo>,
@@ -138,10 +145,11 @@ impl<'m> Writer<'m> {
     fn storage_data(&mut self) {
         let Self { manifest, out, names, .. } = self;
         let files: Vec<_> = manifest.files().iter().map(|f| out.text(&f.name).stash()).collect();
-        for (entry, &key) in manifest.entries().iter().zip(&self.keys) {
+        let mut all_offsets = self.offsets.iter();
+        for (entry, &key) in shown_entries(manifest).zip(&self.keys) {
             for (index, row) in entry.rows.clone().enumerate() {
                 out.get(names.index_class).ops(OPEN).get(names.fqn).get(key).get(names.index);
-                match self.offsets[row] {
+                match all_offsets.next().copied().flatten() {
                     Some(offsets) => out.int(index as i64).get(names.offset).get(offsets),
                     None => out.ops(&[NONE]),
                 };

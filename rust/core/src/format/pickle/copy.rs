@@ -7,9 +7,10 @@
 use std::collections::HashMap;
 
 use super::flat::Field;
-use super::graph::{Construction, Graph, Object, Value, View};
+use super::graph::{Construction, Graph, Object, View};
 use super::opcode::*;
 use super::pickler::{Memo, Pickler};
+use super::value::Value;
 use crate::format::{FormatError, Parsed, unsupported};
 
 pub const MAX_DEPTH: usize = 128;

@@ -5,9 +5,9 @@
 //! opcodes, and it takes no memory: it is read again when it is wanted. Anything unusual, and any
 //! object that is referred to a second time, goes through the machine instead.
 
-use super::graph::Value;
 use super::opcode::*;
 use super::slots::Slots;
+use super::value::Value;
 
 /// The opcodes that follow a flat object's class.
 pub(super) const OPENING: [u8; 6] = [EMPTY_TUPLE, NEWOBJ, MEMOIZE, EMPTY_DICT, MEMOIZE, MARK];

@@ -2,22 +2,12 @@
 
 use super::flat::{self, Field};
 use super::slots::Slots;
+use super::value::Value;
 use crate::format::{MAX_NAME, Parsed, malformed, reserve, unsupported};
 use crate::geometry::{Dims, MAX_DIMS};
 
 /// The most nodes, and the most references to them, in one pickle.
 const MAX_VALUES: usize = 1 << 30;
-
-/// A handle; [`Graph::view`] says what it stands for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Value {
-    None,
-    Bool(bool),
-    Int(i32),
-    Node(u32),
-    /// An object that starts here in the input. Only [`Graph::flat`] and `Copier` know it.
-    Flat(u32),
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Construction {

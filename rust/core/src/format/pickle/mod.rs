@@ -10,9 +10,11 @@ mod pickler;
 mod slots;
 #[cfg(test)]
 mod tests;
+mod value;
 
 pub use copy::{Copier, MAX_DEPTH};
 pub use flat::Field;
-pub use graph::{Construction, Graph, Object, Value, View};
+pub use graph::{Construction, Graph, Object, View};
 pub use parse::{Pickle, parse, parse_with_flat};
 pub use pickler::{Memo, Pickler};
+pub use value::Value;

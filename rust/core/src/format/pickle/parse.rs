@@ -1,8 +1,9 @@
 //! The pickle machine: one loop over the opcodes, with no recursion.
 
 use super::flat;
-use super::graph::{Construction, Container, Graph, Node, Span, Value};
+use super::graph::{Construction, Container, Graph, Node, Span};
 use super::opcode::*;
+use super::value::Value;
 use crate::format::cursor::Cursor;
 use crate::format::{FormatError, Parsed, malformed, unsupported};
 

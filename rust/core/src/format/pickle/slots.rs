@@ -1,8 +1,8 @@
 //! A pickle's memo. Python memoizes nearly every value but refers back to very few, so only the
 //! slots that may be referred to are kept.
 
-use super::graph::Value;
 use super::opcode::LONG_BINGET;
+use super::value::Value;
 use crate::format::{Parsed, reserve};
 
 /// The slots that a one-byte reference can name. All of them are kept.

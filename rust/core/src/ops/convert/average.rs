@@ -6,8 +6,9 @@ use super::{Conversion, Draft, Means, Options, select};
 use crate::engine::Context;
 use crate::format::Entry;
 use crate::format::number::part_to_average;
+use crate::format::schema;
 use crate::ops::diff::differences;
-use crate::ops::keys::{Filter, training};
+use crate::ops::keys::Filter;
 use crate::ops::optimizer::Optimizers;
 use crate::ops::source::{Format, Source};
 use crate::ops::{Alone, Progress, misuse, some_of};
@@ -89,7 +90,7 @@ struct Terms<'a> {
 
 /// Whether a key is a model's, and not an optimizer's or one that `dcpfast.save` keeps for itself.
 fn is_weight(key: &str, optimizers: &Optimizers) -> bool {
-    (!key.starts_with(training::OWN) || key.starts_with(training::MASTERS)) && !optimizers.have(key)
+    (!key.starts_with(schema::OWN) || key.starts_with(schema::MASTERS)) && !optimizers.have(key)
 }
 
 impl<'a> Terms<'a> {
@@ -122,7 +123,7 @@ impl<'a> Terms<'a> {
     /// item that is to be dropped.
     fn give_to(&mut self, item: &mut Item<'a>, kept: &mut Vec<&'a Entry>) -> Result<bool> {
         let Entry { key, tensor: Some(own), .. } = item.entry else { return Ok(true) };
-        let copy_of = training::as_own_copy(key).map(|[_, usual, _]| usual);
+        let copy_of = schema::as_own_copy(key).map(|[_, usual, _]| usual);
         let usual = copy_of.filter(|it| self.last.manifest().find(it).is_some()).unwrap_or(key);
         if !is_weight(usual, &self.optimizers) {
             return Ok(true);

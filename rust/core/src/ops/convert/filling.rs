@@ -1,10 +1,10 @@
 //! Fills a slab with the elements of a batch: as they are stored, cast, or as a mean of sources.
 
+use std::ops::Range;
 use std::path::Path;
 use std::sync::Mutex;
 
 use super::items::{Item, Term};
-use super::pump::Part;
 use crate::engine::{Context, Reader, Request};
 use crate::error::IoContext;
 use crate::format::DType;
@@ -16,6 +16,13 @@ use crate::{Result, interrupt, lock};
 
 /// Elements that one thread computes at a time.
 const STRETCH: usize = 1 << 18;
+
+/// The overlap of a band and a shard, and its place in the slab.
+pub(super) struct Part {
+    pub shard: usize,
+    pub cuboid: Cuboid,
+    pub range: Range<usize>,
+}
 
 pub(super) struct Filler<'a> {
     context: &'a Context,

@@ -1,11 +1,11 @@
 //! The keys of a destination: where each comes from, and its dtype.
 
-use super::place::Shard;
 use crate::Result;
 use crate::format::nesting::Step;
 use crate::format::number::Cast;
-use crate::format::{Body, DType, Entry};
-use crate::ops::keys::{Moved, training};
+use crate::format::{Body, DType, Entry, schema};
+use crate::ops::bands::Cuboid;
+use crate::ops::keys::Moved;
 use crate::ops::misuse;
 use crate::ops::source::Source;
 
@@ -22,6 +22,11 @@ pub(super) struct Item<'a> {
     pub terms: Vec<Term<'a>>,
     /// The chunks to write, if it has a `dtype`.
     pub shards: Vec<Shard>,
+}
+
+pub(super) struct Shard {
+    pub rank: u32,
+    pub cuboid: Cuboid,
 }
 
 #[derive(Clone, Copy)]
@@ -41,7 +46,7 @@ impl<'a> Item<'a> {
 
     /// What `dcpfast.save` keeps for itself is neither split nor cast.
     pub fn is_per_rank(&self) -> bool {
-        self.entry.key.starts_with(training::OWN)
+        self.entry.key.starts_with(schema::OWN)
     }
 
     /// Changes its dtype, if it is a floating one.

@@ -22,10 +22,11 @@ mod writing;
 use std::collections::HashMap;
 
 pub use average::average;
-pub(super) use pump::{Budget, write_bare};
-pub use report::{Conversion, LeftOut};
+pub(super) use pump::Budget;
+pub use report::Conversion;
 
 use super::keys::{self, Filter, Selected, Selection};
+use super::output::LeftOut;
 use super::source::{Format, Source};
 use super::{Progress, Team, misuse, side_files};
 use crate::engine::Context;
@@ -194,6 +195,13 @@ impl<'a> Draft<'a> {
         let Selected { mut keys, shapes, notes } = selected;
         // Only in DCP does a layout need a key of its own.
         keys.retain(|key| !key.is_implied || format.0 == Format::Dcp);
+        let mut left_out = Vec::new();
+        if let Some(kept) = source.manifest().kept_by_ranks().filter(|_| format.0 != Format::Dcp) {
+            let entries = source.manifest().entries();
+            let added = keys.extract_if(.., |key| kept.has_added(&entries[key.entry].key));
+            let reason = "only DCP holds a copy for each rank";
+            left_out.extend(added.map(|key| LeftOut { name: key.key, reason }));
+        }
         // From one file to another, a rank's shard stays what it was.
         if source.is_by_rank || format.0 != Format::Pt {
             keys.iter().try_for_each(|key| source.check_is_no_shard(key.entry))?;
@@ -206,7 +214,7 @@ impl<'a> Draft<'a> {
             shapes,
             format,
             volumes: None,
-            left_out: Vec::new(),
+            left_out,
             notes: [&source.notes[..], &source.doubts, &notes].concat(),
         })
     }

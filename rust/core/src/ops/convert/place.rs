@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use super::items::Item;
+use super::items::{Item, Shard};
 use crate::Result;
 use crate::engine::Context;
 use crate::geometry::chunk;
@@ -13,11 +13,6 @@ use crate::ops::misuse;
 const MAX_WORLD_SIZE: u32 = 1 << 20;
 /// How many of the ranks that hold a shard are considered for writing it.
 const MAX_CANDIDATES: usize = 64;
-
-pub(super) struct Shard {
-    pub rank: u32,
-    pub cuboid: Cuboid,
-}
 
 /// For each dimension of the mesh, the tensor dimension that it splits. Negative ones count from
 /// the end.

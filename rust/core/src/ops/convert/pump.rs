@@ -10,15 +10,15 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::filling::Filler;
+use super::filling::{Filler, Part};
 use super::items::Item;
 use super::shares::Portion;
-use crate::engine::{Content, Context, FileId, Piece, Writer};
+use crate::engine::{Context, Piece, Writer};
 use crate::format::{Body, FileInfo, Manifest};
 use crate::memory::{Scratch, SharedPiece};
 use crate::ops::bands::{Cuboid, stored_rows};
 use crate::ops::{Progress, misuse};
-use crate::{Error, Result, engine};
+use crate::{Error, Result};
 
 const SLABS: usize = 3;
 const MIN_MEMORY: u64 = 16 << 20;
@@ -60,13 +60,6 @@ pub(super) trait Sink {
     fn record(&mut self, item: usize, row: usize, bytes: Piece) -> Result<()>;
 }
 
-/// Appends bytes to a file that is not made of records.
-pub(in crate::ops) fn write_bare(writer: &mut Writer, file: FileId, piece: Piece) -> Result<()> {
-    let len = (*piece).as_ref().len() as u64;
-    writer.begin(file, engine::Item { key: "", content: Content::Value { len } })?;
-    writer.append(file, piece)
-}
-
 /// A record that also keeps its batch's slab in use, so that unwritten records cannot pile up.
 struct RecordPiece {
     _slab: Arc<Scratch>,
@@ -77,13 +70,6 @@ impl AsRef<[u8]> for RecordPiece {
     fn as_ref(&self) -> &[u8] {
         &self.bytes
     }
-}
-
-/// The overlap of a band and a shard, and its place in the slab.
-pub(super) struct Part {
-    shard: usize,
-    pub cuboid: Cuboid,
-    pub range: Range<usize>,
 }
 
 struct Band {

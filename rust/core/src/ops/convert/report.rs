@@ -6,6 +6,7 @@ use super::items::Item;
 use super::pump::{Pumped, carried_rows};
 use super::{Job, to_pt};
 use crate::ops::contents::{Contents, TensorSummary};
+use crate::ops::output::LeftOut;
 use crate::ops::source::Format;
 use crate::ops::{shown, some_of};
 
@@ -27,13 +28,6 @@ pub struct Conversion {
     pub notes: Vec<String>,
     /// The number of source records with no checksum, or `None` if the data was not read.
     pub unverifiable: Option<usize>,
-}
-
-/// A key, a file or an attribute that the destination has no place for.
-#[derive(Debug, Serialize)]
-pub struct LeftOut {
-    pub name: String,
-    pub reason: &'static str,
 }
 
 /// `pumped` is `None` for a dry run.

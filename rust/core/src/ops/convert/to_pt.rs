@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::items::Item;
-use super::pump::{Pumped, Sink, carried_rows, write_bare};
+use super::pump::{Pumped, Sink, carried_rows};
 use super::volumes::Volume;
 use super::{Job, shares};
 use crate::engine::{Context, FileId, Piece, Writer};
@@ -13,6 +13,7 @@ use crate::format::checksum;
 use crate::format::nesting::{self, Step};
 use crate::format::saved::{self, Packer, Shape, Stored};
 use crate::ops::optimizer::as_group;
+use crate::ops::output::write_bare;
 use crate::ops::source::Source;
 use crate::store::Location;
 use crate::{Error, ErrorKind, Result};

@@ -4,13 +4,14 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::items::Item;
-use super::pump::{Pumped, Sink, write_bare};
+use super::pump::{Pumped, Sink};
 use super::volumes::Volume;
 use super::{Job, LeftOut, shares};
 use crate::engine::{FileId, Piece, Writer};
 use crate::format::nesting;
 use crate::format::safetensors::{self, Metadata, Tensor};
 use crate::ops::optimizer::Optimizers;
+use crate::ops::output::write_bare;
 use crate::ops::source::Source;
 use crate::store::Location;
 use crate::{Error, ErrorKind, Result};

@@ -5,10 +5,11 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::destination::Step;
-use super::pump::{Pumped, write_bare};
+use super::pump::Pumped;
 use super::{Job, shares, to_dcp, to_pt, to_safetensors};
 use crate::engine::{self, Writer};
 use crate::format::checksum;
+use crate::ops::output::write_bare;
 use crate::ops::source::Format;
 use crate::ops::stage::Stage;
 use crate::ops::{misuse, side_files};

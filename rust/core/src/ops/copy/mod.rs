@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 
 use serde::Serialize;
 
-use super::convert::{LeftOut, write_bare};
+use super::output::{LeftOut, write_bare};
 use super::source::{Format, Source, folder_of};
 use super::stage::{Stage, check_apart, taken};
 use super::{Progress, misuse, shown, side_files};

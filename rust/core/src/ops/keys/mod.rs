@@ -2,7 +2,7 @@
 
 mod groups;
 mod patterns;
-pub(super) mod training;
+mod training;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -15,7 +15,7 @@ use crate::engine::embedded::Embedded;
 use crate::engine::{Checkpoint, Context};
 use crate::format::nesting::{self, Step};
 use crate::format::saved::Shape;
-use crate::format::{Entry, Manifest};
+use crate::format::{Entry, Manifest, schema};
 use crate::{Error, Result};
 
 #[derive(Clone, Debug, Default)]
@@ -179,7 +179,7 @@ fn rewrite(source: &mut Source, records: HashMap<usize, Vec<u8>>) -> Result<&mut
 pub fn rename(context: &Context, source: &mut Source, renaming: &Renaming) -> Result<()> {
     let mut moves = Moves::new(context, source)?;
     let mut keys = moves.taken();
-    keys.retain(|(_, key)| !key.starts_with(training::OWN));
+    keys.retain(|(_, key)| !key.starts_with(schema::OWN));
     match renaming {
         Renaming::Prefixes(rules) => moves.apply_prefixes(rules, &keys)?,
         Renaming::Keys(new_keys) => {
@@ -190,7 +190,7 @@ pub fn rename(context: &Context, source: &mut Source, renaming: &Renaming) -> Re
     moves.follow(true, None)?;
     // Only a layout that no longer fits is not taken. An entry cannot be removed, so it is hidden.
     for entry in Vec::from_iter((0..moves.all.len()).filter(|&it| !moves.is_taken[it])) {
-        moves.move_to(entry, format!("{}stale.{entry}", training::OWN));
+        moves.move_to(entry, format!("{}stale.{entry}", schema::OWN));
     }
     let old = moves.manifest().entries().iter().map(|entry| &*entry.key);
     let by_old_key = old.zip(moves.all.iter().map(|it| (&*it.key, &*it.path))).collect();

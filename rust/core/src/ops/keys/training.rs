@@ -5,53 +5,44 @@ use std::collections::{HashMap, HashSet};
 
 use super::groups::Names;
 use super::{Filter, Moves};
+use crate::format::Entry;
 use crate::format::saved::{self, Shape};
+use crate::format::schema::{
+    DESCRIPTION, FLAT_STATES, GRADIENTS, LAYOUTS, MODEL, USED_GRADIENTS, as_own_copy,
+};
 use crate::ops::optimizer::splits;
 use crate::ops::some_of;
 use crate::{Error, Result};
 
-pub const OWN: &str = "dcpfast.";
-pub const MASTERS: &str = "dcpfast.masters.";
-pub const RANKS: &str = "dcpfast.ranks.";
-pub const LAYOUTS: &str = "dcpfast.layouts.";
-pub const DESCRIPTION: &str = "dcpfast.description";
-const MODEL: &str = "model.";
-
-/// Cuts the key of one rank's own copy into what comes before the usual key, that key, and the rest.
-pub fn as_own_copy(key: &str) -> Option<[&str; 3]> {
-    let (_, rest) = key.strip_prefix(RANKS)?.split_once('.')?;
-    let (usual, after) = match rest.strip_prefix("shards.") {
-        Some(shard) => shard.split_at(shard.rfind('.')?),
-        None => (rest, ""),
-    };
-    Some([&key[..key.len() - usual.len() - after.len()], usual, after])
-}
-
-/// Moves each rank's own copies after their usual keys, and renames the weights in the description.
+/// Moves gradients after their weights, and each rank's own copies after their usual keys. Renames the
+/// weights in the values that list them.
 pub(super) fn follow(moves: &mut Moves, parameters: &Names) -> Result<()> {
-    let mut weights = Names::new();
-    for (entry, key) in moves.taken() {
-        if moves.has_moved(entry) {
-            let names = key.strip_prefix(MODEL).zip(moves.all[entry].key.strip_prefix(MODEL));
-            weights.extend(names.map(|(old, new)| (old.to_owned(), new.to_owned())));
-            continue;
-        }
-        let Some([before, usual, after]) = as_own_copy(key) else { continue };
+    let (moved, unmoved): (Vec<_>, Vec<_>) =
+        moves.taken().into_iter().partition(|&(entry, _)| moves.has_moved(entry));
+    let names = moved.iter().filter_map(|&(entry, key)| {
+        key.strip_prefix(MODEL).zip(moves.all[entry].key.strip_prefix(MODEL))
+    });
+    let weights: Names = names.map(|(old, new)| (old.to_owned(), new.to_owned())).collect();
+    let parts_of = |key| as_own_copy(key).unwrap_or(["", key, ""]);
+    for (entry, key) in unmoved {
+        let [before, usual, after] = parts_of(key);
+        let as_gradient =
+            || Some(format!("{GRADIENTS}{}", weights.get(usual.strip_prefix(GRADIENTS)?)?));
+        let as_copy = || moves.new_key(usual).filter(|&new| new != usual).map(str::to_owned);
         let as_flat_state = || {
-            let rest = usual.strip_prefix("flat_states.")?;
+            let rest = usual.strip_prefix(FLAT_STATES).filter(|_| usual != key)?;
             let renamed = |(name, field): (&str, &str)| {
-                Some(format!("flat_states.{}.{field}", parameters.get(name.strip_suffix('.')?)?))
+                Some(format!("{FLAT_STATES}{}.{field}", parameters.get(name.strip_suffix('.')?)?))
             };
             splits(rest).find_map(renamed)
         };
-        if let Some(new) = moves.new_key(usual).map(str::to_owned).or_else(as_flat_state) {
+        if let Some(new) = as_gradient().or_else(as_copy).or_else(as_flat_state) {
             moves.move_to(entry, format!("{before}{new}{after}"));
         }
     }
-    let is_description =
-        |key: &str| as_own_copy(key).map_or(key, |[_, usual, _]| usual) == DESCRIPTION;
+    let lists_weights = |key| [DESCRIPTION, USED_GRADIENTS].contains(&parts_of(key)[1]);
     let taken =
-        moves.taken().into_iter().filter(|&(_, key)| is_description(key) && !weights.is_empty());
+        moves.taken().into_iter().filter(|&(_, key)| lists_weights(key) && !weights.is_empty());
     let entries = taken.map(|(entry, _)| &moves.manifest().entries()[entry]);
     let entries: Vec<_> = entries.filter(|entry| entry.tensor.is_none()).collect();
     for (entry, record) in entries.iter().zip(moves.source.values(moves.context, &entries)?) {
@@ -76,16 +67,28 @@ pub(super) fn follow_layouts(
     let (mut layouts, mut shapes, mut dropped) = (Vec::new(), HashMap::new(), Vec::new());
     for (number, entry) in manifest.entries().iter().enumerate().filter(|it| it.1.tensor.is_none())
     {
-        let Some(root) = entry.key.strip_prefix(LAYOUTS) else { continue };
-        let is_implied =
-            || roots.contains(root) && !filter.is_some_and(|it| it.excludes(&entry.key));
+        let usual = as_own_copy(&entry.key).map_or(&*entry.key, |[_, usual, _]| usual);
+        let Some(root) = usual.strip_prefix(LAYOUTS) else { continue };
+        let is_implied = || {
+            usual == entry.key
+                && roots.contains(root)
+                && !filter.is_some_and(|it| it.excludes(&entry.key))
+        };
         layouts.extend((moves.is_taken[number] || is_implied()).then_some((number, root, entry)));
     }
     let records =
         moves.source.values(moves.context, &Vec::from_iter(layouts.iter().map(|it| it.2)))?;
-    for ((entry, root, _), record) in layouts.into_iter().zip(records) {
+    for ((entry, root, Entry { key, .. }), record) in layouts.into_iter().zip(records) {
         let Some(shape) = Shape::parse(&record) else { continue };
-        let Some(new_root) = new_root(moves, root, &shape.keys(root)) else {
+        let new_root = new_root(moves, root, &shape.keys(root));
+        // A rank's own layout may have leaves that the usual keys lack, so it is never dropped.
+        if let Some([of_rank, ..]) = as_own_copy(key) {
+            if let Some(new_root) = new_root.filter(|_| !moves.has_moved(entry)) {
+                moves.move_to(entry, format!("{of_rank}{LAYOUTS}{new_root}"));
+            }
+            continue;
+        }
+        let Some(new_root) = new_root else {
             moves.is_taken[entry] = false;
             dropped.extend(roots.contains(root).then_some(root));
             continue;

@@ -152,6 +152,20 @@ impl Source {
         }
     }
 
+    /// See [`Checkpoint::take_own_copies`]. It must come before any reader is made.
+    pub fn take_own_copies(&mut self, rank: u32, world_size: u32) -> Result<()> {
+        let checkpoint = Arc::get_mut(&mut self.checkpoint)
+            .ok_or_else(|| super::misuse("the checkpoint is being read"))?;
+        checkpoint.take_own_copies(rank, world_size)?;
+        let mut foreign = Vec::from_iter(&checkpoint.differing.foreign);
+        foreign.sort();
+        self.doubts.extend((!foreign.is_empty()).then(|| {
+            let (keys, ranks) = (super::some_of(&foreign), checkpoint.differing.saved_world_size);
+            format!("{keys} differed between the {ranks} ranks that saved, and this rank takes another's")
+        }));
+        Ok(())
+    }
+
     pub fn path(&self) -> &std::path::Path {
         self.location.path()
     }

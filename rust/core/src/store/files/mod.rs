@@ -15,7 +15,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
-use super::location::parent_of;
+use super::parent_of;
 use super::{Deletion, IoMode, Limits, NewName, Object, Options, PutMode, Stat, Store, Uploads};
 use crate::error::{IoContext, is_unsupported};
 use crate::memory::PAGE;

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use super::FileStore;
 use super::handle::Handle;
 use super::system::{Access, Medium};
-use crate::store::location::parent_of;
+use crate::store::parent_of;
 use crate::store::{IoMode, Object, PutMode, token};
 use crate::{Error, Result};
 

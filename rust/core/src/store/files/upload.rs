@@ -11,7 +11,7 @@ use super::handle::Handle;
 use super::system::Access;
 use crate::error::IoContext;
 use crate::memory::{PAGE, Scratch};
-use crate::store::location::parent_of;
+use crate::store::parent_of;
 use crate::store::{IoMode, Object, Store, Upload, Uploads};
 use crate::{Result, lock};
 

@@ -3,16 +3,17 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
+use crate::format::module_names::{
+    self, PEFT_ADAPTED, PEFT_COPIES, PEFT_MAGNITUDES, PEFT_ORIGINAL, WRAPPERS,
+};
 use crate::format::nesting::{self, Step, flat_key};
-use crate::ops::keys::{Moved, training};
+use crate::format::schema::{self, MODEL};
+use crate::ops::keys::Moved;
 use crate::ops::optimizer::{Optimizers, splits};
 use crate::ops::some_of;
 use crate::ops::source::Source;
 use crate::{Error, Result};
 
-const MODEL: &str = "model.";
-/// What torch's wrappers add anywhere in a name. DDP's `module.` is found as part of the prefix.
-const WRAPPERS: [&str; 3] = ["_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"];
 /// The old endings that transformers replaces in every model as it loads it.
 const OLD_ENDINGS: [(&str, &str); 4] = [
     ("LayerNorm.gamma", "LayerNorm.weight"),
@@ -30,6 +31,7 @@ pub(super) struct Matching {
     pub notes: Vec<String>,
 }
 
+/// DDP's `module.` stays, since it is found as part of the prefix.
 fn canonical(key: &str) -> String {
     let key = key.split('.').filter(|part| !WRAPPERS.contains(part)).collect::<Vec<_>>().join(".");
     let renewed =
@@ -40,22 +42,16 @@ fn canonical(key: &str) -> String {
 /// Yields the key as an adapter's file might have it, and the adapter's name, which peft leaves out.
 fn without_adapter(key: &str) -> impl Iterator<Item = (String, String)> {
     let parts: Vec<_> = key.split('.').collect();
-    let without = |range: std::ops::Range<usize>| {
-        [&parts[..range.start], &parts[range.end..]].concat().join(".")
-    };
     let mut found = Vec::new();
     for (at, &[holder, name]) in parts.windows(2).filter_map(|it| it.first_chunk()).enumerate() {
         let is_near_end = at + 3 >= parts.len() && holder.contains('_');
-        match holder {
-            "modules_to_save" => found.push((without(at..at + 2), name)),
-            "lora_magnitude_vector" => found.push((without(at + 1..parts.len()), name)),
-            _ if is_near_end && !["base_layer", "original_module"].contains(&name) => {
-                found.push((without(at + 1..at + 2), name));
-            }
-            _ => {}
+        if [PEFT_COPIES, PEFT_MAGNITUDES].contains(&holder)
+            || is_near_end && ![PEFT_ADAPTED, PEFT_ORIGINAL].contains(&name)
+        {
+            found.push((module_names::without_adapter(&parts, at + 1), name.to_owned()));
         }
     }
-    found.into_iter().map(|(key, name)| (key, name.to_owned())).collect::<Vec<_>>().into_iter()
+    found.into_iter()
 }
 
 /// What goes from the start of the source's keys, and what comes in its place.
@@ -88,8 +84,7 @@ pub(super) fn find(
 ) -> Result<Matching> {
     let (entries, optimizers) = (source.manifest().entries(), Optimizers::of(source.manifest()));
     keys.retain(|it| {
-        !entries[it.entry].key.starts_with(training::OWN)
-            && !optimizers.have(&entries[it.entry].key)
+        !entries[it.entry].key.starts_with(schema::OWN) && !optimizers.have(&entries[it.entry].key)
     });
     let is_tensor =
         |key: &Moved| entries[key.entry].tensor.is_some() || source.shards.contains(&key.entry);

@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use super::checkpoint::missing_if_not_found;
-use super::{Checkpoint, Context};
+use super::{Checkpoint, missing_if_not_found};
+use crate::engine::Context;
 use crate::format::record::{Layout, PlainRecord};
 use crate::format::safetensors::{self, Header, MAX_HEADER_LEN, PREFIX_LEN};
 use crate::format::{Body, Entry, Record};

@@ -1,15 +1,21 @@
 //! An opened checkpoint, and the checks that come before any tensor is touched.
 
+mod own_copies;
+mod rank_local;
+pub(crate) mod safetensors;
+
 use std::collections::HashMap;
 use std::io::IoSliceMut;
 use std::path::Path;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
+pub use own_copies::Differing;
+pub use rank_local::Parts;
+
 use super::context::POLL;
 use super::embedded::Embedded;
-use super::rank_local::Parts;
-use super::{Context, names, rank_local, safetensors};
+use super::{Context, names};
 use crate::error::IoContext;
 use crate::format::record::PlainRecord;
 use crate::format::{Body, Entry, FileInfo, Manifest, TensorInfo, checksum, metadata};
@@ -38,6 +44,8 @@ pub struct Checkpoint {
     pub fingerprint: String,
     /// Set if it was saved with `use_collectives=False`.
     pub parts: Option<Parts>,
+    /// What [`Self::take_own_copies`] found.
+    pub differing: Differing,
     /// Each row's layout within its storage, for another format's file, whose records are bare
     /// storages.
     pub(crate) layouts: HashMap<usize, PlainRecord>,
@@ -127,6 +135,7 @@ impl Checkpoint {
             manifest,
             fingerprint,
             parts: None,
+            differing: Differing::default(),
             layouts,
             embedded: HashMap::new(),
             sole_file: None,

@@ -5,9 +5,10 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 
 use serde::{Deserialize, Serialize};
 
-use super::checkpoint::{MetadataFile, read_metadata};
-use super::{Context, names};
+use super::{MetadataFile, read_metadata};
+use crate::engine::{Context, names};
 use crate::format::metadata::attributes;
+use crate::format::schema::HOLDING;
 use crate::format::{Entry, Manifest, Origin, Parsed, checksum, malformed};
 use crate::geometry::Coverage;
 use crate::store::Location;
@@ -35,10 +36,6 @@ pub(super) fn check_none_is_hidden(
     Err(Error::invalid(folder.path(), problem)
         .advise("Remove .metadata or the files __*.metadata, whichever is of the earlier save"))
 }
-
-/// A part with the key `{HOLDING}I-of-N` says that the ranks hold N different shares of the state, and
-/// that its own is number I. So parts that have all N between them need no other.
-const HOLDING: &str = "dcpfast.holding.";
 
 /// It bounds the list of the ranks that are lost.
 const MAX_RANKS: u32 = 1 << 20;

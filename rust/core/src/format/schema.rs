@@ -1,0 +1,77 @@
+//! The keys that dcpfast gives a meaning. `docs/format.md` describes them, and Python takes them
+//! from [`ALL`]. One that ends in a dot is a prefix.
+
+macro_rules! keys {
+    ($($(#[$doc:meta])* $name:ident = $key:literal;)*) => {
+        $($(#[$doc])* pub const $name: &str = $key;)*
+        /// Each constant's name and value.
+        pub const ALL: &[(&str, &str)] = &[$((stringify!($name), $key)),*];
+    };
+}
+
+keys! {
+    MODEL = "model.";
+    OPTIM = "optim.";
+    OWN = "dcpfast.";
+    DESCRIPTION = "dcpfast.description";
+    GRADIENTS = "dcpfast.gradients.";
+    HAS_FLAT_STATES = "dcpfast.has_flat_states";
+    /// A part with the key `{HOLDING}I-of-N` says that the ranks hold N different shares of the
+    /// state, and that its own is number I. So parts that have all N between them need no other.
+    HOLDING = "dcpfast.holding.";
+    /// The key `{KEPT_BY_RANKS}N` says that N ranks saved through `FastWriter`, which kept each
+    /// rank's copy of what differed between them.
+    KEPT_BY_RANKS = "dcpfast.kept_by_ranks.";
+    LAYOUTS = "dcpfast.layouts.";
+    MASTERS = "dcpfast.masters.";
+    OPTIMIZERS = "dcpfast.optimizers.";
+    RANKS = "dcpfast.ranks.";
+    SKIPPED = "dcpfast.skipped";
+    /// Only a Checkpointer saves it.
+    STEP = "dcpfast.step";
+    USED_GRADIENTS = "dcpfast.used_gradients";
+    VERSION = "dcpfast.version";
+    WORLD_SIZE = "dcpfast.world_size";
+    WRAPPERS = "dcpfast.wrappers.";
+
+    // These follow a rank's number.
+    CLAIMS = "claims";
+    FLAT_STATES = "flat_states.";
+    LOADER_GENERATORS = "loader_generators";
+    PER_RANK = "per_rank.";
+    RNG = "rng";
+    SHARDS = "shards.";
+}
+
+/// Cuts `{RANKS}RANK.KEY` into the rank and the key.
+pub fn of_rank(key: &str) -> Option<(u32, &str)> {
+    let (rank, rest) = key.strip_prefix(RANKS)?.split_once('.')?;
+    Some((rank.parse().ok()?, rest))
+}
+
+/// Cuts the key of one rank's own copy into what comes before the usual key, that key, and the rest.
+pub fn as_own_copy(key: &str) -> Option<[&str; 3]> {
+    let (_, rest) = of_rank(key)?;
+    let (usual, after) = match rest.strip_prefix(SHARDS) {
+        Some(shard) => shard.split_at(shard.rfind('.')?),
+        None => (rest, ""),
+    };
+    Some([&key[..key.len() - usual.len() - after.len()], usual, after])
+}
+
+/// What `FastWriter` added to a state that differed between ranks. Only dcpfast sees those keys.
+#[derive(Clone, Copy)]
+pub struct KeptByRanks {
+    pub world_size: u32,
+}
+
+impl KeptByRanks {
+    pub fn among<'k>(mut keys: impl Iterator<Item = &'k str>) -> Option<Self> {
+        let world_size = keys.find_map(|key| key.strip_prefix(KEPT_BY_RANKS)?.parse().ok())?;
+        Some(Self { world_size })
+    }
+
+    pub fn has_added(self, key: &str) -> bool {
+        key.starts_with(RANKS) || key.starts_with(KEPT_BY_RANKS)
+    }
+}
