@@ -73,6 +73,10 @@ def float8(model):
     return convert_to_float8_training(model, config=config)
 
 
+# The first conversion imports much of torch's compiler. That happens here, and not in every rank.
+float8(nn.Sequential(nn.Linear(16, 16)))
+
+
 def nf4(model):
     model.block.down = Nf4Linear(model.block.down)
     return model
