@@ -2,11 +2,13 @@
 
 import gc
 import os
+import threading
 
 import pytest
 import torch
 import torch._dynamo
 from support import simulator
+from support.devices import settle
 from support.simulator.machine import DEVICES, ORDERS, machine
 
 
@@ -27,6 +29,12 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("device", range(len(orders)), ids=orders, indirect=True)
 
 
+def pytest_collection_finish():
+    # So that the full collection after each test need not walk torch's objects.
+    gc.collect()
+    gc.freeze()
+
+
 def pytest_runtest_setup(item):
     if item.config.getoption("device") == "sim" and not simulator.is_supported():
         pytest.skip("this torch cannot have a device that is made in Python")
@@ -37,18 +45,21 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def device(request, monkeypatch):
     """The last device, while the first stays current."""
+    threads = threading.enumerate()
     if request.config.getoption("device") == "cuda":
         yield (last := torch.device("cuda", torch.cuda.device_count() - 1))
         torch.cuda.synchronize(last)
-        gc.collect()
+        settle(threads)
         return
     monkeypatch.setattr("dcpfast._compat.has_context", torch.sim.has_context)
+    pinned = set(torch.sim.cudart().registered)
     machine.reset(request.param)
     yield torch.device("sim", DEVICES - 1)
-    gc.collect(1)
+    settle(threads)
     for index in range(DEVICES):
         torch.sim.synchronize(index)
     assert not machine.faults
+    assert set(torch.sim.cudart().registered) <= pinned, "pinned memory has outlived the test"
 
 
 @pytest.fixture

@@ -1,12 +1,16 @@
 """Devices come from the tensors: several, none but the last, or some beside the CPU."""
 
+import gc
+import threading
+import time
+
 import dcpfast
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from dcpfast import FastWriter
 from support.checkpoints import assert_same
-from support.devices import Training, assert_resumes, mixed, notes_of_crash, on
+from support.devices import Training, assert_resumes, mixed, notes_of_crash, on, settle
 from support.simulator.machine import machine
 
 HOST = torch.device("cpu")
@@ -54,6 +58,29 @@ def test_a_model_that_is_partly_on_the_host(tmp_path, device):
 def test_a_run_on_the_host_leaves_every_device_alone(tmp_path):
     go_through_everything(tmp_path, HOST)
     assert not machine.contexts and not machine.calls
+
+
+def leave_in_an_old_cycle(writer):
+    cycle = [writer]
+    cycle.append(cycle)
+    gc.collect()
+
+
+def leave_to_a_thread(writer):
+    threading.Thread(target=lambda held: time.sleep(0.1), args=[writer]).start()
+
+
+@pytest.mark.simulated
+@pytest.mark.one_order
+@pytest.mark.parametrize("leave", [leave_in_an_old_cycle, leave_to_a_thread])
+def test_no_arena_is_left_to_be_unpinned_during_the_next_test(path, device, leave):
+    threads, pinned = threading.enumerate(), dict(torch.sim.cudart().registered)
+    dcp.async_save(on(device, mixed()), storage_writer=(writer := FastWriter(path))).result()
+    assert torch.sim.cudart().registered != pinned
+    leave(writer)
+    del writer
+    settle(threads)
+    assert torch.sim.cudart().registered == pinned
 
 
 def test_a_run_resumes_on_another_device(tmp_path, device, other_device):

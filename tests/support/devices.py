@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import threading
 
 import torch
 from dcpfast import Checkpointer
@@ -9,6 +10,7 @@ from torch import nn
 
 from .checkpoints import assert_same, blank, random_bits
 from .jobs import Crash
+from .ranks import DEADLINE
 from .simulator.machine import Gate, machine
 
 _CYCLES_PER_SECOND = 2 * 10**9
@@ -56,6 +58,19 @@ def no_waits(device):
         yield
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+def settle(earlier_threads):
+    """Frees what a test has dropped. Unpinning an arena calls its device, in whichever test it is.
+
+    The thread of `async_save` holds its writer for a moment after the future is done, and a caught
+    exception holds a Checkpointer in a cycle, which may be in the oldest generation.
+    """
+    for thread in set(threading.enumerate()) - set(earlier_threads):
+        if not thread.daemon:
+            thread.join(DEADLINE)
+            assert not thread.is_alive(), f"{thread.name} has outlived the test"
+    gc.collect()
 
 
 def busy(device):
