@@ -33,6 +33,9 @@ BATCH = 16
 BATCHES = 3
 """In one epoch of one rank."""
 
+# With no device, each seed, as of a loader's worker, is queued for it with a formatted stack.
+torch.cuda.manual_seed_all = torch.xpu.manual_seed_all = lambda seed: None
+
 
 class Block(nn.Module):
     def __init__(self):

@@ -115,7 +115,7 @@ def _serve(rank, ends, parent):
 
 @functools.cache
 def _use_huge_pages():
-    """A fork, as of a loader's worker, then has a third of the cost. Only Linux 6.1 has this."""
+    """Forks, as of loader workers, then copy fewer page tables. Linux before 6.1 refuses."""
     size, madv_collapse, madvise = 2 << 20, 25, ctypes.CDLL(None).madvise
     for line in Path("/proc/self/maps").read_text().splitlines():
         span, rights, _, _, inode, *_ = line.split()

@@ -78,7 +78,8 @@ def cases():
     cells, ways = all_cells(), collections.defaultdict(list)
     for *recipe, size, way in cells if ALL_CELLS else with_every_pair(cells):
         ways[Recipe(*recipe), size].append(way)
-    for (recipe, size), own in sorted(ways.items(), key=lambda job: job[0][1]):
+    # Like jobs follow each other, so that DTensor's caches serve them.
+    for (recipe, size), own in sorted(ways.items(), key=lambda job: job[0][::-1]):
         yield pytest.param(recipe, size, own, id="-".join([*recipe, str(size), *own]))
 
 
