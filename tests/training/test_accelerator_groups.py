@@ -42,8 +42,8 @@ def test_dtensors_own_generator_is_resumed(path, monkeypatch):
     use_tracker(1)
     dcpfast.save(path, model := torch.nn.Linear(2, 2))
     states = use_tracker(2)
-    dcpfast.load(path, model)
+    dcpfast.load(path, model, rng=True)
     assert states["parallel-rng"].tolist() == [1] * 16
     monkeypatch.undo()
     with warns_only("no generator for 'dtensor.parallel-rng'"):
-        dcpfast.load(path, model)
+        dcpfast.load(path, model, rng=True)

@@ -112,7 +112,7 @@ def test_a_module_in_state_is_matched_across_wrappers(path, saving, loading, ave
 def test_a_module_in_state_that_has_changed_is_found_before_the_load(path):
     dcpfast.save(path, build("plain"), state={"average": build("plain")})
     before = copy.deepcopy((model := build("plain", seed=1)).state_dict())
-    with pytest.raises(CheckpointError, match=r"average was saved with another shape of 'head"):
+    with pytest.raises(CheckpointError, match=r"average\.head\.weight was saved as \[1, 6\]"):
         dcpfast.load(path, model, state={"average": build("plain", outputs=3)})
     assert_same(model.state_dict(), before)
 

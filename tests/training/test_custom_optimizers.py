@@ -114,14 +114,14 @@ class Warmup:
         self.optimizer.zero_grad()
 
 
-def test_a_wrappers_counters_are_restored_and_its_settings_are_not(path):
+def test_a_wrappers_numbers_are_restored_and_the_report_says_so(path):
     dcpfast.save(path, *started("plain", Warmup, steps=3))
     model, wrapper = started("plain", lambda own: Warmup(own, warmup_steps=9))
-    for count in (0, 5):
-        wrapper.n_steps = count
-        with warns_only("the Warmup's warmup_steps was 4, and stays 9"):
-            dcpfast.load(path, model, wrapper)
-        assert (wrapper.n_steps, wrapper.warmup_steps) == (3, 9)
+    wrapper.n_steps = 5
+    with warns_only():
+        (note,) = dcpfast.load(path, model, wrapper).notes
+    assert note == "in the Warmup, the checkpoint replaced warmup_steps=9 with 4, n_steps=5 with 3"
+    assert (wrapper.n_steps, wrapper.warmup_steps) == (3, 4)
 
 
 def test_each_pipeline_stage_has_masters_of_its_own(path):

@@ -162,7 +162,21 @@ def test_the_generators_can_be_left_out(path, model):
     seed(1)
     assert found == draw()
     dcpfast.save(path, model, rng=False)
-    assert dcpfast.load(path, model).rng == "untouched"
+    assert dcpfast.load(path, model, rng=True).rng == "untouched"
+
+
+def test_a_load_of_only_a_model_leaves_the_generators_alone(path, model):
+    optimizer = torch.optim.SGD(model.parameters())
+    seed(1)
+    dcpfast.save(path, model, optimizer)
+    saved = draw()
+    seed(2)
+    own = draw()
+    parts = [{"optimizer": optimizer}, {"state": {}}, {"per_rank": {}}, {"rng": True}]
+    for given, expected in [({}, own), *((part, saved) for part in parts)]:
+        seed(2)
+        dcpfast.load(path, model, **given)
+        assert draw() == expected, given
 
 
 def test_another_world_size(tmp_path):

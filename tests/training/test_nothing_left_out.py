@@ -270,19 +270,34 @@ def rotary():
     return model
 
 
-@pytest.mark.parametrize(
-    "save", [dcpfast.save, lambda to, it: checkpoints.save(it.state_dict(), to)]
-)
-def test_buffers_that_to_empty_left_unfilled_are_named(path, save):
-    save(path, rotary())
+def test_buffers_that_to_empty_left_unfilled_are_named(path):
+    dcpfast.save(path, rotary())
     with torch.device("meta"):
         model = rotary()
-    # As fresh memory is, without counting as a write.
     model.to_empty(device="cpu").frequencies.data.zero_()
     with warns_only("the buffers 'frequencies' are not persistent"):
         dcpfast.load(path, model)
+    model.frequencies = rotary().frequencies
+    assert dcpfast.load(path, model).notes == []
+
+
+def test_one_changed_element_of_a_buffer_that_is_not_persistent_shows(path):
+    def masked():
+        model = nn.Linear(2, 2)
+        model.register_buffer("mask", torch.ones(64, 64).tril(), persistent=False)
+        return model
+
+    dcpfast.save(path, masked())
+    (model := masked()).mask[17, 40] = 1
+    with warns_only("the buffers 'mask' are not persistent"):
+        dcpfast.load(path, model)
+
+
+def test_buffers_of_which_the_checkpoint_knows_nothing_are_noted(path):
+    checkpoints.save(rotary().state_dict(), path)
     with warns_only():
-        dcpfast.load(path, rotary())
+        (note,) = dcpfast.load(path, rotary()).notes
+    assert "'frequencies' are not persistent, and were left as they were" in note
 
 
 def test_a_lenient_load_of_nothing_warns(path):

@@ -1,5 +1,6 @@
 """Replicas are read once and staged once, and ranks that agree send few bytes."""
 
+import os
 import pickle
 
 import dcpfast
@@ -13,6 +14,8 @@ from dcpfast.training.load import replicas, rings
 from dcpfast.training.save.agreement import agree
 from dcpfast.training.save.snapshot import Snapshot
 from dcpfast.training.state.run import Run
+from safetensors.torch import save_file
+from support import checkpoints
 from support.checkpoints import assert_same, damage
 from support.fine_tuning import FROZEN_BYTES, FineTune
 from support.kernel import moved_by
@@ -126,3 +129,26 @@ def test_the_copies_of_a_rank_local_save_are_never_blended(writer, path):
     assert_same(at_first, first)
     # Where ours differ and no world size says whose they are, every rank takes the first's.
     assert_same(at_second, first if writer is dcpfast.FastWriter else second)
+
+
+@pytest.mark.parametrize("form", ["safetensors", "stock"])
+def test_ranks_that_open_other_files_with_equal_metadata_each_get_their_own(form, tmp_path):
+    """As when one path is a cache on each node's own disk."""
+
+    def layers():
+        return nn.Sequential(*(nn.Linear(256, 256, bias=False) for _ in range(4)))
+
+    def job(rank):
+        os.chdir(tmp_path / str(rank))
+        dcpfast.load("base", model := layers())
+        return {value for weight in model.parameters() for value in weight.unique().tolist()}
+
+    for rank in range(2):
+        state = {key: torch.full_like(own, rank) for key, own in layers().state_dict().items()}
+        (base := tmp_path / str(rank) / "base").mkdir(parents=True)
+        if form == "safetensors":
+            save_file(state, base / "model.safetensors")
+        else:
+            checkpoints.save(state, base, dcp.FileSystemWriter)
+            (base / ".metadata").write_bytes((tmp_path / "0/base/.metadata").read_bytes())
+    assert run_ranks(2, job) == [{0}, {1}]

@@ -1,20 +1,19 @@
 """The private parts of an `nn.Module`, and of how it loads a state dict."""
 
 import collections
+import contextlib
 import copy
 import sys
-import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
 
-_CONTAINERS = (list, set, dict, collections.OrderedDict)
+_LOAD = "_load_from_state_dict"
+_MISMATCH = "size mismatch for"
 
 
 def has_custom_loading(module: nn.Module) -> bool:
@@ -25,7 +24,6 @@ def has_custom_loading(module: nn.Module) -> bool:
 
 
 def has_load_post_hooks(module: nn.Module) -> bool:
-    """Such a hook can excuse missing and unexpected keys."""
     return _has_foreign(vars(module).get("_load_state_dict_post_hooks", {}).values())
 
 
@@ -34,75 +32,63 @@ def _has_foreign(functions: Iterable[Any]) -> bool:
     return not all(origin.startswith("torch.distributed.") for origin in origins)
 
 
-class Twins:
-    """Shallow copies of modules, whose load hooks are bound to the copies."""
-
-    def __init__(self, tensors: dict[int, dict[str, torch.Tensor]]) -> None:
-        """`tensors` has the parameters and buffers of each copy, by the id of its original."""
-        self._tensors = tensors
-        self._made: dict[int, nn.Module] = {}
-        self._tables: list[tuple[dict[str, Any], dict[str, Any], dict[str, Any]]] = []
-
-    def of(self, module: nn.Module) -> nn.Module:
-        if id(module) in self._made:
-            return self._made[id(module)]
-        twin = self._made[id(module)] = object.__new__(type(module))
-        own, tables = self._tensors.get(id(module), {}), vars(twin)
-        # `__setattr__` may write to a list of the module's, as an LSTM's does.
-        tables.update(
-            (name, copy.copy(it) if type(it) in _CONTAINERS else it)
-            for name, it in vars(module).items()
-            if name not in own
-        )
-        buffers = dict(module._buffers.items())
-        tables["_buffers"] = {name: own.get(name, it) for name, it in buffers.items()}
-        tables["_parameters"] = dict.fromkeys(dict(module._parameters.items())) | {
-            name: nn.Parameter(it, requires_grad=False)
-            for name, it in own.items()
-            if name not in buffers
-        }
-        tables["_modules"] = {
-            name: None if it is None else self.of(it) for name, it in module._modules.items()
-        }
-        hooks = tables.get("_load_state_dict_pre_hooks", {})
-        tables["_load_state_dict_pre_hooks"] = {
-            key: _rebound(hook, module, twin) for key, hook in hooks.items()
-        }
-        for live, copied in ((vars(module), tables), (module._buffers, tables["_buffers"])):
-            self._tables.append((live, copied, dict(copied)))
-        return twin
-
-    def assignments(self) -> list[tuple[dict[str, Any], str, Any]]:
-        """Returns what else was set on the copies, each with the original's table for it."""
-        own = {id(tensor) for tensors in self._tensors.values() for tensor in tensors.values()}
-        return [
-            (live, name, value)
-            for live, copied, before in self._tables
-            for name, value in copied.items()
-            if value is not before.get(name, ...) and id(before.get(name)) not in own
-        ]
-
-
-def _rebound(hook: Any, module: nn.Module, twin: nn.Module) -> Any:
-    function = getattr(hook, "hook", hook)
-    if getattr(function, "__self__", None) is module:
-        function = types.MethodType(function.__func__, twin)
-    return types.MethodType(function, twin) if getattr(hook, "with_module", False) else function
-
-
 class Outcome(NamedTuple):
     missing: list[str]
     unexpected: list[str]
     errors: list[str]
 
+    def is_mismatched(self, key: str) -> bool:
+        return any(error.startswith(f"{_MISMATCH} {key}:") for error in self.errors)
+
+    @property
+    def refusal(self) -> str | None:
+        """The first error that is not about a shape."""
+        return next((error for error in self.errors if not error.startswith(_MISMATCH)), None)
+
+
+@contextlib.contextmanager
+def own_tensors(module: nn.Module, flattened: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Yields a module's parameters and buffers. In the block, `flattened` are parameters of it."""
+    table = module._parameters
+    if flattened:
+        vars(module)["_parameters"] = dict(table) | flattened
+    try:
+        yield dict([*module._parameters.items(), *module._buffers.items()])
+    finally:
+        if flattened:
+            vars(module)["_parameters"] = table
+
 
 def load_own_state(module: nn.Module, state: dict[str, Any], prefix: str, version: int) -> Outcome:
-    """Assigns a module its own tensors, and not its children theirs. Its hooks may edit `state`."""
-    outcome, metadata = Outcome([], [], []), {"assign_to_params_buffers": True, "version": version}
-    module._load_from_state_dict(state, prefix, metadata, True, *outcome)
-    # The caller compares the shapes itself, and torch's other complaints are about the stand-ins.
-    of_torch = ("size mismatch for", "While copying", "While swapping")
-    return outcome._replace(errors=[it for it in outcome.errors if not it.startswith(of_torch)])
+    """Loads a module's own tensors by `copy_`, and not its children's. Hooks may edit `state`."""
+    outcome = Outcome([], [], [])
+    with _swapping(False):
+        module._load_from_state_dict(state, prefix, {"version": version}, True, *outcome)
+    return outcome
+
+
+@contextlib.contextmanager
+def loaded_already(modules: list[nn.Module]) -> Iterator[None]:
+    """In the block, `load_state_dict` runs only the post-hooks of these modules."""
+    before = [vars(module).get(_LOAD) for module in modules]
+    for module in modules:
+        vars(module)[_LOAD] = lambda *arguments: None
+    try:
+        yield
+    finally:
+        for module, method in zip(modules, before, strict=True):
+            vars(module).pop(_LOAD, None)
+            vars(module).update({} if method is None else {_LOAD: method})
+
+
+@contextlib.contextmanager
+def _swapping(is_on: bool) -> Iterator[None]:
+    before = torch.__future__.get_swap_module_params_on_conversion()
+    torch.__future__.set_swap_module_params_on_conversion(is_on)
+    try:
+        yield
+    finally:
+        torch.__future__.set_swap_module_params_on_conversion(before)
 
 
 def split_by_child(state: dict[str, Any], prefix: str) -> dict[str, dict[str, Any]]:
@@ -144,16 +130,14 @@ def version_of_module(module: nn.Module) -> int:
 
 def convert_in_place(root: nn.Module, convert: Callable[[torch.Tensor], torch.Tensor]) -> None:
     """Converts tensors as `Module.to` does, but each parameter stays the object that it was."""
-    before = torch.__future__.get_swap_module_params_on_conversion()
-    torch.__future__.set_swap_module_params_on_conversion(True)
     attributes = [(it, dict(vars(it))) for it in root.parameters()]
     try:
-        root._apply(convert)
+        with _swapping(True):
+            root._apply(convert)
     finally:
         # A swap exchanges the attributes too.
         for parameter, own in attributes:
             vars(parameter).update(own | vars(parameter))
-        torch.__future__.set_swap_module_params_on_conversion(before)
 
 
 def parameters_kept_equal(module: nn.Module) -> list[torch.Tensor]:
@@ -186,17 +170,3 @@ def regroups_buckets(module: nn.Module) -> bool:
         return regroups_buckets(state._ddp)
     options = getattr(state, "_init_kwargs", None) or {}
     return dist.get_world_size() > 2 and not options.get("find_unused_parameters")
-
-
-class Operands(TorchDispatchMode):
-    """Reports each tensor that an operator is given. To `detach` one is no use of it."""
-
-    def __init__(self, *notes: Callable[[torch.Tensor], None]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self._notes = notes
-
-    def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is not torch.ops.aten.detach.default:
-            for note in self._notes:
-                tree_map_only(torch.Tensor, note, (args, kwargs))
-        return func(*args, **kwargs or {})

@@ -28,7 +28,7 @@ def load(
     *,
     state: MutableMapping[str, Any] | None = None,
     per_rank: MutableMapping[str, Any] | None = None,
-    rng: bool = True,
+    rng: bool | None = None,
     strict: bool = True,
     rename: Rename = None,
     allow_missing: Iterable[str] = (),
@@ -47,10 +47,12 @@ def load(
         path: What `save` or torch's own recipe wrote, a Hugging Face folder, or any other
             checkpoint that the tools read.
         model: A module under any of torch's wrappers, or a list of this rank's pipeline stages.
-        optimizer: One, or a list. It ends with the saved state and settings, and no other state.
+        optimizer: One, or a list. It ends with the saved state, settings and gradients, and no
+            others.
         state: By name, `Stateful` objects or plain values. It is updated in place.
         per_rank: The same, for what is each rank's own.
-        rng: Whether to set the global random generators.
+        rng: Whether to set the global random generators. By default they are set unless only a
+            model is passed.
         strict: If false, what is missing, unexpected or of the wrong shape is only reported.
         rename: Prefixes of saved keys and what replaces them, as in `{"bert.": ""}`, or a function
             from a saved key to its new name. A weight's optimizer state follows it.
@@ -72,6 +74,9 @@ def load(
             if it is damaged, the weights and the optimizer's state are undefined.
     """
     check_between_steps(model, "dcpfast.load")
+
+    if rng is None:
+        rng = any(part is not None for part in (optimizer, state, per_rank))
 
     def source() -> Source:
         options = parse_options(ReaderOptions, reader_options)

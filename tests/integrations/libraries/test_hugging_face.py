@@ -63,8 +63,9 @@ def test_to_empty_unties_weights_and_leaves_buffers_raw(tmp_path):
     auto, base = published("bert", tmp_path)
     with torch.device("meta"):
         model = auto.from_config(MODELS["bert"][1])
-    with warns_only("were tied when they were saved and are not now"):
-        dcpfast.load(base, model.to_empty(device="cpu"))
+    model.to_empty(device="cpu").bert.embeddings.position_ids.data.zero_()
+    with warns_only("were tied when they were saved and are not now", "position_ids.* anew"):
+        dcpfast.load(base, model)
     assert torch.equal(logits_of(model), logits_of(auto.from_pretrained(base)))
 
 

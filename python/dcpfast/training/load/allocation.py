@@ -1,34 +1,71 @@
 """Makes new tensors to load into: placed like the live ones, and of the kind that was saved."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch.distributed.tensor import empty as empty_dtensor
 
 from dcpfast._compat import DTensor, accelerator
-from dcpfast._compat.dtensor import sharded_like
+from dcpfast._compat.dtensor import local_tensor, sharded_like
 from dcpfast._io.wrapper_reads import allocated
-from dcpfast._tensors import kinds, wrappers
+from dcpfast._tensors import arrays, kinds, wrappers
 from dcpfast._tensors.shards import ShardFinder, sole_shard
 from dcpfast.training.load.saved.contents import Saved
 
 
-def new_tensor(
-    key: str, shape: torch.Size, dtype: torch.dtype, note: str | None, live: Any
-) -> torch.Tensor:
-    """Returns plain memory that is placed like `live`. Never `live` itself: it may be an alias."""
+class Wanted(NamedTuple):
+    """A saved tensor that needs memory."""
+
+    key: str
+    shape: torch.Size
+    dtype: torch.dtype
+    live: Any
+    """What is in its place now."""
+    note: str | None = None
+    order: Sequence[int] | None = None
+    """As in its layout."""
+
+
+def new_tensor(wanted: Wanted) -> torch.Tensor:
+    """Returns plain memory that is placed like the live tensor, which itself may be an alias."""
+    _, shape, dtype, live, _, order = wanted
     if kinds.is_distributed(live) and live.shape == shape:
-        return kinds.empty_like(live, dtype)
-    if isinstance(live, DTensor) and live.dim() == len(shape):
+        tensor = kinds.empty_like(live, dtype)
+    elif isinstance(live, DTensor) and live.dim() == len(shape):
         mesh, placements = live.device_mesh, live.placements
-        return empty_dtensor(shape, dtype=dtype, device_mesh=mesh, placements=placements)
-    return torch.empty(shape, dtype=dtype, device=device_for(note, live))
+        tensor = empty_dtensor(shape, dtype=dtype, device_mesh=mesh, placements=placements)
+    else:
+        tensor = torch.empty(shape, dtype=dtype, device=device_for(wanted))
+    return in_order(tensor, order or range(len(shape)))
 
 
-def device_for(note: str | None, live: Any) -> torch.device:
+def device_for(wanted: Wanted) -> torch.device:
+    live = wanted.live
     if isinstance(live, torch.Tensor) and not kinds.is_distributed(live) and not live.is_meta:
         return live.device
-    return (accelerator() if note else None) or torch.device("cpu")
+    return (accelerator() if wanted.note else None) or torch.device("cpu")
+
+
+def order_of(tensor: torch.Tensor) -> Sequence[int]:
+    return arrays.memory_order(local_tensor(tensor) if isinstance(tensor, DTensor) else tensor)
+
+
+def has_order(array: torch.Tensor, order: Sequence[int]) -> bool:
+    is_row_major = [*order] == sorted(order)
+    return (array if is_row_major else array.permute([*order])).is_contiguous()
+
+
+def in_order(empty: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
+    """Returns it, or one like it, with its dimensions in that order in memory."""
+    if (local := sole_shard(empty)) is None or has_order(local, order):
+        return empty
+    local = torch.empty_permuted(local.shape, [*order], dtype=local.dtype, device=local.device)
+    if not isinstance(empty, DTensor):
+        return local
+    mesh, shape = empty.device_mesh, empty.shape
+    stride = torch.empty_permuted(shape, [*order], device="meta").stride()
+    return DTensor.from_local(local, mesh, empty.placements, shape=shape, stride=stride)
 
 
 class AsSaved(NamedTuple):

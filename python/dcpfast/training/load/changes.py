@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from dcpfast import _names
+from dcpfast._tensors.digest import digest_of
 from dcpfast.training.state.description import are_related, is_scheduler, kind_of
-from dcpfast.training.state.digests import digest_of
 from dcpfast.training.state.optimizers import Settings, as_float
 
 _PROGRESS = frozenset({"last_epoch", "verbose", "optimizer"})
@@ -19,13 +19,18 @@ def optimizer_misfit(
     optimizer: Any, saved_kinds: Iterable[str], settings: Iterable[Settings | None]
 ) -> str | None:
     """Says how the saved optimizer is of another class, if it is."""
-    kind = kind_of(optimizer)
+    kind, saved_kinds = kind_of(optimizer), set(saved_kinds)
+    evidence = sorted(_shown(saved) for saved in saved_kinds if not are_related(saved, kind))
+    if saved_kinds and not evidence:
+        return None
     # Newer versions of an optimizer add switches, but no hyperparameters.
     defaults = getattr(optimizer, "defaults", {})
     needed = [name for name, value in defaults.items() if not isinstance(value, bool | None)]
     groups = [*filter(None, settings)]
-    lacking = [name for name in needed if any(name not in saved for saved in groups)]
-    evidence = sorted(_shown(it) for it in set(saved_kinds) if not are_related(it, kind))
+    if lacking := [name for name in needed if any(name not in saved for saved in groups)]:
+        # Its own state dict may leave some out.
+        own = optimizer.state_dict().get("param_groups", [defaults])
+        lacking = [name for name in lacking if all(name in group for group in own)]
     evidence += [f"with no {_names.listed(lacking)}"] if lacking else []
     problem = f"saved by another kind of optimizer than {_shown(kind)}: {', '.join(evidence)}"
     return problem if evidence else None
@@ -68,22 +73,22 @@ def replaced_in_group(defaults: Mapping[str, Any], live: Settings, saved: Settin
         live, saved = (it | {"lr": it.get("max_lr", it["initial_lr"])} for it in (live, saved))
     if "max_momentum" in saved:
         names = {name: None for name in names if name not in ("momentum", "betas")}
-    return _replaced(names, live, saved)
+    return replaced(names, live, saved)
 
 
 def replaced_in_scheduler(scheduler: Any, live: Any, saved: Any) -> list[str]:
     if isinstance(scheduler, torch.amp.GradScaler):
-        return _replaced(("growth_factor", "backoff_factor", "growth_interval"), live, saved)
+        return replaced(("growth_factor", "backoff_factor", "growth_interval"), live, saved)
     if not is_scheduler(scheduler) or not isinstance(saved, Mapping):
         return []
     names = [it for name in _settings_of(scheduler) for it in (name, f"_{name}", f"{name}s")]
     names.append("_schedule_phases")
-    found = _replaced((name for name in names if name != "_schedulers"), live, saved)
+    found = replaced((name for name in names if name != "_schedulers"), live, saved)
     parts = (it.get("_schedulers", ()) for it in (vars(scheduler), live, saved))
     return found + [it for part in zip(*parts, strict=False) for it in replaced_in_scheduler(*part)]
 
 
-def _replaced(names: Iterable[str], live: Mapping[str, Any], saved: Mapping[str, Any]) -> list[str]:
+def replaced(names: Iterable[str], live: Mapping[str, Any], saved: Mapping[str, Any]) -> list[str]:
     pairs = {n: (_plain(live[n]), _plain(saved[n])) for n in names if n in live and n in saved}
     return [
         f"{name.lstrip('_')}={now!r} with {then!r}"

@@ -1,35 +1,33 @@
 """Loads `state`, `per_rank` and the random generators."""
 
+import copy
+import itertools
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any, Literal
 
 import torch
+from torch import nn
 
 from dcpfast import _names
 from dcpfast._compat import DTensor
 from dcpfast.errors import CheckpointError, NotSupported
 from dcpfast.training.adapters import torchdata
-from dcpfast.training.load import changes
-from dcpfast.training.load.allocation import new_tensor
-from dcpfast.training.load.buffers import are_untouched, warn_of_unfilled
-from dcpfast.training.load.context import LoadContext
-from dcpfast.training.load.modules import (
-    NamesOfModules,
-    load_what_torch_would_refuse,
-    module_misfit,
-)
+from dcpfast.training.load import changes, layouts
+from dcpfast.training.load.allocation import Wanted
+from dcpfast.training.load.context import LoadContext, like_live
+from dcpfast.training.load.model import ModelLoad
 from dcpfast.training.load.optim.planning import OptimizerLoad
 from dcpfast.training.load.restorer import Restorer
 from dcpfast.training.state import generators, schema, trees, user_state
 from dcpfast.training.state.description import is_scheduler, unsaved_buffers_of
-from dcpfast.training.state.model.mapping import Model
+from dcpfast.training.state.model.mapping import Model, loads_as_torch_does
 from dcpfast.training.state.run import NOT_PASSED, Run
 
 Policy = Literal["skip"] | Callable[[list[Any], int, int], Any]
 OnWorldChange = Policy | Mapping[str, Policy] | None
 
 
-def policies_by_name(given: OnWorldChange, names: Mapping[str, Any]) -> dict[str, Policy]:
+def _policies_by_name(given: OnWorldChange, names: Mapping[str, Any]) -> dict[str, Policy]:
     by_name = given if isinstance(given, Mapping) else dict.fromkeys(names if given else (), given)
     for name, policy in by_name.items():
         if policy != "skip" and not callable(policy):
@@ -40,6 +38,11 @@ def policies_by_name(given: OnWorldChange, names: Mapping[str, Any]) -> dict[str
 
 
 class EntriesLoad:
+    """Attributes:
+
+    modules: The loads of the modules in `state` that are matched as the model is, by their ids.
+    """
+
     def __init__(
         self,
         context: LoadContext,
@@ -47,13 +50,12 @@ class EntriesLoad:
         model: Model,
         optimizers: OptimizerLoad,
         templates: dict[str, Any],
-        on_world_change: dict[str, Policy],
+        on_world_change: OnWorldChange,
     ) -> None:
         self._context, self._run, self._model = context, run, model
         self._optimizers = optimizers
         self._loaded: list[tuple[Any, str, Any]] = []
-        self._rng: dict[str, Any] | None = None
-        self._loader_generators: dict[str, torch.Tensor] = {}
+        self.modules: dict[int, ModelLoad] = {}
         self._keys: dict[int, str] = {}
         self._skipped: set[int] = set()
         self._of_statefuls = [
@@ -63,77 +65,72 @@ class EntriesLoad:
             for leaf in trees.split(user_state.at(template, path)).leaves.values()
             if isinstance(leaf, torch.Tensor)
         ]
-        self._plan_state(templates)
-        self._plan_per_rank(on_world_change)
-        self._plan_added_entries(on_world_change)
-        self._has_own_rng = context.is_same_world and not context.is_own_part_lost
-        key = schema.of_rank(
-            context.ranks.rank if self._has_own_rng else context.saved.first_rank, schema.RNG
-        )
-        if run.rng and key in context.saved.entries:
-            self._rng = context.saved.value(key)
-        key = schema.of_rank(context.ranks.rank, schema.LOADER_GENERATORS)
-        if context.is_same_world and key in context.saved.entries:
-            self._loader_generators = context.saved.value(key)
-
-    def _plan_state(self, templates: dict[str, Any]) -> None:
-        context = self._context
+        policies = _policies_by_name(on_world_change, run.per_rank)
         context.saved.prefetch(templates)
         for name, live in templates.items():
-            if context.saved.has(name):
-                layout = context.saved.layout(name, live)
-                modules = NamesOfModules(self._run.state[name], live, layout)
-                saved = context.tree(name, modules.template, self._allocate, layout)
-                self._add(self._run.state, name, name, modules.respelled(saved), live)
-            # Torch's recipe saves nothing of an empty dict.
-            elif context.report.saved_world_size or trees.split(live).leaves:
-                context.report.missing.append(name)
+            self._plan_state(name, live)
+        self._plan_per_rank(policies)
+        self._plan_added_entries(policies)
+        saved, copies = context.saved, context.copies
+        self._rng = saved.value_or(copies.private_or_first(schema.RNG), None) if run.rng else None
+        key = copies.private(schema.LOADER_GENERATORS)
+        self._loader_generators = saved.value(key) if key else {}
 
-    def _allocate(
-        self, key: str, shape: torch.Size, dtype: torch.dtype, note: str | None, live: Any
-    ) -> torch.Tensor:
-        if note == "distributed" and not isinstance(live, torch.Tensor):
+    def _plan_state(self, name: str, live: Any) -> None:
+        context = self._context
+        if not context.saved.has(name):
+            # Torch's recipe saves nothing of an empty dict.
+            if context.copies.saved_size or trees.split(live).leaves:
+                context.misfits.missing.append(name)
+            return
+        layout = context.layout(name, live)
+        for path, stateful in user_state.statefuls(self._run.state[name]):
+            if _is_like_a_model(stateful) and (found := layouts.cut_out(layout, path)):
+                layout, own = found
+                key = trees.key_of((name, *path))
+                self.modules[id(stateful)] = ModelLoad(context, Model(stateful), key, layouts=own)
+        saved = context.tree(name, live, self._allocate, layout)
+        self._add(self._run.state, name, name, saved, live)
+
+    def _allocate(self, wanted: Wanted) -> tuple[torch.Tensor, torch.Tensor]:
+        if wanted.note == "distributed" and not isinstance(wanted.live, torch.Tensor):
             # Such as an average of the weights, which is made at the first step.
-            weights = self._model.weights.items()
-            alike = [
-                (n, p.holder)
-                for n, p in weights
-                if isinstance(p.holder, DTensor) and p.shape == shape
-            ]
-            namesakes = [holder for name, holder in alike if key.endswith(name)]
-            live = next(iter(namesakes or [holder for _, holder in alike]), None)
-            if live is None:
-                self._context.report.notes.append(f"{key!r} was sharded, and is now whole")
-        return new_tensor(key, shape, dtype, note, live)
+            alike = {
+                name: weight.holder
+                for name, weight in self._model.weights.items()
+                if isinstance(weight.holder, DTensor) and weight.shape == wanted.shape
+            }
+            namesakes = [holder for name, holder in alike.items() if wanted.key.endswith(name)]
+            wanted = wanted._replace(live=next(iter(namesakes or alike.values()), None))
+            if wanted.live is None:
+                self._context.note(f"{wanted.key!r} was sharded, and is now whole")
+        return like_live(wanted)
 
     def _plan_per_rank(self, on_world_change: dict[str, Policy]) -> None:
-        context, saved, ranks = self._context, self._context.saved, self._context.ranks
-        saved_size, undecided = context.report.saved_world_size or 0, []
+        context, saved, copies = self._context, self._context.saved, self._context.copies
+        saved_size, undecided = copies.saved_size, []
         for name in self._run.per_rank:
-            key = schema.per_rank(name)
-            has_own = context.is_same_world and not context.is_own_part_lost
-            savers = [ranks.rank] if has_own else range(saved_size)
-            keys = [schema.of_rank(rank, key) for rank in savers]
-            policy = on_world_change.get(name)
-            if policy == "skip" and not context.is_same_world:
-                context.report.notes.append(f"{key} was skipped: it is not of {ranks.size} ranks")
-            elif context.is_own_part_lost and not callable(policy):
-                context.report.notes.append(f"{key} was lost, and is left as it is")
+            key, policy = schema.per_rank(name), on_world_change.get(name)
+            keys = [copies.private_or_first(key)] if copies.has_own else copies.of_each_rank(key)
+            if policy == "skip" and not copies.is_same_world:
+                context.note(f"{key} was skipped: it is not of {copies.size} ranks")
+            elif copies.is_lost and not callable(policy):
+                context.note(f"{key} was lost, and is left as it is")
             elif not any(map(saved.has, keys)):
-                context.report.missing.append(key)
-            elif has_own:
+                context.misfits.missing.append(key)
+            elif copies.has_own:
                 self._add(self._run.per_rank, name, key, context.tree_now(keys[0]))
             elif callable(policy):
                 saved.prefetch(keys)
-                by_rank = [context.tree_now(k) if saved.has(k) else None for k in keys]
-                self._add(self._run.per_rank, name, key, policy(by_rank, ranks.rank, ranks.size))
-                context.report.notes.append(f"{key} was converted from that of {saved_size} ranks")
+                by_rank = [context.tree_now(own) if saved.has(own) else None for own in keys]
+                self._add(self._run.per_rank, name, key, policy(by_rank, copies.rank, copies.size))
+                context.note(f"{key} was converted from that of {saved_size} ranks")
             else:
                 undecided.append(name)
         if undecided:
             raise CheckpointError(
                 f"{saved.path}: per_rank {_names.listed(undecided)} was saved by {saved_size} "
-                f"ranks, and there are now {ranks.size}. Pass "
+                f"ranks, and there are now {copies.size}. Pass "
                 f'on_world_change={{"{undecided[0]}": "skip"}} to leave it as it is, or, in place '
                 'of "skip", a function (saved_by_rank, rank, world_size) that returns this '
                 "rank's state",
@@ -146,7 +143,7 @@ class EntriesLoad:
         found = user_state.statefuls(entries.get(name))
         keys = {path: trees.key_of((key, *path)) for path, _ in found}
         if absent := [keys[path] for path, _ in found if user_state.lacks(saved, path)]:
-            self._context.report.missing += absent
+            self._context.misfits.missing.extend(absent)
             return
         for path, stateful in found:
             self._keys[id(stateful)] = keys[path]
@@ -158,13 +155,11 @@ class EntriesLoad:
 
     def _compare(self, key: str, stateful: Any, live: Any, saved: Any) -> None:
         """Finds what has changed, in the classes whose state we know."""
-        context, report = self._context, self._context.report
-        if isinstance(stateful, torch.nn.Module):
-            misfit = None if live is None else module_misfit(stateful, live, saved)
-            unsaved = unsaved_buffers_of(stateful, key)
-            is_empty = are_untouched(stateful.parameters())
-            warn_of_unfilled(context, context.description, unsaved, set(), is_empty)
-        elif isinstance(stateful, torch.optim.Optimizer):
+        context = self._context
+        if isinstance(stateful, nn.Module):
+            context.check_unsaved_buffers(unsaved_buffers_of(stateful, key), blank=[])
+            return
+        if isinstance(stateful, torch.optim.Optimizer):
             misfit = changes.stateful_misfit(
                 stateful, context.description.kinds.get(key), {}, saved
             )
@@ -175,11 +170,11 @@ class EntriesLoad:
             if isinstance(stateful, torch.amp.GradScaler) and saved and not live:
                 context.warn(f"{key!r} was left unread, since this GradScaler is disabled")
             if not misfit and (replaced := changes.replaced_in_scheduler(stateful, live, saved)):
-                report.notes.append(f"in {key!r}, the checkpoint replaced {', '.join(replaced)}")
+                context.note(f"in {key!r}, the checkpoint replaced {', '.join(replaced)}")
         else:
             return
         if misfit:
-            report.mismatched[key] = misfit
+            context.misfits.mismatched[key] = misfit
             self._skipped.add(id(stateful))
             if is_scheduler(stateful):
                 self._optimizers.keep_rates(stateful.optimizer)
@@ -191,11 +186,12 @@ class EntriesLoad:
         """
         context, saved, run = self._context, self._context.saved, self._run
         keys = (key.removeprefix(schema.layout("")) for key in saved.under(schema.LAYOUTS))
-        shared = {it: it for it in keys if it.partition(".")[0] not in schema.TAKEN}
-        rank = context.ranks.rank if context.is_same_world else 0
-        start = schema.of_rank(rank, schema.per_rank(""))
+        shared = {key: key for key in keys if key.partition(".")[0] not in schema.TAKEN}
+        start = context.copies.private_or_first(schema.per_rank(""))
         own = {key.removeprefix(start): key for key in saved.under(start[:-1])}
-        if not context.is_same_world:
+        if context.copies.is_lost:
+            own = {}
+        elif not context.copies.is_same_world:
             own = {name: key for name, key in own.items() if on_world_change.get(name) != "skip"}
         unasked, unread = [], []
         for entries, names in ((run.state, shared), (run.per_rank, own)):
@@ -219,7 +215,7 @@ class EntriesLoad:
         is_plain = context.is_described and label not in context.description.statefuls
         if not is_plain or not isinstance(entries, MutableMapping):
             return False
-        if is_own and not context.is_same_world:
+        if is_own and not context.copies.has_own:
             return False
         try:
             saved = context.tree_now(key) if is_own else context.tree(key, None, self._allocate)
@@ -228,18 +224,24 @@ class EntriesLoad:
         self._add(entries, name, label, saved)
         return True
 
-    def finish(self) -> None:
+    def finish(self, strict: bool) -> None:
         def load(stateful: Any, saved: Any) -> None:
-            if id(stateful) not in self._skipped:
+            if id(stateful) in self.modules:
+                with torch.no_grad():
+                    self.modules[id(stateful)].finish(strict)
+            elif id(stateful) not in self._skipped:
                 self._optimizers.regroup(stateful, saved)
                 self._load_stateful(stateful, saved)
 
-        if self._loaded:
-            restorer = Restorer([*self._context.targets.values(), *self._of_statefuls], load)
+        context = self._context
+        restorer = Restorer(
+            itertools.chain(context.keymap.tensors.values(), self._of_statefuls), load
+        )
         for entries, name, saved in self._loaded:
-            value = restorer.restored(entries.get(name), saved)
+            value = restorer.restored(name, entries.get(name), saved)
             if name not in entries or value is not entries[name]:
                 entries[name] = value
+        restorer.casts.warn(context.saved.path)
         for warning in torchdata.resume(self._run.loaders(), self._loader_generators):
             self._context.warn(warning)
         # Last, since an entry may draw numbers as it loads.
@@ -247,8 +249,8 @@ class EntriesLoad:
 
     def _load_stateful(self, stateful: Any, saved: Any) -> None:
         try:
-            if isinstance(stateful, torch.nn.Module):
-                saved = load_what_torch_would_refuse(stateful, saved)
+            if isinstance(stateful, nn.Module) and isinstance(saved, dict):
+                saved = _without_unloadable(stateful, saved)
             stateful.load_state_dict(saved)
         except Exception as error:
             path, key = self._context.saved.path, self._keys.get(id(stateful))
@@ -262,17 +264,40 @@ class EntriesLoad:
 
     def _restore_generators(self) -> None:
         report, devices = self._context.report, generators.named_devices(self._model.devices())
-        if self._rng is not None and self._has_own_rng:
+        if self._rng is not None and self._context.copies.has_own:
             report.rng = "restored"
             if absent := generators.restore(self._rng, devices):
                 self._context.warn(f"this process has no generator for {_names.listed(absent)}")
         elif self._rng is not None:
             generators.derive(self._rng, devices)
             report.rng = "derived"
-            is_lost = self._context.is_own_part_lost
+            is_lost = self._context.copies.is_lost
             why = (
                 "this rank's part was lost, so its"
                 if is_lost
                 else "the world size has changed, so each rank's"
             )
             report.notes.append(f"{why} RNG was derived from its present stream and the checkpoint")
+
+
+def _is_like_a_model(entry: object) -> bool:
+    """A lazy module, or one with its own `load_state_dict`, may take state of any shape."""
+    return isinstance(entry, nn.Module) and loads_as_torch_does(entry) and _can_be_mapped(entry)
+
+
+def _can_be_mapped(module: nn.Module) -> bool:
+    tensors = itertools.chain(module.parameters(), module.buffers())
+    is_stock = getattr(module.state_dict, "__func__", None) is nn.Module.state_dict
+    return is_stock and not any(nn.parameter.is_lazy(own) or own.is_meta for own in tensors)
+
+
+def _without_unloadable(module: nn.Module, saved: dict[str, Any]) -> dict[str, Any]:
+    """Sets the buffers that are None and the 4-bit layers' quantizers. Returns what is left."""
+    if not _can_be_mapped(module):
+        return saved
+    model, rest = Model(module), copy.copy(saved)
+    device = next(iter(model.devices()), None)
+    buffers = {name: saved[name].to(device) for name in saved.keys() & model.unset_buffers.keys()}
+    quantizers = {name: rest.pop(name) for name in saved.keys() & model.quantizer_names()}
+    model.set_unloadable(buffers | quantizers)
+    return rest

@@ -28,7 +28,7 @@ class DictKey(int):
 class Leaves(Protocol):
     def value(self, key: str) -> Any: ...
 
-    def tensor(self, key: str, note: str | None, live: Any) -> torch.Tensor: ...
+    def tensor(self, key: str, layout: Layout, live: Any) -> torch.Tensor: ...
 
 
 def keys_in(layout: Layout, key: str) -> Iterator[str]:
@@ -70,8 +70,8 @@ def join(layout: Layout, key: str, leaves: Leaves, live: Any = None) -> Any:
     match layout:
         case ("value",):
             return leaves.value(key)
-        case ("tensor", note, *_):
-            return leaves.tensor(key, note, live)
+        case ("tensor", *_):
+            return leaves.tensor(key, layout, live)
         case ("list" | "tuple" as kind, parts):
             items = [join(p, f"{key}.{n}", leaves, child(live, n)) for n, p in enumerate(parts)]
             if kind == "list":
@@ -83,6 +83,20 @@ def join(layout: Layout, key: str, leaves: Leaves, live: Any = None) -> Any:
                 mapping[name] = join(part, f"{key}.{name}", leaves, child(live, name))
             return mapping
     raise ValueError(f"{key!r} has a layout that this release does not know: {layout!r}")
+
+
+def cut_out(layout: Layout, path: Path) -> tuple[Layout, dict[Any, Layout]] | None:
+    """Returns the layout with the dict at `path` emptied, and that dict's own, if there is one."""
+    kind = layout[0]
+    if not path:
+        return (("dict", "dict", []), dict(layout[2])) if kind == "dict" else None
+    if kind not in ("dict", "list", "tuple"):
+        return None
+    parts = dict(layout[2] if kind == "dict" else enumerate(layout[1]))
+    if path[0] not in parts or (found := cut_out(parts[path[0]], path[1:])) is None:
+        return None
+    parts[path[0]], inner = found
+    return (*layout[:-1], [*(parts.items() if kind == "dict" else parts.values())]), inner
 
 
 def child(container: Any, key: Any) -> Any:

@@ -3,29 +3,18 @@
 import difflib
 import fnmatch
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 from dcpfast import _names
 from dcpfast.errors import CheckpointError
 from dcpfast.training.load import suggestions
+from dcpfast.training.load.keymap import Misfits
 from dcpfast.training.load.model import ModelLoad
 from dcpfast.training.load.saved.contents import Saved
 from dcpfast.training.state import schema
 
 # Comparing strings is slow, and after this many the pattern is plain.
 _HINTS = 40
-
-
-class Misfits(NamedTuple):
-    missing: list[str]
-    unexpected: list[str]
-    mismatched: dict[str, str]
-    unread: list[str]
-    """Keys of optimizers. They give a warning, and no error."""
-
-    @property
-    def is_fit(self) -> bool:
-        return not (self.missing or self.unexpected or self.mismatched)
 
 
 class Allowance:
@@ -93,7 +82,8 @@ def misfit_warning(found: Misfits, has_loaded: bool) -> str:
 def misfit_error(
     found: Misfits, saved: Saved, weights: ModelLoad, optim_key: str
 ) -> CheckpointError:
-    shapes, used = weights.shapes(), set(weights.keys.values())
+    start, used = schema.joined(weights.prefix, ""), set(weights.keys.values())
+    shapes = {start + name: tensor.shape for name, tensor in weights.tensors.items()}
     missing = {key: shapes[key] for key in found.missing if key in shapes}
     tensors = ((key, it) for key, it in saved.entries.items() if it and key not in used)
     unused = {key: it.shape for key, it in tensors if not key.startswith(f"{schema.OWN}.")}

@@ -7,32 +7,32 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import torch
-from torch import nn
 
+from dcpfast._io.garbage import collector_paused
 from dcpfast._io.load import different_saves
 from dcpfast._io.ranks import Ranks
 from dcpfast._tensors import devices
 from dcpfast.errors import CheckpointError, ResumeWarning
 from dcpfast.stats import logger
+from dcpfast.training.load import naming
 from dcpfast.training.load.context import LoadContext
-from dcpfast.training.load.entries import EntriesLoad, OnWorldChange, policies_by_name
-from dcpfast.training.load.misfits import (
-    Allowance,
-    Misfits,
-    merge_misfits,
-    misfit_error,
-    misfit_warning,
-)
+from dcpfast.training.load.entries import EntriesLoad, OnWorldChange
+from dcpfast.training.load.gradients import GradientsLoad
+from dcpfast.training.load.keymap import Misfits
+from dcpfast.training.load.misfits import Allowance, merge_misfits, misfit_error, misfit_warning
 from dcpfast.training.load.model import ModelLoad
+from dcpfast.training.load.optim.elementwise import Elementwise
+from dcpfast.training.load.optim.masters import MastersLoad
 from dcpfast.training.load.optim.planning import OptimizerLoad
-from dcpfast.training.load.published import blanks
-from dcpfast.training.load.replicas import ReplicatedTargets
+from dcpfast.training.load.published.blanks import Blanks
+from dcpfast.training.load.rank_copies import RankCopies
+from dcpfast.training.load.replicas import Replicas
 from dcpfast.training.load.rings import Seats, assign_seats
-from dcpfast.training.load.saved.contents import Saved, Source
+from dcpfast.training.load.saved.contents import Source
 from dcpfast.training.report import LoadReport
 from dcpfast.training.state import schema
 from dcpfast.training.state.fingerprints import Partial
-from dcpfast.training.state.model.mapping import Model, listed
+from dcpfast.training.state.model.mapping import Model
 from dcpfast.training.state.optimizers import name_optimizers
 from dcpfast.training.state.run import Run
 
@@ -51,19 +51,21 @@ class LoadOptions:
 def load_run(
     source: Callable[[], Source], run: Run, options: LoadOptions, ranks: Ranks
 ) -> LoadReport:
-    """`source` is called within the first phase, so that its error too is raised on every rank."""
-    with contextlib.ExitStack() as undo:
-        load = ranks.run_on_each(lambda: _RankLoad(source(), run, options, ranks, undo))
-        report = load.context.report
-        # What was on an accelerator, and has no live tensor to follow, goes to the current one.
-        with devices.made_current(load.device):
-            found, seats = ranks.decide_for_each(load.plan, load.judge)
-            load.accept(found)
-            fill = ranks.run_on_each(lambda: load.prepare(seats))
-            undo.pop_all()
-            report.verified = ranks.decide(lambda: load.read(fill), _least_verified)
+    """Takes three rounds of collectives, and two more if ranks pass replicas to each other.
+
+    `source` is called within the first, so that its error too is raised on every rank.
+    """
+    with contextlib.ExitStack() as undo, contextlib.ExitStack() as until_done:
+        load = _RankLoad(run, options, ranks, undo, until_done)
+        found, seats = ranks.decide_for_each(lambda: load.plan(source), load.reduce)
+        report = load.accept(found)
+        if seats is not None:
+            ranks.run_on_each(lambda: load.take_share(seats))
+        undo.pop_all()
+        report.verified = ranks.decide(lambda: load.read(seats is None), _least_verified)
+        if seats is not None:
             ranks.run_on_each(load.pass_on)
-            ranks.run_on_each(load.finish)
+        ranks.run_on_each(load.finish)
     logger.info("%s", report)
     for message in load.context.warnings:
         warnings.warn(f"{report.path}: {message}", ResumeWarning, stacklevel=3)
@@ -75,74 +77,86 @@ def _least_verified(of_ranks: list[str]) -> str:
     return "partly" if "partly" in of_ranks else of_ranks[0]
 
 
-class _Plan(NamedTuple):
+class _RankPlan(NamedTuple):
     fingerprint: str
     """Of what the rank has opened."""
-    found: Misfits
+    misfits: Misfits
     replicated: list[bytes]
     skipped: dict[str, Partial]
 
 
+@dataclasses.dataclass
 class _RankLoad:
-    """One rank's load, by phase. Nothing changes until every rank has planned."""
+    """One rank's load, by phase. Nothing is filled until every rank has planned."""
 
-    def __init__(
-        self,
-        source: Source,
-        run: Run,
-        options: LoadOptions,
-        ranks: Ranks,
-        undo: contextlib.ExitStack,
-    ) -> None:
-        run.check()
-        self._run, self._options = run, options
-        self._policies = policies_by_name(options.on_world_change, run.per_rank)
-        self._allowance = Allowance(options.allow_missing, options.allow_unexpected)
-        saved = Saved(source, ranks.rank, ranks.size, options.weights_only)
-        # A run is resumed into a model that has been set up, but it starts from published weights.
-        roots = listed(run.model, nn.Module, "model")
-        self._blank = set() if saved.format == "dcp" else blanks.materialize(roots)
-        undo.callback(blanks.dematerialize, roots, self._blank)
-        self._model = Model(run.model)
-        self.device = next(iter(self._model.devices()), None)
-        with devices.made_current(self.device):
-            context = LoadContext(saved, ranks)
-            if not context.is_same_world and saved.differing_keys:
-                # Ranks that each took their own part's copy would blend them.
-                context = LoadContext(Saved(source, 0, ranks.size, options.weights_only), ranks)
-        self.context = context
-        # A checkpoint with no description has what a wrapper's own state dict gave.
-        self._optimizers = name_optimizers(run.optimizer, self._model, self.context.is_described)
+    _run: Run
+    _options: LoadOptions
+    _ranks: Ranks
+    _undo: contextlib.ExitStack
+    _until_done: contextlib.ExitStack
 
     @torch.no_grad()
-    def plan(self) -> _Plan:
-        context, run, model, options = self.context, self._run, self._model, self._options
+    def plan(self, source: Callable[[], Source]) -> _RankPlan:
+        run, options = self._run, self._options
+        run.check()
         # First, since these may be collectives, which a rank that has failed would not join.
         templates = run.states_of(run.state)
-        others = [options.optim_key, schema.OWN, *run.state]
-        self._weights = ModelLoad(context, model, options.model_key, others, self._blank)
-        self._states = OptimizerLoad(
-            context, model, self._weights, self._optimizers, options.optim_key
-        )
-        self._entries = EntriesLoad(context, run, model, self._states, templates, self._policies)
-        self._targets = ReplicatedTargets(context.saved, context.all_targets(), context.ranks)
-        report = context.report
-        found = Misfits(report.missing, self._weights.spare, report.mismatched, self._states.unread)
-        fingerprint, skipped = context.saved.load.checkpoint.fingerprint, self._weights.skipped
-        return _Plan(fingerprint, found, self._targets.digests(), skipped.partials)
+        self._allowance = Allowance(options.allow_missing, options.allow_unexpected)
+        with collector_paused():
+            copies = RankCopies(source(), self._ranks, options.weights_only)
+            # A run is resumed into a model that is set up, but it starts from published weights.
+            self._blanks = Blanks([] if copies.saved.format == "dcp" else run.model)
+            self._undo.callback(self._blanks.dematerialize)
+            model = Model(run.model)
+            # What was on an accelerator, and has no live tensor to follow, goes to the current one.
+            self._until_done.enter_context(devices.made_current(next(iter(model.devices()), None)))
+            self.context = context = LoadContext(copies)
+            self._match(model, templates)
+            self._replicas = Replicas(copies, context.keymap.targets(), self._ranks)
+            self._reads = copies.saved.reads_for(self._replicas.unshared)
+        fingerprint, skipped = copies.saved.load.checkpoint.fingerprint, self._weights.skipped
+        return _RankPlan(fingerprint, context.misfits, self._replicas.digests(), skipped.partials)
 
-    def judge(self, plans: list[_Plan]) -> list[tuple[Misfits, Seats]]:
+    def _match(self, model: Model, templates: dict[str, object]) -> None:
+        context, run, options, saved = self.context, self._run, self._options, self.context.saved
+        # A checkpoint with no description has what a wrapper's own state dict gave.
+        optimizers = name_optimizers(run.optimizer, model, context.is_described)
+        prefix, others = options.model_key, [options.optim_key, schema.OWN, *run.state]
+        if prefix == schema.MODEL:
+            prefix = naming.find_prefix(saved, model)
+            context.misfits.unexpected.extend(naming.keys_beside(saved, prefix, others))
+        self._weights = weights = ModelLoad(context, model, prefix, others)
+        context.report.weights = len(weights.filled)
+        context.report.renamed = {name: key for name, key in weights.spelled.items() if key != name}
+        if model.regroups_buckets():
+            context.note(
+                "DDP regroups its gradient buckets after its first backward, and from three ranks "
+                "on the grouping changes how sums are rounded, so the run may not go on bit for "
+                "bit. With find_unused_parameters=True and no static_graph in both runs, it does"
+            )
+        self._masters, elementwise = MastersLoad(context, weights), Elementwise(context, weights)
+        self._states = OptimizerLoad(context, weights, elementwise, optimizers, options.optim_key)
+        self._gradients = GradientsLoad(context, run, weights, elementwise)
+        self._entries = EntriesLoad(
+            context, run, model, self._states, templates, options.on_world_change
+        )
+        self._modules = [weights, *self._entries.modules.values()]
+        context.end_planning()
+
+    def reduce(self, plans: list[_RankPlan]) -> list[tuple[Misfits, Seats | None]]:
+        """The seats are None if no rank has anything that others may hold too."""
         saved, options = self.context.saved, self._options
-        if others := [n for n, it in enumerate(plans) if it.fingerprint != plans[0].fingerprint]:
+        first = plans[0].fingerprint
+        if others := [rank for rank, plan in enumerate(plans) if plan.fingerprint != first]:
             what = "saves" if saved.format == "dcp" else "files"
             raise different_saves(saved.path, f"rank 0 and ranks {others}", what)
-        found = merge_misfits([it.found for it in plans])
-        absent, differing = self._weights.skipped.misfits(it.skipped for it in plans)
+        found = merge_misfits([plan.misfits for plan in plans])
+        absent, differing = self._weights.skipped.misfits(plan.skipped for plan in plans)
         found.unexpected.extend(absent)
         found.mismatched.update(differing)
         refused = self._allowance.without_excused(found, self._weights.prefix)
         # Training on from another base is no partial load, so `strict` does not excuse it.
-        if key := next((it for it in differing if it in refused.mismatched), None):
+        if key := next((key for key in differing if key in refused.mismatched), None):
             more = f". So it is with {len(differing) - 1} more weights" * (len(differing) > 1)
             raise CheckpointError(
                 f"{saved.path}: {key} was {differing[key]}{more}. Nothing was changed. First load "
@@ -152,42 +166,52 @@ class _RankLoad:
             )
         if options.strict and not refused.is_fit:
             raise misfit_error(refused, saved, self._weights, options.optim_key)
-        return [(found, seats) for seats in assign_seats([it.replicated for it in plans])]
+        replicated = [plan.replicated for plan in plans]
+        return [(found, seats if any(replicated) else None) for seats in assign_seats(replicated)]
 
-    def accept(self, found: Misfits) -> None:
-        report = self.context.report
+    def accept(self, found: Misfits) -> LoadReport:
+        context, report = self.context, self.context.report
         report.missing, report.unexpected, report.mismatched, unread = found
         refused = self._allowance.without_excused(found, self._weights.prefix)
+        has_none = not report.weights and bool(self._weights.model.weights)
         if refused.unexpected or refused.mismatched or (refused.missing and not report.weights):
-            self.context.warnings.append(misfit_warning(refused, has_loaded=report.weights > 0))
-        elif (
-            not found.is_fit and not report.weights and self._model.weights and self._options.strict
-        ):
-            self.context.warnings.append(
-                "every misfit was allowed, but no weight was loaded at all"
-            )
+            context.warnings.append(misfit_warning(refused, has_loaded=report.weights > 0))
+        elif has_none and not found.is_fit and self._options.strict:
+            context.warnings.append("every misfit was allowed, but no weight was loaded at all")
         if unread:
             self._states.warn_of_unread(unread)
+        return report
 
     @torch.no_grad()
-    def prepare(self, seats: Seats) -> Callable[[], None]:
-        """Checks the files of what this rank is to read, and returns the function that reads it."""
-        return self.context.saved.prepare(self._targets.own_share(seats))
+    def take_share(self, seats: Seats) -> None:
+        self._reads += self.context.saved.reads_for(self._replicas.own_share(seats))
 
     @torch.no_grad()
-    def read(self, fill: Callable[[], None]) -> str:
-        self._model.prepare_for_load()
-        self._weights.initialize_blanks()
-        fill()
-        self.context.saved.load.log()
-        return self.context.saved.load.stats.verified
+    def read(self, is_last: bool) -> str:
+        saved = self.context.saved
+        for module in self._modules:
+            module.model.prepare_for_load()
+        self._blanks.initialize(self.context, self._weights)
+        saved.fill(self._reads)
+        saved.load.log()
+        if is_last:
+            self._check_values()
+        return saved.load.stats.verified
 
     @torch.no_grad()
     def pass_on(self) -> None:
-        self._targets.pass_on()
-        self._weights.check_ties(self._options.strict)
+        self._replicas.pass_on()
+        self._check_values()
+
+    def _check_values(self) -> None:
+        for module in self._modules:
+            module.check_ties(self._options.strict)
+        self._masters.check_order()
 
     def finish(self) -> None:
-        self._weights.finish(self._options.strict)
+        with torch.no_grad():
+            self._weights.finish(self._options.strict)
         self._states.finish()
-        self._entries.finish()
+        self._entries.finish(self._options.strict)
+        # After the entries, since an optimizer's `load_state_dict` may clear them.
+        self._gradients.finish()

@@ -1,7 +1,7 @@
 """Has one rank read each tensor that several hold, and pass it on to the others."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 
@@ -9,50 +9,45 @@ from dcpfast._io.ranks import Ranks
 from dcpfast._tensors import arrays, kinds
 from dcpfast._tensors.copies import Downloads, Uploads, piece_limit
 from dcpfast.training.load import rings
+from dcpfast.training.load.keymap import Target
+from dcpfast.training.load.rank_copies import RankCopies
 from dcpfast.training.load.rings import Held, Seat, Seats
-from dcpfast.training.load.saved.contents import Saved
-from dcpfast.training.state import schema
 
 _MESSAGE_BYTES = 16 << 20
 
-Targets = list[tuple[str, torch.Tensor]]
 _Message = list[tuple[torch.Tensor, int]]
 """Pieces of arrays, and where each starts in the message."""
 
 
-class ReplicatedTargets:
-    """The tensors that a load fills. Any of a subclass is read by every rank that holds it."""
+class Replicas:
+    """Attributes:
 
-    def __init__(self, saved: Saved, targets: Targets, ranks: Ranks) -> None:
-        self._targets, self._ranks = targets, ranks
-        # Each rank of a rescue has its own copy of these.
-        own = {*saved.under(f"{schema.OWN}.ranks"), *(saved.differing_keys or ())}
-        # Stock torch's parts have no checksums that would show which of their copies differ.
-        has_equal_copies = saved.differing_keys is None or saved.load.checkpoint.is_ours
-        has_equal_copies &= not saved.has_own_copies
+    unshared: The targets that this rank reads for itself, whatever the others hold.
+    """
+
+    def __init__(self, copies: RankCopies, targets: Iterable[Target], ranks: Ranks) -> None:
+        self._ranks, targets = ranks, list(targets)
         self._sets = rings.sets_of(
             (key, None, tensor)
-            for key, tensor in (targets if ranks.size > 1 and has_equal_copies else ())
-            if key not in own
-            and not rings.is_on_one_rank_only(tensor, ranks.size)
+            for key, tensor in (targets if ranks.size > 1 else ())
+            if not rings.is_on_one_rank_only(tensor, ranks.size)
+            and copies.is_common(key)
             and all(map(kinds.is_array, kinds.local_tensors(tensor)))
         )
+        shared = {(held.label, id(held.tensor)) for found in self._sets.values() for held in found}
+        self.unshared = [(key, live) for key, live in targets if (key, id(live)) not in shared]
         self._rings: list[tuple[Seat, list[list[Held[str]]]]] = []
 
     def digests(self) -> list[bytes]:
         return [*self._sets]
 
-    def own_share(self, seats: Seats) -> Targets:
-        """Returns the targets that this rank is to read."""
-        self._rings = [(it, rings.divided(self._sets[at], it.size)) for at, it in seats.items()]
-        others = {
-            (held.label, id(held.tensor))
-            for seat, shares in self._rings
-            for position, share in enumerate(shares)
-            for held in share
-            if position != seat.position
-        }
-        return [(key, tensor) for key, tensor in self._targets if (key, id(tensor)) not in others]
+    def own_share(self, seats: Seats) -> list[Target]:
+        """Returns those of the other targets that this rank is to read."""
+        sets = self._sets
+        self._rings = [(seat, rings.divided(sets[name], seat.size)) for name, seat in seats.items()]
+        shares = [shares[seat.position] for seat, shares in self._rings]
+        shares += (members for name, members in sets.items() if name not in seats)
+        return [(held.label, held.tensor) for share in shares for held in share]
 
     @torch.inference_mode()
     def pass_on(self) -> None:

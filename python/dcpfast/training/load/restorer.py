@@ -1,13 +1,18 @@
 """Puts loaded values into the entries of `state` and `per_rank`."""
 
 import collections
+import copyreg
+import functools
 import itertools
-from collections.abc import Callable, Iterable
+import sys
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, MutableSequence, MutableSet
 from typing import Any
 
 import torch
 
 from dcpfast._tensors import arrays, kinds, wrappers
+from dcpfast._tensors.casts import LossyCasts
+from dcpfast._tensors.shards import ShardFinder
 from dcpfast.training.state.user_state import SCALARS, is_stateful, statefuls
 
 
@@ -19,60 +24,134 @@ class Restorer:
 
         `load` gives a Stateful its state.
         """
-        self._load = load
-        self._off_limits = {address for tensor in loaded for address in kinds.addresses(tensor)}
+        self._loaded, self._load, self.casts = loaded, load, LossyCasts()
         # Two entries may start out as one object, or as views of one tensor.
         self._refilled: dict[int, Any] = {}
-        self._written: dict[int, list[range]] = collections.defaultdict(list)
+        self._written: dict[int, list[torch.Tensor]] = collections.defaultdict(list)
 
-    def restored(self, entry: Any, saved: Any) -> Any:
-        """The entry's new value."""
-        if type(entry) in SCALARS:
+    @functools.cached_property
+    def _off_limits(self) -> set[int]:
+        return {address for tensor in self._loaded for address in kinds.addresses(tensor)}
+
+    def restored(self, key: str, entry: Any, saved: Any) -> Any:
+        """Returns the entry's new value."""
+        if type(entry) in SCALARS or entry is saved:
             return saved
         if is_stateful(entry):
-            self._load(entry, saved)
+            # Within an object, it was pickled whole.
+            self._load(entry, saved.state_dict() if type(saved) is type(entry) else saved)
             return entry
+        is_free = id(entry) not in self._refilled
+        self._refilled[id(entry)] = entry
         if isinstance(entry, torch.Tensor):
-            return entry if self._fill(entry, saved) else saved
-        # The containers around a Stateful were saved as plain ones.
-        is_alike = type(entry) is type(saved) or bool(statefuls(entry))
-        is_free = is_alike and id(entry) not in self._refilled
-        self._refilled[id(entry)] = entry
-        if isinstance(entry, dict) and isinstance(saved, dict):
-            items = [(key, self.restored(entry.get(key), inner)) for key, inner in saved.items()]
-            target = entry if is_free else saved
-            target.clear()
-            for key, inner in items:
-                target[key] = inner
-            return target
+            return entry if is_free and self._fill_tensor(key, entry, saved) else saved
+        if isinstance(entry, Mapping) and isinstance(saved, Mapping):
+            return self._restored_mapping(key, entry, saved, is_free)
         if isinstance(entry, list | tuple) and isinstance(saved, list | tuple):
-            parts = list(map(self.restored, itertools.chain(entry, itertools.repeat(None)), saved))
-            if is_free and isinstance(entry, list):
-                entry[:] = parts
-                return entry
-            like = entry if is_alike else saved
-            return getattr(like, "_make", type(like))(parts)
-        if is_free and isinstance(entry, set):
-            entry.clear()
-            entry.update(saved)
-            return entry
-        return saved
+            return self._restored_sequence(key, entry, saved, is_free)
+        is_refilled = (
+            is_free and type(entry) is type(saved) and self._fill_object(key, entry, saved)
+        )
+        return entry if is_refilled else saved
 
-    def _fill(self, entry: torch.Tensor, saved: Any) -> bool:
-        if not isinstance(saved, torch.Tensor) or _kind(entry) != _kind(saved):
+    def _restored_mapping(self, key: str, entry: Any, saved: Any, is_free: bool) -> Any:
+        items = {
+            name: self.restored(f"{key}.{name}", entry.get(name), inner)
+            for name, inner in saved.items()
+        }
+        # A class that a checkpoint cannot name comes back as a dict.
+        is_alike = type(saved) in (type(entry), dict)
+        target = entry if is_free and is_alike and isinstance(entry, MutableMapping) else saved
+        if isinstance(target, MutableMapping):
+            target.clear()
+            for name, inner in items.items():
+                target[name] = inner
+        return target
+
+    def _restored_sequence(self, key: str, entry: Any, saved: Any, is_free: bool) -> Any:
+        pairs = zip(itertools.chain(entry, itertools.repeat(None)), saved, strict=False)
+        parts = [self.restored(f"{key}.{index}", *pair) for index, pair in enumerate(pairs)]
+        if is_free and isinstance(entry, list) and type(saved) in (type(entry), list):
+            entry[:] = parts
+            return entry
+        # A tuple around a Stateful was saved as a list.
+        like = entry if statefuls(entry) else saved
+        return getattr(like, "_make", type(like))(parts)
+
+    def _fill_object(self, key: str, entry: Any, saved: Any) -> bool:
+        """Returns whether `entry`, which is of the saved class, could be given the saved value."""
+        numpy = sys.modules.get("numpy")
+        if numpy is not None and isinstance(entry, numpy.ndarray):
+            fits = (entry.shape, entry.dtype) == (
+                saved.shape,
+                saved.dtype,
+            ) and entry.flags.writeable
+            others = (other for other in self._refilled.values() if type(other) is type(entry))
+            if not fits or any(o is not entry and numpy.shares_memory(o, entry) for o in others):
+                return False
+            entry[...] = saved
+        elif numpy is not None and hasattr(entry, "bit_generator"):
+            entry.bit_generator.state = saved.bit_generator.state
+        elif isinstance(entry, MutableSet):
+            entry.clear()
+            entry |= saved
+        elif isinstance(entry, MutableSequence):
+            # A deque's bound and an array's type cannot change.
+            bound, kind = getattr(entry, "maxlen", None), getattr(entry, "typecode", None)
+            if (bound is not None and bound < len(saved)) or kind != getattr(
+                saved, "typecode", None
+            ):
+                return False
+            MutableSequence.clear(entry)
+            entry.extend(saved)
+        else:
+            return self._set_state(key, entry, saved)
+        return True
+
+    def _set_state(self, key: str, entry: Any, saved: Any) -> bool:
+        """Does to `entry` what the unpickler did to a new object."""
+        kind: Any = type(entry)
+        # What hashes by its value is a constant, which others may share.
+        if kind.__hash__ not in (None, object.__hash__):
             return False
-        pairs = list(zip(kinds.local_tensors(entry), kinds.local_tensors(saved), strict=True))
-        if id(entry) in self._refilled or not all(_can_take(*pair) for pair in pairs):
+        try:
+            reduced = saved.__reduce_ex__(4)
+        except TypeError:
             return False
-        if not all(map(self._claim, kinds.leaves(entry))):
+        if not isinstance(reduced, tuple):
             return False
-        self._refilled[id(entry)] = entry
-        for target, source in pairs:
-            with torch.inference_mode(target.is_inference()), torch.no_grad():
-                if kinds.is_wrapper(target):
-                    wrappers.assign("", target, source)
-                else:
-                    target.copy_(source)
+        maker, arguments, state, *_ = (*reduced, None)
+        if hasattr(entry, "__setstate__"):
+            if state is not None:
+                entry.__setstate__(state)
+            return state is not None
+        if (maker, arguments) not in ((kind, ()), (vars(copyreg)["__newobj__"], (kind,))):
+            return False
+        attributes, slots = state if isinstance(state, tuple) else (state, {})
+        if hasattr(entry, "__dict__"):
+            self._restored_mapping(key, vars(entry), dict(attributes or {}), is_free=True)
+        for name, value in slots.items():
+            setattr(entry, name, self.restored(f"{key}.{name}", getattr(entry, name, None), value))
+        return True
+
+    def _fill_tensor(self, key: str, entry: torch.Tensor, saved: Any) -> bool:
+        if not isinstance(saved, torch.Tensor) or entry.layout != saved.layout:
+            return False
+        shape, shards = ShardFinder().shards(key, entry)
+        if shape != saved.shape or kinds.is_distributed(saved) > kinds.is_distributed(entry):
+            return False
+        targets = [kinds.unwrapped(shard.tensor) for shard in shards]
+        sources = [(saved, shard.box.offsets) for shard in shards]
+        if kinds.is_distributed(saved):
+            sources = [(part, torch.Size()) for _, part in ShardFinder().shards(key, saved)[1]]
+        pairs = [*zip(targets, sources, strict=True)]
+        if not all(_can_take(target, source) for target, (source, _) in pairs):
+            return False
+        if not all(self._claim(leaf) for target in targets for leaf in kinds.leaves(target)):
+            return False
+        for target, (source, offsets) in pairs:
+            with torch.inference_mode(target.is_inference()):
+                self.casts.copy(key, target, source, offsets)
         return True
 
     def _claim(self, tensor: torch.Tensor) -> bool:
@@ -81,26 +160,39 @@ class Restorer:
             return False
         if not kinds.is_array(tensor) or not tensor.numel():
             return True
-        start, storage = tensor.data_ptr(), tensor.untyped_storage().data_ptr()
-        span = range(start, start + arrays.span(tensor) * tensor.itemsize)
-        if (
-            storage in self._off_limits
-            or len(span) < tensor.nbytes
-            or any(span.start < o.stop and o.start < span.stop for o in self._written[storage])
-        ):
+        storage = tensor.untyped_storage().data_ptr()
+        if storage in self._off_limits or arrays.span(tensor) < tensor.numel():
             return False
-        self._written[storage].append(span)
+        if any(_share_elements(tensor, other) for other in self._written[storage]):
+            return False
+        self._written[storage].append(tensor)
         return True
 
 
-def _kind(tensor: torch.Tensor) -> tuple[Any, ...]:
-    return tensor.shape, tensor.dtype, tensor.layout, kinds.is_distributed(tensor)
+def _share_elements(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Two columns of a matrix have none in common, though each lies within the other's span."""
+    starts = [tensor.data_ptr() for tensor in (first, second)]
+    ends = [tensor.data_ptr() + arrays.span(tensor) * tensor.itemsize for tensor in (first, second)]
+    if max(starts) >= min(ends):
+        return False
+    marks = torch.zeros(max(ends) - min(starts), dtype=torch.bool, device="cpu")
+
+    def marks_of(tensor: torch.Tensor) -> torch.Tensor:
+        strides = [*(stride * tensor.itemsize for stride in tensor.stride()), 1]
+        start = tensor.data_ptr() - min(starts)
+        return marks.as_strided([*tensor.shape, tensor.itemsize], strides, start)
+
+    marks_of(first).fill_(True)
+    return bool(marks_of(second).any())
 
 
 def _can_take(target: torch.Tensor, source: torch.Tensor) -> bool:
-    """Whether a copy makes `target` what was saved, in its class and its bits."""
-    if kinds.is_wrapper(target):
-        return wrappers.are_alike(target, source)
+    if kinds.is_wrapper(source):
+        return kinds.is_wrapper(target) and wrappers.are_alike(target, source)
     # The other sparse layouts cannot change their number of elements, nor a quantizer its scheme.
     can_change = target.layout in (torch.strided, torch.sparse_coo) and not target.is_quantized
-    return can_change and type(source) in (torch.Tensor, type(target))
+    return (
+        can_change
+        and not source.is_quantized
+        and type(source) in (*kinds.PLAIN_TYPES, type(target))
+    )

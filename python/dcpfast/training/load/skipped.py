@@ -17,13 +17,17 @@ class SkippedWeights(NamedTuple):
     """Of those that this rank has."""
 
     @classmethod
-    def of(cls, context: LoadContext, tensors: Mapping[str, torch.Tensor]) -> "SkippedWeights":
+    def of(
+        cls, context: LoadContext, start: str, tensors: Mapping[str, torch.Tensor]
+    ) -> "SkippedWeights":
+        """The keys of the `tensors` are their names after `start`."""
         saved = context.saved
-        by_name = saved.value(schema.SKIPPED) if schema.SKIPPED in saved.entries else {}
-        recorded = {saved.new_key(f"{schema.MODEL}.{name}"): it for name, it in by_name.items()}
+        by_name = saved.value_or(schema.SKIPPED, {})
+        keys = (saved.new_key(f"{schema.MODEL}.{name}") for name in by_name)
         # One that was trained later is in the checkpoint after all.
-        recorded = {key: it for key, it in recorded.items() if key not in saved.entries}
-        present = {key: tensors[key] for key in recorded if key in tensors}
+        pairs = zip(keys, by_name.values(), strict=True)
+        recorded = {key: fingerprint for key, fingerprint in pairs if key not in saved.entries}
+        present = {start + name: own for name, own in tensors.items() if start + name in recorded}
         if present:
             context.report.notes.append(f"{len(present)} frozen weights were checked, not loaded")
         return cls(recorded, fingerprints.partials_of(present))
@@ -33,10 +37,10 @@ class SkippedWeights(NamedTuple):
     ) -> tuple[list[str], dict[str, str]]:
         """Returns the keys that no rank has, and how the others differ from the saved run's."""
         found = fingerprints.joined(of_ranks)
-        differing = [key for key, it in found.items() if it != self.recorded[key]]
+        differing = [key for key, live in found.items() if live != self.recorded[key]]
         mismatched = {}
         for key in differing:
-            then, now = (it.rpartition(" ")[0] for it in (self.recorded[key], found[key] or ""))
+            then, now = (text.rpartition(" ")[0] for text in (self.recorded[key], found[key] or ""))
             how = "has other values here" if now in (then, "") else f"was {then}, but is {now} here"
             mismatched[key] = f"left out by skip_frozen, and {how}"
         return [key for key in self.recorded if key not in found], mismatched

@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,12 +12,10 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from dcpfast import _names
 from dcpfast._compat import training as compat
-from dcpfast._tensors.copies import on_host
 from dcpfast._tensors.deferred import deferred
-from dcpfast._tensors.kinds import is_array, leaves
+from dcpfast._tensors.digest import Digests, digests_of
 from dcpfast.training.adapters import low_bit
 from dcpfast.training.state import schema, trees
-from dcpfast.training.state.digests import sample_of
 from dcpfast.training.state.model.mapping import Model
 from dcpfast.training.state.optimizers import NamedOptimizer
 from dcpfast.training.state.run import Run
@@ -32,14 +29,10 @@ class Description:
     ties: dict[str, str] = dataclasses.field(default_factory=dict)
     """For each other name of a tied weight, the first."""
     unset_buffers: list[str] = dataclasses.field(default_factory=list)
-    unsaved_buffers: dict[str, tuple[list[int], list[float]]] = dataclasses.field(
-        default_factory=dict
-    )
-    """The shape and a sample of each buffer that is not persistent."""
+    buffer_digests: dict[str, tuple[str, int]] = dataclasses.field(default_factory=dict)
+    """The form and the digest of each buffer that is not persistent."""
     versions: dict[int, str] = dataclasses.field(default_factory=dict)
     """The names of the modules of each version, one on a line: one string is quick to pickle."""
-    masters: dict[str, str] = dataclasses.field(default_factory=dict)
-    """The weight that each master is a copy of, where its values show that."""
     optimizers: list[tuple[str, list[str]]] = dataclasses.field(default_factory=list)
     """The kind of each optimizer, and the names of its parameters."""
     keeps_dtypes: list[bool] = dataclasses.field(default_factory=list)
@@ -62,16 +55,11 @@ class Description:
         return cls(
             versions={version: "\n".join(names) for version, names in by_version.items()},
             unset_buffers=list(model.unset_buffers),
-            unsaved_buffers={
-                name: (list(buffer.shape), deferred(_samples_of(buffer), _values_of))
-                for name, buffer in unsaved.items()
-                if not buffer.is_meta
-            },
-            masters=originals_of_masters(model),
+            buffer_digests=_digests_of(unsaved),
             optimizers=[
-                (kind_of(it.keeper), [p.names[0] for group in it.groups for p in group])
-                for it in optimizers
-                if it.groups
+                (kind_of(named.keeper), [p.names[0] for group in named.groups for p in group])
+                for named in optimizers
+                if named.groups
             ],
             kinds={
                 trees.key_of(path): kind_of(it)
@@ -87,6 +75,31 @@ class Description:
 
     def module_versions(self) -> dict[str, int]:
         return {name: it for it, names in self.versions.items() for name in names.split("\n")}
+
+    def changed_buffers(self, buffers: dict[str, torch.Tensor]) -> list[str]:
+        """Another dtype or kind of device computes a table differently, so those say nothing."""
+        saved = self.buffer_digests
+        alike = [
+            name for name in buffers if name in saved and saved[name][0] == _form(buffers[name])
+        ]
+        digests = digests_of([buffers[name] for name in alike])
+        return [
+            name for name, digest in zip(alike, digests, strict=True) if digest != saved[name][1]
+        ]
+
+
+def _form(buffer: torch.Tensor) -> str:
+    return f"{buffer.device.type} {buffer.dtype} {[*buffer.shape]}"
+
+
+def _digests_of(buffers: dict[str, torch.Tensor]) -> Any:
+    if not buffers:
+        return {}
+    forms, digests = [*map(_form, buffers.values())], Digests([*buffers.values()])
+    names = [*buffers]
+    return deferred(
+        [], lambda _: dict(zip(names, zip(forms, digests.values(), strict=True), strict=True))
+    )
 
 
 def unsaved_buffers_of(entry: object, key: str) -> dict[str, torch.Tensor]:
@@ -122,44 +135,3 @@ def are_related(first: str, second: str) -> bool:
     """Whether two kinds are one class, or one is a subclass of the other."""
     ours, theirs = first.split(" < "), second.split(" < ")
     return ours[0] in theirs or theirs[0] in ours
-
-
-def values_sampled(tensor: torch.Tensor) -> list[float]:
-    return _values_of([*map(on_host, _samples_of(tensor))])
-
-
-def _samples_of(tensor: torch.Tensor) -> list[torch.Tensor]:
-    """Returns one, or none if the tensor has no array."""
-    return [sample_of(leaf) for leaf in leaves(tensor)[:1] if is_array(leaf)]
-
-
-def _values_of(samples: list[torch.Tensor]) -> list[float]:
-    return [x for it in samples for x in (it.abs() if it.is_complex() else it).double().tolist()]
-
-
-def originals_of_masters(model: Model) -> Any:
-    """Only a master's position identifies it. Its values can show that the order has changed."""
-    if not model.masters:
-        return {}
-    weights = [it for it in dict.fromkeys(model.weights.values()) if not it.is_flat]
-    holders = [it.holder for it in (*weights, *model.masters.values())]
-    kinds, samples = [(it.shape, it.dtype) for it in holders], [*map(_samples_of, holders)]
-    weight_names, master_names = [it.names[0] for it in weights], [*model.masters]
-    counts = [*map(len, samples)]
-
-    def match(on_the_host: list[torch.Tensor]) -> dict[str, str]:
-        remaining = iter(on_the_host)
-        values = [_values_of([*itertools.islice(remaining, count)]) for count in counts]
-        by_values: dict[tuple[Any, ...], list[str]] = collections.defaultdict(list)
-        for n, name in enumerate(weight_names):
-            by_values[(*kinds[n], *values[n])].append(name)
-        dtypes = {it[1] for it in by_values if it[1].is_floating_point}
-        originals = {}
-        for n, name in enumerate(master_names, len(weight_names)):
-            sample = torch.tensor(values[n], dtype=torch.float64, device="cpu")
-            rounded = ((kinds[n][0], dtype, *sample.to(dtype).tolist()) for dtype in dtypes)
-            if len(found := [it for key in rounded for it in by_values.get(key, ())]) == 1:
-                originals[name] = found[0]
-        return originals
-
-    return deferred([*itertools.chain(*samples)], match)

@@ -10,7 +10,7 @@ import torch
 from dcpfast._compat import accelerator
 from dcpfast._compat.dtensor import random_states
 from dcpfast._tensors.devices import backend_of, made_current
-from dcpfast.training.state.digests import digest_of
+from dcpfast._tensors.digest import digest_of
 
 _DTENSOR = "dtensor."
 Devices = dict[str, torch.device]

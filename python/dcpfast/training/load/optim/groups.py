@@ -4,12 +4,11 @@ import itertools
 from typing import Any
 
 from dcpfast import _names
+from dcpfast._tensors.digest import digest_of
 from dcpfast.errors import CheckpointError
 from dcpfast.training.load.context import LoadContext
 from dcpfast.training.load.model import ModelLoad
 from dcpfast.training.state import schema
-from dcpfast.training.state.digests import digest_of
-from dcpfast.training.state.model.mapping import Model
 from dcpfast.training.state.model.parameters import Parameter
 from dcpfast.training.state.optimizers import NamedOptimizer, Settings, as_float, settings_in
 
@@ -36,7 +35,6 @@ class SavedGroups:
         self,
         context: LoadContext,
         prefix: str,
-        model: Model,
         weights: ModelLoad,
         optimizers: list[NamedOptimizer],
     ) -> None:
@@ -55,7 +53,9 @@ class SavedGroups:
             self.names = {name: str(m) for name, m in itertools.chain.from_iterable(pairs)}
         else:
             self.names, self.is_by_index = self._name_by_position(optimizers, weights.prefix), True
-        aliases = {name: parameter for parameter in model.parameters for name in parameter.names}
+        aliases = {
+            name: parameter for parameter in weights.model.parameters for name in parameter.names
+        }
         spelled = {name: it for name, it in weights.spelled.items() if it in self.names}
         renames = spelled | _names.renames(aliases, self.names)
         self.members: dict[Parameter, str] = {}

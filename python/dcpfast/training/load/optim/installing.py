@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import operator
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,8 +12,6 @@ from dcpfast._compat import training as compat
 from dcpfast._tensors import kinds
 from dcpfast.training.state import user_state, wrapping
 from dcpfast.training.state.optimizers import NamedOptimizer, Settings
-
-_LAYOUT = operator.attrgetter("device", "dtype", "shape")
 
 
 @dataclasses.dataclass
@@ -42,7 +39,7 @@ def install(all_loaded: list[Loaded]) -> None:
     for loaded, old_ones in zip(all_loaded, before, strict=True):
         for place, (table, new) in _device_tensors(loaded.named).items():
             old = old_ones.get(place, (None, new))[1]
-            if old is new or _LAYOUT(old) != _LAYOUT(new):
+            if old is new or _form(old) != _form(new):
                 continue
             if id(old) not in refilled:
                 refilled.add(id(old))
@@ -51,6 +48,10 @@ def install(all_loaded: list[Loaded]) -> None:
             elif not kinds.have_equal_bits(old, new):
                 continue
             table[place[1]] = old
+
+
+def _form(tensor: torch.Tensor) -> object:
+    return tensor.device, tensor.dtype, tensor.shape, tensor.stride()
 
 
 def _device_tensors(named: NamedOptimizer) -> dict[tuple[Any, Any], tuple[Any, torch.Tensor]]:

@@ -1,58 +1,50 @@
 """Gives optimizers the state that was saved, and no other. The checkpoint decides what exists."""
 
-import re
+from collections.abc import Mapping
 from typing import Any
+
+import torch
 
 from dcpfast import _names
 from dcpfast.training.load import changes, layouts
 from dcpfast.training.load.context import LoadContext
 from dcpfast.training.load.model import ModelLoad
+from dcpfast.training.load.optim.elementwise import Elementwise
 from dcpfast.training.load.optim.groups import SavedGroups, regroup_scheduler
 from dcpfast.training.load.optim.installing import Loaded, install, is_customized
 from dcpfast.training.load.optim.states import StatePlanner
 from dcpfast.training.state import schema, wrapping
-from dcpfast.training.state.model.mapping import Model
-from dcpfast.training.state.optimizers import NamedOptimizer, extras_of
+from dcpfast.training.state.optimizers import NamedOptimizer, extras_of, members_of
 
-_COUNTER = re.compile(
-    r"(step|count|counter|iter|iteration|^_*((n|num|current|global)_)*(steps|iterations|updates))$"
-)
 _SCHEDULED = frozenset({"lr", "initial_lr", "max_lr", "min_lr"})
 
 
 class OptimizerLoad:
-    """Attributes:
-
-    unread: The saved keys of optimizers that this rank has no use for.
-    """
-
     def __init__(
         self,
         context: LoadContext,
-        model: Model,
         weights: ModelLoad,
+        elementwise: Elementwise,
         optimizers: list[NamedOptimizer],
         key: str,
     ) -> None:
         self._context, self._weights, self._key = context, weights, key
         self._loaded: list[Loaded] = []
-        self.unread: list[str] = []
         if not optimizers:
             return
         if not context.saved.has(f"{key}.param_groups"):
-            context.report.missing.append(f"{key}.param_groups")
+            context.misfits.missing.append(f"{key}.param_groups")
             return
-        self._groups = SavedGroups(context, key, model, weights, optimizers)
+        self._groups = SavedGroups(context, key, weights, optimizers)
         self._check_names()
-        self._states = StatePlanner(context, model, weights, self._groups, key)
+        self._states = StatePlanner(context, weights.model, elementwise, self._groups, key)
         self._kinds = {name: it for it, names in context.description.optimizers for name in names}
         planned = [self._plan(position, it) for position, it in enumerate(optimizers)]
         self._loaded = [*filter(None, planned)]
         self._hand_over_to_wrappers()
-        prefixes = f"{key}.state", schema.MASTERS, schema.OPTIMIZERS, schema.WRAPPERS
-        saved = (it for prefix in prefixes for it in context.saved.under(prefix))
         if all(planned):
-            self.unread = [it for it in saved if it not in context.used]
+            roots = f"{key}.state", schema.MASTERS, schema.OPTIMIZERS, schema.WRAPPERS
+            context.misfits.unread.extend(context.unread_under(*roots))
 
     def _check_names(self) -> None:
         """Otherwise every parameter would pass for one that was frozen."""
@@ -62,7 +54,7 @@ class OptimizerLoad:
         names = self._groups.names
         if not any(schema.joined(self._weights.prefix, _names.bare(n)) in saved for n in names):
             problem = f"saved for parameters that the model lacks: {_names.listed(names, 3)}"
-            self._context.report.mismatched[self._key] = problem
+            self._context.misfits.mismatched[self._key] = problem
 
     def _plan(self, position: int, named: NamedOptimizer) -> Loaded | None:
         """Returns None if it does not fit, and is to be left as it is."""
@@ -73,9 +65,9 @@ class OptimizerLoad:
         members = (self._groups.members.get(p) for group in named.groups for p in group)
         saved_kinds = {self._kinds[member] for member in members if member in self._kinds}
         if misfit := changes.optimizer_misfit(keeper, saved_kinds, loaded.settings):
-            context.report.mismatched[f"{self._key}.param_groups"] = misfit
+            context.misfits.mismatched[f"{self._key}.param_groups"] = misfit
             return None
-        local, table = set(wrapping.holders_of(keeper)), getattr(keeper, "state", {})
+        local, table = set(wrapping.holders_of(keeper)), _live_states(named)
         for (number, holders), saved in zip(named.holders.items(), loaded.settings, strict=True):
             group = named.optimizer.param_groups[number]
             settings = group | (saved or {})
@@ -94,7 +86,7 @@ class OptimizerLoad:
 
     def _plan_extras(self, loaded: Loaded) -> None:
         context, named = self._context, loaded.named
-        key = context.own_key(named.extras_key)
+        key = context.copies.of_item(named.extras_key)
         is_custom = bool(named.inner) or is_customized(named.keeper)
         if not named.inner and named.number < len(context.description.keeps_dtypes):
             loaded.keeps_dtypes = context.description.keeps_dtypes[named.number]
@@ -104,21 +96,21 @@ class OptimizerLoad:
         elif context.report.saved_world_size is None and is_custom and not named.inner:
             loaded.extras = self._plan_foreign_extras(named.keeper)
         if named.inner:
-            self._plan_numbers(named.optimizer, loaded.extras.get("numbers", {}))
+            self._note_numbers(named.optimizer, loaded.extras.get("numbers", {}))
         if not is_custom and (dropped := [name for name in loaded.extras if name != "state"]):
             context.warn(
                 f"the saved optimizer's state dict also had {_names.listed(dropped)}, which this "
                 f"{type(named.keeper).__name__} does not take"
             )
 
-    def _plan_numbers(self, wrapper: Any, saved: dict[str, Any]) -> None:
-        """Keeps a wrapper's counters among the `saved` attributes. The others are settings."""
-        live = wrapping.numbers_of(wrapper)
-        for name in list(saved):
-            is_counter = name in live and (live[name] == 0 or _COUNTER.search(name))
-            if not is_counter and (then := saved.pop(name)) != (now := live.get(name, then)):
-                kind = type(wrapper).__name__
-                self._context.warn(f"the {kind}'s {name} was {then!r}, and stays {now!r}")
+    def _note_numbers(self, wrapper: Any, saved: dict[str, Any]) -> None:
+        """Nothing tells a wrapper's counters from its settings, so all are restored."""
+        context, live = self._context, wrapping.numbers_of(wrapper)
+        if replaced := ", ".join(changes.replaced(saved, live, saved)):
+            # A number that the script has set may be the world size, or be computed from it.
+            is_set = any(live[name] not in (0, saved[name]) for name in live.keys() & saved.keys())
+            say = context.warn if is_set and not context.copies.is_same_world else context.note
+            say(f"in the {type(wrapper).__name__}, the checkpoint replaced {replaced}")
 
     def _plan_foreign_extras(self, optimizer: Any) -> dict[str, Any]:
         extras = extras_of(optimizer.state_dict())
@@ -152,6 +144,13 @@ class OptimizerLoad:
 
     def warn_of_unread(self, keys: list[str]) -> None:
         """`keys` are those of `unread` that no rank has a use for."""
+        if gradients := _names.under(keys, schema.GRADIENTS):
+            self._context.warn(
+                f"{_names.listed(gradients, 3)} was left unread: the run has no such parameter, or "
+                "its weight was not loaded as it was saved"
+            )
+        if not (keys := sorted(set(keys).difference(gradients))):
+            return
         start, names = f"{self._key}.state.", {m: n for n, m in self._groups.names.items()}
         members = (
             key.removeprefix(start).rpartition(".")[0] for key in keys if key.startswith(start)
@@ -204,3 +203,13 @@ class OptimizerLoad:
 
     def finish(self) -> None:
         install(self._loaded)
+
+
+def _live_states(named: NamedOptimizer) -> Mapping[torch.Tensor, Any]:
+    """Returns each parameter's state in the form in which a save would take it."""
+    keeper, table = named.keeper, getattr(named.keeper, "state", {})
+    if not table or named.inner or not is_customized(keeper):
+        return table
+    packed = keeper.state_dict()
+    holders = dict(zip(members_of(packed), wrapping.holders_of(keeper), strict=True))
+    return {holders[member]: own for member, own in packed["state"].items() if member in holders}

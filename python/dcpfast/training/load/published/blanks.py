@@ -1,49 +1,102 @@
 """Gives memory to a model on the meta device, and values to what no checkpoint then fills."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import nn
 
-from dcpfast import _compat
+from dcpfast import _compat, _names
 from dcpfast._compat import DTensor, hugging_face
 from dcpfast._compat import training as compat
 from dcpfast._compat.modules import convert_in_place
 from dcpfast._tensors import kinds
-from dcpfast.training.load.buffers import are_close, looks_raw
-from dcpfast.training.state.description import values_sampled
-from dcpfast.training.state.model.mapping import Model
+from dcpfast._tensors.digest import digests_of
+from dcpfast.training.load.context import LoadContext
+from dcpfast.training.load.model import ModelLoad
+from dcpfast.training.state.model.mapping import listed
 
 
-def materialize(roots: Sequence[nn.Module]) -> set[int]:
-    """Keeps ties, and optimizers that hold the parameters. Returns the ids of the blank tensors."""
-    modules = [module for root in roots for module in root.modules()]
-    tables = [
-        it(module) for module in modules for it in (compat.own_parameters, compat.own_buffers)
-    ]
-    places = [
-        (table, name)
-        for table in tables
-        for name, it in table.items()
-        if it is not None and it.is_meta
-    ]
-    if not places:
-        return set()
-    tensors = (it for table in tables for it in table.values() if it is not None)
-    device = next(filter(None, map(_device_of, tensors)), torch.get_default_device())
-    if device.type == "meta":
-        return set()
-    for root in roots:
-        convert_in_place(root, lambda it: _allocated(it, device) if it.is_meta else it)
-    return {id(table[name]) for table, name in places}
+class Blanks:
+    def __init__(self, model: nn.Module | Sequence[nn.Module]) -> None:
+        """Gives memory to what has none. Ties are kept, and so are the optimizers' parameters."""
+        self._roots = listed(model, nn.Module, "model")
+        self._blank: set[int] = set()
+        modules = [module for root in self._roots for module in root.modules()]
+        tables: list[dict[str, Any]] = [
+            *map(compat.own_parameters, modules),
+            *map(compat.own_buffers, modules),
+        ]
+        tensors = {
+            (number, name): tensor
+            for number, table in enumerate(tables)
+            for name, tensor in table.items()
+            if tensor is not None
+        }
+        if not (places := [place for place, tensor in tensors.items() if tensor.is_meta]):
+            return
+        device = next(filter(None, map(_device_of, tensors.values())), torch.get_default_device())
+        if device.type != "meta":
+            for root in self._roots:
+                convert_in_place(root, lambda old: _allocated(old, device) if old.is_meta else old)
+            self._blank = {id(tables[number][name]) for number, name in places}
 
+    def dematerialize(self) -> None:
+        """Takes the memory away again, so that a second load still knows what has no values."""
 
-def dematerialize(roots: Sequence[nn.Module], blank: set[int]) -> None:
-    """Undoes `materialize`, so that a second load still knows which tensors have no values."""
-    for root in roots if blank else ():
-        convert_in_place(
-            root, lambda it: torch.empty_like(it, device="meta") if id(it) in blank else it
+        def on_meta(tensor: torch.Tensor) -> torch.Tensor:
+            return torch.empty_like(tensor, device="meta") if id(tensor) in self._blank else tensor
+
+        for root in self._roots if self._blank else ():
+            convert_in_place(root, on_meta)
+
+    def initialize(self, context: LoadContext, weights: ModelLoad) -> None:
+        """Before the reads. What is not loaded must not stay raw memory with no word of it."""
+        buffers = weights.model.unsaved_buffers()
+        if self._roots and buffers:
+            for name in self._compute_buffers(context, weights, buffers):
+                del buffers[name]
+        blank = [name for name, buffer in buffers.items() if id(buffer) in self._blank]
+        context.check_unsaved_buffers(buffers, blank)
+        left = weights.unfilled() if self._blank else {}
+        left = {name: tensor for name, tensor in left.items() if id(tensor) in self._blank}
+        if done := hugging_face.initialize(weights.model.modules, left):
+            context.note(f"transformers initialized {_names.listed(sorted(done), 3)}")
+        if raw := sorted(left.keys() - done):
+            for local in (local for name in raw for local in kinds.local_tensors(left[name])):
+                local.fill_(_blank_value(local))
+            context.warn(
+                f"{_names.listed(raw, 3)} was not loaded, and has not been initialized since it "
+                "was on the meta device. Initialize it before training"
+            )
+
+    def _compute_buffers(
+        self, context: LoadContext, weights: ModelLoad, buffers: dict[str, torch.Tensor]
+    ) -> list[str]:
+        """Has transformers compute those that no checkpoint has, unless something wrote to them."""
+        model = weights.model
+        holders = [model.weights[name].holder for name in weights.keys if name in model.weights]
+        # As after `to_empty`. An initializer writes in place, and `from_pretrained` leaves a flag.
+        is_unwritten = bool(holders) and not any(
+            _compat.version_of(holder) or hugging_face.was_loaded(holder) for holder in holders
         )
+        blank = {name: buffer for name, buffer in buffers.items() if id(buffer) in self._blank}
+        doubtful = {
+            name: buffer
+            for name, buffer in buffers.items()
+            if is_unwritten and name not in blank and not _compat.version_of(buffer)
+        }
+        before = digests_of([*doubtful.values()])
+        if names := hugging_face.initialize(model.modules, blank | doubtful):
+            context.note(f"transformers computed the buffers {_names.listed(names, 3)}")
+        digests = zip(doubtful, before, digests_of([*doubtful.values()]), strict=True)
+        if replaced := [name for name, old, new in digests if old != new]:
+            context.warn(
+                "nothing had written to the model, as after to_empty, so transformers computed the "
+                f"buffers {_names.listed(replaced, 3)} anew. If you had set them, do so after the "
+                "load. A model on the meta device needs no to_empty"
+            )
+        return names
 
 
 def _device_of(tensor: torch.Tensor) -> torch.device | None:
@@ -64,33 +117,3 @@ def _allocated(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
 
 def _blank_value(tensor: torch.Tensor) -> float:
     return torch.nan if tensor.is_floating_point() else 0
-
-
-def compute_buffers(model: Model, blank: set[int], is_empty: bool) -> tuple[list[str], list[str]]:
-    """Has transformers compute the buffers that are in no checkpoint, if they have no values yet.
-
-    Returns the names of those computed, and of those among them that seemed to have other values.
-    """
-    buffers = {
-        name: it
-        for name, it in model.unsaved_buffers().items()
-        if id(it) in blank or (is_empty and not _compat.version_of(it))
-    }
-    filled = (name for name, it in buffers.items() if id(it) not in blank and not looks_raw(it))
-    before = {name: values_sampled(buffers[name]) for name in filled}
-    names = hugging_face.initialize(model.modules, buffers)
-    replaced = (name for name in names if name in before)
-    return names, [it for it in replaced if not are_close(before[it], values_sampled(buffers[it]))]
-
-
-def initialize(model: Model, tensors: dict[str, torch.Tensor]) -> list[str]:
-    """Has transformers initialize blank weights. Fills any other with NaN, and returns its name."""
-    others = _without(tensors, hugging_face.initialize(model.modules, tensors))
-    for local in (it for name in others for it in kinds.local_tensors(tensors[name])):
-        local.fill_(_blank_value(local))
-    return others
-
-
-def _without(names: Iterable[str], dropped: list[str]) -> list[str]:
-    gone = set(dropped)
-    return [name for name in names if name not in gone]

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +16,7 @@ from dcpfast._io.reading import Read
 from dcpfast._io.wrapper_reads import part_of
 from dcpfast._pickles import unpickled
 from dcpfast._tensors import kinds
-from dcpfast._tensors.shards import Shard, ShardFinder
+from dcpfast._tensors.shards import Box, Shard, ShardFinder
 from dcpfast._tensors.wrappers import Part
 from dcpfast.errors import CheckpointError, CorruptCheckpoint
 from dcpfast.stats import ReadStats, timed
@@ -25,6 +25,9 @@ from dcpfast.training.load.saved import renaming
 from dcpfast.training.load.saved.nesting import Nesting
 from dcpfast.training.state import schema, trees
 from dcpfast.training.state.trees import Layout
+
+_TENSOR: Layout = ("tensor", None)
+_EMPTY: Layout = ("dict", "dict", [])
 
 
 class Source(NamedTuple):
@@ -77,11 +80,10 @@ class Saved:
             self.load = Load(self.path, opened.checkpoint(), options, stats, weights_only)
             self._dicts_as_saved, self._scalars = opened.dicts(), opened.scalars()
             self._dicts = {self._prefixes.of(at): it for at, it in self._dicts_as_saved.items()}
-            with self.load.attributes() as (of_metadata, _):
-                self._nesting = Nesting(of_metadata, self._dicts)
             entries = enumerate(self.load.checkpoint.table.entries())
             self.entries = {entry.key: _tensor(entry, n) for n, entry in entries}
         self.has_own_copies = bool(self.load.checkpoint.kept_by_rank()[0])
+        self.is_ours = self.load.checkpoint.is_ours
         self.format, self.doubts = opened.format, opened.doubts
         is_hubs = opened.is_folder or str(self.path).endswith((".bin", ".json"))
         self.is_published = self.format == "safetensors" or (
@@ -98,6 +100,11 @@ class Saved:
         self._sorted = sorted(self.entries)
         self._archived = self.load.checkpoint.archived_keys()
         self._records: dict[str, bytes] = {}
+
+    @functools.cached_property
+    def _nesting(self) -> Nesting:
+        with self.load.attributes() as (of_metadata, _):
+            return Nesting(of_metadata, self._dicts)
 
     @functools.cached_property
     def differing_keys(self) -> set[str] | None:
@@ -121,8 +128,9 @@ class Saved:
 
     def has(self, key: str) -> bool:
         """Whether anything was saved there, if only an empty dict."""
-        is_recorded = schema.layout(key) in self.entries or key in self._dicts
-        return bool(is_recorded or self.leaves(key) or _names.under(self._empty, key))
+        if key in self.entries or schema.layout(key) in self.entries or key in self._dicts:
+            return True
+        return bool(self.under(key) or _names.under(self._empty, key))
 
     def has_dict(self, key: str) -> bool:
         """Whether a `torch.save` file has a dict of its own there, and not just dotted names."""
@@ -174,29 +182,44 @@ class Saved:
             self._records[key], self._weights_only, self.path, key, on_cpu=self.format == "pt"
         )
 
-    def layout(self, key: str, live: Any = None) -> Layout:
-        if schema.layout(key) in self.entries:
-            recorded: Layout = self.value(schema.layout(key))
+    def value_or(self, key: str, default: Any) -> Any:
+        return self.value(key) if key in self.entries else default
+
+    def layout(self, key: str, recorded_as: str, live: Any) -> Layout:
+        """Returns that of the item `key`. Without a record, `live` tells what the keys do not."""
+        if recorded_as in self.entries:
+            recorded: Layout = self.value(recorded_as)
             # In a `torch.save` file, a dict with keys of other types is one value.
-            if self.format == "dcp" or all(
-                it in self.entries for it in layouts.keys_in(recorded, key)
-            ):
+            if self.format == "dcp" or self.entries.keys() >= {*layouts.keys_in(recorded, key)}:
                 return recorded
-        leaves = [
-            (it, ("tensor", None) if self.tensor_entry(it) else trees.VALUE)
-            for it in self.leaves(key)
-        ]
-        leaves += ((it, ("dict", "dict", [])) for it in _names.under(self._empty, key))
+        found = {
+            leaf: _TENSOR if self.tensor_entry(leaf) else trees.VALUE for leaf in self.leaves(key)
+        }
+        if key in found:
+            return found[key]
+        is_a_run, start = schema.WORLD_SIZE in self.entries, len(key) + 1
+        fields = (leaf[start:] for leaf in found)
+        # Nearly all of an optimizer's state is a flat dict. A list would have the index 0.
+        if is_a_run and self.is_ours and not any("." in name or name == "0" for name in fields):
+            in_order = sorted(found, key=self._positions.__getitem__)
+            return "dict", "dict", [(leaf[start:], found[leaf]) for leaf in in_order]
+        leaves = [*found.items(), *((leaf, _EMPTY) for leaf in _names.under(self._empty, key))]
         # What we saved with no layout needs no template, which could only mislead.
-        return self._nesting.layout(
-            key, leaves, None if schema.WORLD_SIZE in self.entries else live
-        )
+        return self._nesting.layout(key, leaves, None if is_a_run else live)
+
+    @functools.cached_property
+    def _positions(self) -> dict[str, int]:
+        return {key: position for position, key in enumerate(self.entries)}
+
+    def boxes(self, key: str) -> set[Box]:
+        chunks = self.load.checkpoint.table.chunks(self._entry(key).number)
+        return {Box(*map(torch.Size, chunk)) for chunk in chunks}
 
     def examine(self, wanted: Iterable[tuple[str, torch.Tensor]]) -> None:
-        """Find out in one go what `parts_of` needs, for the shards of these tensors."""
+        """Finds in one go what `parts_of` needs, for the leaves of items cut like these tensors."""
         finder, reads = ShardFinder(), []
-        for key, tensor in wanted if self._archived else ():
-            if key in self._archived:
+        for root, tensor in wanted if self._archived else ():
+            for key in self._archived.intersection(self.leaves(root)):
                 shape, shards = finder.shards(key, tensor)
                 reads += self._reads(key, shards) if shape == self._entry(key).shape else []
         self.load.wrappers.examine(reads)
@@ -226,8 +249,8 @@ class Saved:
         return self.load.reads_into(key, self._entry(key).number, shards)
 
     @collector_paused()
-    def prepare(self, targets: Iterable[tuple[str, torch.Tensor]]) -> Callable[[], None]:
-        """Checks that the tensors can be filled, and returns the function that fills them."""
+    def reads_for(self, targets: Iterable[tuple[str, torch.Tensor]]) -> list[Read]:
+        """Checks that the tensors can be filled, and returns the reads that fill them."""
         targets = list(targets)
         self.load.check_keys(key for key, _ in targets)
         reads: list[Read] = []
@@ -240,7 +263,11 @@ class Saved:
             reads += self.load.reads_into(key, saved.number, shards)
         self.load.checkpoint.check_files([read.row.number for read in reads])
         self.load.wrappers.check([read for read in reads if kinds.is_wrapper(read.target)])
-        return self._damage_reported()(lambda: self.load.read(reads))
+        return reads
+
+    def fill(self, reads: list[Read]) -> None:
+        with self._damage_reported():
+            self.load.read(reads)
 
     @contextlib.contextmanager
     def _damage_reported(self) -> Iterator[None]:

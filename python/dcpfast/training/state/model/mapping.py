@@ -4,7 +4,6 @@ Nothing here is a collective or a copy, so it also works when a step has been cu
 """
 
 import collections
-import contextlib
 import copy
 import inspect
 import itertools
@@ -18,11 +17,13 @@ import torch.distributed as dist
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from dcpfast._compat import Boxed, DTensor, accelerator, fsdp
+from dcpfast._compat import accelerator, fsdp
 from dcpfast._compat import training as compat
-from dcpfast._compat.dtensor import local_tensor
 from dcpfast._compat.modules import (
+    has_custom_loading,
+    has_load_post_hooks,
     load_in_linear_time,
+    loaded_already,
     parameters_kept_equal,
     regroups_buckets,
     version_of_module,
@@ -211,18 +212,33 @@ class Model:
         for unit in self._units:
             unit.drop_gathered_copy()
 
-    def finish_load(self, loaded: dict[str, Any]) -> list[str]:
-        """Runs `load_state_dict` with its hooks, and returns the names that it did not take.
+    def has_custom_loading(self) -> bool:
+        return any(map(has_custom_loading, self._modules))
 
-        It is given the model's own tensors, and `loaded` for extra state.
-        """
+    def quantizer_names(self) -> set[str]:
+        return {name for _, names in self._quantizers for name in names}
+
+    def set_unloadable(self, loaded: dict[str, Any]) -> bool:
+        """Sets what `load_state_dict` cannot. Returns whether the model has gained a buffer."""
         for quantizer, names in self._quantizers:
             if loaded.keys() >= names.keys():
                 low_bit.restore_quantizer(quantizer, {k: loaded[n] for n, k in names.items()})
+        for name in (buffers := loaded.keys() & self.unset_buffers.keys()):
+            table, key = self.unset_buffers[name]
+            table[key] = loaded[name]
+        return bool(buffers)
+
+    def finish_load(self, loaded: dict[str, Any], done: list[nn.Module]) -> list[str]:
+        """Runs `load_state_dict` with its hooks, and returns the names that it did not take.
+
+        It is given the model's own tensors, which are filled already, and what was `loaded` of
+        the rest. The modules that are `done` have had their turn.
+        """
+        has_hooks = self.has_custom_loading() or any(map(has_load_post_hooks, self._modules))
+        if not loaded and not has_hooks and all(map(loads_as_torch_does, self._roots)):
+            return []
         untaken: list[str] = []
-        is_plain = all(map(_is_plain, self.tensors().values()))
-        self_copies = contextlib.nullcontext() if is_plain else _SkippedSelfCopies()
-        with fsdp.without_gathering(self._modules), self_copies:
+        with fsdp.without_gathering(self._modules), loaded_already(done), _SkippedSelfCopies():
             for module, state, names in self._parts:
                 given = copy.copy(state)
                 given.update({key: loaded[name] for key, name in names.items() if name in loaded})
@@ -272,7 +288,7 @@ class Model:
             own = parameters.get(
                 name, buffers[name][0][buffers[name][1]] if name in buffers else None
             )
-            if own is not None and own is not value and _is_alias(value, own):
+            if own is not None and own is not value and is_alias(value, own):
                 value = state[key] = own
             if held := self.held_by(value):
                 self._claim(self.weights, name, held[0])
@@ -334,20 +350,24 @@ class Model:
             held[0].names.append(name)
 
     def _claim(self, table: dict[str, Any], name: str, value: object) -> None:
-        tables = self.weights, self.buffers, self.derived, self.extras
-        if any(name in other and other[name] is not value for other in tables):
-            raise CheckpointError(
-                f"two of the models have a {name!r}. Give each part names of its own, for example "
-                "by passing them in one nn.ModuleDict",
-                key=name,
-            )
+        for other in (self.weights, self.buffers, self.derived, self.extras):
+            if other.get(name, value) is not value:
+                raise CheckpointError(
+                    f"two of the models have a {name!r}. Give each part names of its own, for "
+                    "example by passing them in one nn.ModuleDict",
+                    key=name,
+                )
         table[name] = value
+
+
+def loads_as_torch_does(module: nn.Module) -> bool:
+    return getattr(module.load_state_dict, "__func__", None) is nn.Module.load_state_dict
 
 
 def _load_state_dict(module: nn.Module, state: dict[str, Any]) -> list[str]:
     """Returns the unexpected keys."""
     method = module.load_state_dict
-    if getattr(method, "__func__", None) is nn.Module.load_state_dict:
+    if loads_as_torch_does(module):
         return load_in_linear_time(method.__self__, state)  # type: ignore[attr-defined]
     return list(getattr(method(state, **_taken(method, strict=False)), "unexpected_keys", ()))
 
@@ -359,7 +379,7 @@ def _taken(method: Callable[..., Any], **options: Any) -> dict[str, Any]:
     return {name: value for name, value in options.items() if takes_any or name in parameters}
 
 
-def _is_alias(first: torch.Tensor, second: torch.Tensor) -> bool:
+def is_alias(first: torch.Tensor, second: torch.Tensor) -> bool:
     ours, theirs = (
         [kinds.is_array(it) and (it.data_ptr(), it.dtype, it.shape, it.stride()) for it in leaves]
         for leaves in map(kinds.leaves, (first, second))
@@ -367,13 +387,8 @@ def _is_alias(first: torch.Tensor, second: torch.Tensor) -> bool:
     return first.shape == second.shape and all(ours) and ours == theirs
 
 
-def _is_plain(tensor: torch.Tensor) -> bool:
-    local = local_tensor(tensor) if isinstance(tensor, DTensor) else tensor
-    return type(local) in (*kinds.PLAIN_TYPES, Boxed)
-
-
 class _SkippedSelfCopies(TorchFunctionMode):
-    """A subclass may quantize again when it is copied onto itself, or have no `copy_`."""
+    """Such a copy is slow for a DTensor. Another subclass may quantize again, or have none."""
 
     def __torch_function__(
         self, function: Any, _: Any, args: tuple[Any, ...] = (), kwargs: Any = None
