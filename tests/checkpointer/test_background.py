@@ -55,7 +55,7 @@ def test_training_goes_on_while_a_step_is_written(tmp_path):
         for kind in FAMILIES:
             run = Case(kind, seed=1)
             checkpointer = run.call(Checkpointer, tmp_path / kind)
-            assert checkpointer.resume() == checkpointer.report.step == 3
+            assert checkpointer.resume(at=3) == checkpointer.report.step == 3
             results[kind] = weights(run.run(STEPS).model)
         return results
 

@@ -50,12 +50,9 @@ def test_a_step_in_which_one_accumulates_is_neither_saved_nor_rescued(tmp_path):
 
 def test_a_save_by_the_clock_waits_for_the_update(tmp_path):
     run = TwoOptimizers(tmp_path, every=timedelta(microseconds=1))
-    with run.checkpointer:
+    with warns_only("step 5 may not resume exactly"), run.checkpointer:
         run.accumulate(range(5))
-    assert steps_in(tmp_path) == [2, 4]
-    with warns_only("step 5 may not resume exactly"):
-        run.checkpointer.save()
-    run.checkpointer.wait()
+    assert steps_in(tmp_path) == [2, 4, 5]
 
 
 @pytest.mark.parametrize("clear", ["late", "in place"])

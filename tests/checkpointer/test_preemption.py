@@ -18,7 +18,7 @@ import torch.distributed as dist
 from dcpfast import (
     Checkpointer,
 )
-from dcpfast.training.rescue.watchdog import Watchdog
+from dcpfast.training.rescue.supervisor import Supervisor
 from support.checkpoints import assert_same, listing
 from support.jobs import (
     Job,
@@ -288,8 +288,8 @@ def test_a_signal_while_the_block_ends(tmp_path, moment):
                 time.sleep(0.1)
 
         if moment == "after the vote":
-            close = Watchdog.close
-            Watchdog.close = lambda self: close(self) or send()
+            close = Supervisor.close
+            Supervisor.close = lambda self: close(self) or send()
         job = Job(tmp_path, every=2, signals=signal.SIGUSR1, on_commit=upload)
         with pytest.raises(SystemExit, match="143"), job.checkpointer:
             job.train(3)

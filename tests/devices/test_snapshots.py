@@ -3,6 +3,7 @@
 import gc
 import multiprocessing
 import re
+import shutil
 from pathlib import Path
 
 import dcpfast
@@ -151,6 +152,9 @@ def test_a_checkpointers_save_makes_the_host_wait_for_nothing(tmp_path, device, 
             run.train(1, checkpointer.step)
             run.state["average"].add_(1), scaler.update(8.0)
             run.train(1, checkpointer.step)
+    with warns_only("not asked for"):
+        assert_resumes(tmp_path, 5, device)
+    shutil.rmtree(tmp_path / "step-000005")
     with warns_only("not asked for"):
         assert_resumes(tmp_path, 4, device)
     found = {"amp": {"scaler": torch.amp.GradScaler(device.type)}, "average": None}

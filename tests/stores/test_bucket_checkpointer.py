@@ -45,7 +45,7 @@ def test_a_run_resumes_exactly(root, kind, world_size):
         assert_same(weights(trained(root.url, STEPS, kind, every=2).model), expected)
 
     run_ranks(world_size, job)
-    assert root.children() == folders(2, 4)
+    assert root.children() == folders(2, 3, 4, 5)
 
 
 def test_paths_are_urls(root):

@@ -1,7 +1,6 @@
 """`dcpfast.Checkpointer`."""
 
 import functools
-import os
 import signal
 from collections.abc import Iterable, Mapping, MutableMapping, Sequence
 from datetime import timedelta
@@ -15,8 +14,9 @@ from dcpfast._io.options import PathLike, ReaderOptions, StorageOptions, locate,
 from dcpfast._io.ranks import Ranks
 from dcpfast.errors import CheckpointError
 from dcpfast.stats import SaveStats
-from dcpfast.training.checkpointer import ending, options
+from dcpfast.training.checkpointer import options
 from dcpfast.training.checkpointer.background import BackgroundSaver, OnCommit
+from dcpfast.training.checkpointer.block import Block
 from dcpfast.training.checkpointer.job import Job
 from dcpfast.training.checkpointer.overlap import Overlap
 from dcpfast.training.checkpointer.resuming import Resumption
@@ -26,7 +26,6 @@ from dcpfast.training.folder import RunFolder
 from dcpfast.training.load.entries import OnWorldChange
 from dcpfast.training.load.phases import LoadOptions
 from dcpfast.training.report import LoadReport
-from dcpfast.training.rescue.guard import Guard
 from dcpfast.training.rescue.marks import Marker
 from dcpfast.training.rescue.updates import OptimizerSteps
 from dcpfast.training.save.skipping import FrozenBase
@@ -55,7 +54,8 @@ class Checkpointer:
     Args:
         root: The directory or the URL of this run's checkpoints.
         model, optimizer, state, per_rank: As for `dcpfast.save`.
-        every: Save after every so many steps, or so much time. By default, only on `save`.
+        every: Save after every so many steps, or so much time, and at the end of the block. By
+            default, only on `save`.
         keep: Delete all but this many of the newest checkpoints. By default, none is deleted.
         keep_every: Also keep those whose step is a multiple of this.
         skip_frozen: Leave out the parameters that are frozen when the run begins. Load them before
@@ -130,7 +130,7 @@ class Checkpointer:
         self._job = Job(
             run, folder, ranks, machine, schedule, saves, updates, marker, bool(skip_frozen)
         )
-        self._guard: Guard | None = None
+        self._block: Block | None = None
         self.report: LoadReport | None = None
 
     @property
@@ -196,9 +196,9 @@ class Checkpointer:
         job.saves.committed = job.step
         job.schedule.restart()
         machine.fire(Event.LOADED)
-        if self._guard is not None:
+        if self._block is not None:
             job.updates.gradients.watch_for_replays()
-            self._guard.stop.note_step(job.step, is_progress=True)
+            self._block.note_resume()
         return job.step
 
     def step(self) -> None:
@@ -207,16 +207,16 @@ class Checkpointer:
         Call it last in the step: after the optimizer, the scheduler, and any change to `state`.
         Under gradient accumulation, call it once for each update, not for each micro-batch.
         """
-        job, guard = self._job, self._guard
+        job, block = self._job, self._block
         job.machine.check("step")
         job.note_base_once()
-        is_whole = job.complete_step(is_watched=guard is not None)
-        if guard is not None:
-            guard.stop.note_step(job.step, is_progress=is_whole)
+        can_be_saved = job.complete_step(is_watched=block is not None)
+        if block is not None:
+            block.note_step(can_be_saved)
         job.clear_debris_once()
         job.schedule.share_news(job.ranks, job.saves)
-        if guard is not None:
-            ending.stop_if_it_is_time(job, guard)
+        if block is not None:
+            block.stop_if_it_is_time()
         job.save_if_due()
 
     def save(self, *, tag: str | None = None) -> None:
@@ -231,7 +231,7 @@ class Checkpointer:
         job = self._job
         job.machine.check("save")
         options.check_tag(tag)
-        job.save(tag, job.vote_on_gradients(), is_strict=self._guard is not None)
+        job.save(tag, job.vote_on_gradients(), is_strict=self._block is not None)
 
     def wait(self) -> None:
         """Wait until the save in the background is committed, or raise its error.
@@ -242,7 +242,7 @@ class Checkpointer:
 
     def close(self) -> None:
         """Wait for the save, and free the host memory, threads and groups. It is no collective."""
-        if self._guard is not None:
+        if self._block is not None:
             raise CheckpointError("Checkpointer.close was called inside its `with` block")
         job = self._job
         try:
@@ -255,10 +255,10 @@ class Checkpointer:
 
     def __enter__(self) -> "Checkpointer":
         self._job.machine.check("enter")
-        if self._guard is not None:
+        if self._block is not None:
             raise CheckpointError("this Checkpointer's `with` block has been entered already")
         self._job.note_base_once()
-        self._guard = Guard(self._job, *self._stopping)
+        self._block = Block(self._job, *self._stopping)
         return self
 
     def __exit__(
@@ -267,10 +267,6 @@ class Checkpointer:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        # A forked child can unwind through the block too.
-        if (guard := self._guard) is None or guard.process != os.getpid():
-            return
-        try:
-            ending.leave(self._job, guard, error)
-        finally:
-            self._guard = None
+        block, self._block = self._block, None
+        if block is not None:
+            block.leave(error)

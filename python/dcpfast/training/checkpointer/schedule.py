@@ -18,7 +18,7 @@ class Schedule:
     """
 
     def __init__(self, every: int | timedelta | None, keep_every: int | None) -> None:
-        self._every, self._keep_every = every, keep_every
+        self.every, self._keep_every = every, keep_every
         self.restart()
 
     def restart(self) -> None:
@@ -28,7 +28,7 @@ class Schedule:
         return self._keep_every is not None and step % self._keep_every == 0
 
     def is_due_at(self, step: int) -> bool:
-        return isinstance(self._every, int) and step % self._every == 0
+        return isinstance(self.every, int) and step % self.every == 0
 
     def share_news(self, ranks: Ranks, saves: BackgroundSaver) -> None:
         """Collects a finished save, and looks at the clock.
@@ -36,9 +36,9 @@ class Schedule:
         The first rank decides both, so that all ranks act at the same step.
         """
         news = _SAVE_HAS_SETTLED * saves.is_settled
-        if isinstance(self._every, timedelta):
+        if isinstance(self.every, timedelta):
             elapsed = time.monotonic() - self._last_save_at
-            news |= _TIME_IS_UP * (elapsed >= self._every.total_seconds())
+            news |= _TIME_IS_UP * (elapsed >= self.every.total_seconds())
         elif not saves.is_uncollected:
             return
         news = ranks.from_first(news)

@@ -8,17 +8,11 @@ import collections
 import functools
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 _ALARM = "alarm"
 """It is the only key that is polled while all is well."""
-BIDS, STOP_AT = "bids", "stop_at"
-CRASHES, CRASH_STEP = "crashes", "crash_step"
-ANSWERED, ANSWERING = "answered", "answering"
-PROGRESS = "progress"
-# A count is read before the key that it vouches for.
-_KEYS = (BIDS, STOP_AT, CRASHES, CRASH_STEP, ANSWERED, ANSWERING, PROGRESS)
 
 
 class SharedCounters:
@@ -26,12 +20,15 @@ class SharedCounters:
 
     Attributes:
         interval: The seconds between two polls while all is well. An alarm makes it a tenth.
+        longest_silence: The seconds after which a store or a rank is presumed dead.
     """
 
-    def __init__(self, store: Any, world_size: int) -> None:
+    def __init__(self, store: Any, world_size: int, keys: Iterable[str]) -> None:
+        """Each poll reads `keys` in order, and then any other counter that has been used."""
         # At most about 2,000 polls a second reach the store.
         self.interval = 0.1 + world_size / 2000
-        self._keys = dict.fromkeys(_KEYS)
+        self.longest_silence = 20 * self.interval
+        self._keys = dict.fromkeys(keys)
         self._values: dict[str, int] = {}
         self._changes: collections.deque[Callable[[Any], object]] = collections.deque()
         self._last_contact = time.monotonic()
@@ -44,7 +41,7 @@ class SharedCounters:
     @property
     def is_silent(self) -> bool:
         """Whether the store's host has gone, or seems to have frozen."""
-        is_late = time.monotonic() - self._last_contact > 20 * self.interval
+        is_late = time.monotonic() - self._last_contact > self.longest_silence
         return is_late or not self._thread.is_alive()
 
     def read(self, key: str) -> int:
@@ -52,6 +49,7 @@ class SharedCounters:
         return self._values.get(key, 0)
 
     def count(self, key: str) -> None:
+        self._keys.setdefault(key)
         self._send(lambda store: store.add(key, 1))
 
     def announce(self, count: str, key: str, number: int) -> None:

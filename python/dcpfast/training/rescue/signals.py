@@ -30,16 +30,18 @@ class Listener:
     """Listens for the signals, if it is made on the main thread. No other can install a handler.
 
     Attributes:
+        patience: The seconds that a stop may go without progress.
         ignores_workers: Whether the death of a loader's worker is kept from the main thread even
             though no signal has come.
     """
 
-    def __init__(self, signals: list[int], deadline: float) -> None:
+    def __init__(self, signals: list[int], patience: float) -> None:
         is_main = threading.current_thread() is threading.main_thread()
         self._signals = signals if is_main else []
-        patience = timedelta(seconds=deadline)
-        self.deadline = _native.Deadline(patience, signals=self._signals, status=EXIT_STATUS)
-        self.ignores_workers = False
+        self.deadline = _native.Deadline(
+            timedelta(seconds=patience), signals=self._signals, status=EXIT_STATUS
+        )
+        self.patience, self.ignores_workers = patience, False
         self._handled: int | None = None
         self._handlers: dict[int, Any] = {}
         self._wakeup = -1
@@ -100,7 +102,7 @@ def _is_worker_failure_expected() -> bool:
     After a stop signal that is held back. The loader itself raises when it next lacks a batch.
     """
     give_up = time.monotonic() + _SIGNAL_SKEW
-    while not any(it.has_heard or it.ignores_workers for it in _listening):
+    while not any(listener.has_heard or listener.ignores_workers for listener in _listening):
         if time.monotonic() > give_up:
             return False
         time.sleep(0.01)

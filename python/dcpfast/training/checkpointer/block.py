@@ -1,0 +1,223 @@
+"""One `with` block, and how it ends: by itself, on a stop signal, or on an exception."""
+
+import contextlib
+import os
+import secrets
+import types
+import warnings
+from typing import Any
+
+from dcpfast import _names
+from dcpfast.errors import CheckpointError, ResumeWarning
+from dcpfast.stats import logger
+from dcpfast.training.checkpointer.job import Job
+from dcpfast.training.checkpointer.states import Event, State
+from dcpfast.training.rescue.gradients import Verdict
+from dcpfast.training.rescue.holdings import digest_of_holding, holding_keys
+from dcpfast.training.rescue.rescue import Rescue, RescueSettings
+from dcpfast.training.rescue.signals import EXIT_STATUS, Listener
+from dcpfast.training.rescue.supervisor import Supervisor
+from dcpfast.training.state.digests import digest_of
+from dcpfast.training.state.model.mapping import check_between_steps
+
+# The ranks' votes at the block's end.
+_IS_IN_CALLBACK, _IS_STOPPING = 1, 2
+
+
+class Block:
+    """Making it is a collective."""
+
+    def __init__(self, job: Job, signals: list[int], deadline: float) -> None:
+        self._job, self._process, self._has_stepped = job, os.getpid(), False
+        self._exit: SystemExit | None = None
+        with contextlib.ExitStack() as undo:
+            # First, so that a signal during the collectives below is heard.
+            self._listener = listener = Listener(signals, deadline)
+            undo.callback(listener.close, None)
+            self._watching = undo.enter_context(contextlib.ExitStack())
+            self._start_watching(deadline)
+            undo.pop_all()
+
+    def _start_watching(self, deadline: float) -> None:
+        job, undo = self._job, self._watching
+        model, optimizers = job.ranks.run_on_each(job.run.mapped)
+        job.folder.rescue_id = token = job.ranks.run_on_first(lambda: secrets.token_hex(4))
+        undo.callback(setattr, job.folder, "rescue_id", None)
+        job.updates.attach(job.run, model, self._wait_for_rescue)
+        undo.callback(job.updates.detach)
+        rescue = None
+        if job.marker is not None:
+            job.marker.begin_block()
+            undo.callback(job.marker.end_block)
+            rescue = self._rescue(token, deadline / 2, model, optimizers)
+        self._supervisor = Supervisor(job.ranks, token, self._listener, rescue, job.saves, job.step)
+        undo.callback(self._supervisor.close)
+
+    def _rescue(self, token: str, device_timeout: float, model: Any, optimizers: Any) -> Rescue:
+        """It is a collective."""
+        job, ranks, holding = self._job, self._job.ranks, None
+        assert job.marker is not None
+        groups = [[param.names[0] for param in group] for one in optimizers for group in one.groups]
+        has_stages = ranks.decide(lambda: digest_of(groups), lambda found: len(set(found)) > 1)
+        if ranks.size > 1:
+            holding = ranks.decide_for_each(
+                lambda: digest_of_holding(model, optimizers, ranks.size), holding_keys
+            )
+        is_leaving: Any = types.SimpleNamespace(is_set=lambda: self._supervisor.is_leaving)
+        settings = RescueSettings(
+            job.folder,
+            ranks,
+            token,
+            has_stages,
+            holding is not None,
+            lambda snapshot: job.for_rescue(snapshot, holding),
+            job.saves.is_safe,
+            lambda step: job.saves.torn == step,
+            is_leaving,
+            lambda waited: self._supervisor.is_patient(waited),
+            device_timeout,
+        )
+        return Rescue(settings, job.marker, job.updates.gate)
+
+    def _wait_for_rescue(self) -> None:
+        """Holds an update back while a rescue reads the weights."""
+        self._supervisor.hold_until(lambda: not self._job.updates.gate.locked())
+
+    def note_step(self, can_be_saved: bool) -> None:
+        self._has_stepped = True
+        self._supervisor.note_step(self._job.step, can_be_saved)
+
+    def note_resume(self) -> None:
+        self._supervisor.note_step(self._job.step, can_be_saved=True)
+
+    def stop_if_it_is_time(self) -> None:
+        job, is_time = self._job, self._supervisor.is_time_to_stop()
+        if is_time and (verdict := job.vote_on_gradients()).allows_a_save:
+            self._save_and_exit(verdict)
+
+    def leave(self, error: BaseException | None) -> None:
+        """`error` is what the block's body raised."""
+        # A forked child can unwind through the block too.
+        if os.getpid() != self._process:
+            return
+        try:
+            if error is None:
+                self._finish()
+            elif error is not self._exit:
+                self._job.machine.fire(Event.EXCEPTION)
+        except BaseException as failure:
+            error = failure
+            raise
+        finally:
+            has_failed = error is not None and error is not self._exit
+            try:
+                if error is not None and has_failed:
+                    self._rescue_after(error)
+            finally:
+                self._close(has_failed)
+
+    def _finish(self) -> None:
+        self._await_save()
+        if self._job.schedule.every is not None and self._save_last_step():
+            self._await_save()
+        self._job.saves.wait()
+
+    def _await_save(self) -> None:
+        """Waits for the save and its `on_commit`, unless any rank hears a stop signal."""
+        job, vote = self._job, _IS_IN_CALLBACK
+        job.saves.collect()
+        while vote == _IS_IN_CALLBACK:
+            own = _IS_IN_CALLBACK * job.saves.is_in_callback(0.05)
+            vote = job.ranks.highest(_IS_STOPPING if self._supervisor.is_stop_asked() else own)
+        if vote == _IS_STOPPING:
+            self._save_and_exit(job.vote_on_gradients())
+
+    def _save_last_step(self) -> bool:
+        """Starts a save of the block's last step, if it needs one and every rank is at it."""
+        job = self._job
+        if not job.ranks.highest(self._has_stepped and job.step != job.saves.committed):
+            return False
+
+        if reason := job.ranks.decide(self._step_at_rest, _why_not_at_one_step):
+            message = f"the block has ended without saving its last step, {job.step}: {reason}"
+            warnings.warn(message, ResumeWarning, stacklevel=5)
+            return False
+        job.save(None, job.vote_on_gradients(), is_strict=False)
+        return True
+
+    def _step_at_rest(self) -> int | None:
+        """Returns the last completed step, unless the loop was left too far into the next."""
+        try:
+            self._job.machine.check("save")
+            check_between_steps(self._job.run.model, "Checkpointer.save")
+        except CheckpointError:
+            return None
+        return self._job.step
+
+    def _save_and_exit(self, verdict: Verdict) -> None:
+        job = self._job
+        self._supervisor.is_leaving = True
+        if verdict is not Verdict.ACCUMULATING:
+            job.machine.fire(Event.STOP)
+        try:
+            try:
+                job.saves.collect()
+            except CheckpointError as error:
+                logger.warning("%s. The stop's own save is tried all the same", error)
+            if job.saves.committed != job.step:
+                job.machine.check("save")
+                job.save(None, verdict, is_strict=True)
+                job.saves.collect()
+        finally:
+            job.machine.fire(Event.STOPPED)
+        path = job.folder.path
+        logger.warning("exiting on a stop signal: step %d is saved under %s", job.step, path)
+        job.saves.wait()
+        raise self._stop()
+
+    def _rescue_after(self, error: BaseException) -> None:
+        """What goes wrong here becomes a note, so that it cannot hide `error`.
+
+        After a stop signal the error is logged instead of raised. It is usually a consequence: the
+        loader's workers, or other ranks, have died of the same signal.
+        """
+        job, came_first = self._job, not self._supervisor.is_stop_asked()
+        mark = job.marker and job.marker.mark
+        for note in self._supervisor.report_failure(mark.step if mark else job.step):
+            logger.warning("after %s: %s", type(error).__name__, note)
+            # As add_note, which Python 3.10 lacks.
+            vars(error).setdefault("__notes__", []).append(f"dcpfast: {note}")
+        if self._supervisor.is_stop_asked():
+            details = error if came_first else None
+            logger.warning("exiting on a stop signal, after %r", error, exc_info=details)
+            raise self._stop() from error
+
+    def _close(self, has_failed: bool) -> None:
+        job = self._job
+        try:
+            self._watching.close()
+            if self._exit is None and self._listener.has_heard:
+                stop = self._stop()
+                # The signal came after the ranks' vote, so only one that is alone can still save.
+                if job.ranks.size == 1 and job.machine.state is State.READY:
+                    job.save(None, Verdict.NONE, is_strict=True)
+                    job.saves.wait()
+                raise stop
+        finally:
+            job.saves.free_arena(has_failed)
+            self._listener.close(self._exit)
+            # The Checkpointer's groups are then freed with it, and wait for no garbage collection.
+            del self._supervisor, self._exit
+
+    def _stop(self) -> SystemExit:
+        """Returns what leaves the block after a stop signal."""
+        self._exit = SystemExit(EXIT_STATUS)
+        return self._exit
+
+
+def _why_not_at_one_step(steps: list[int | None]) -> str | None:
+    if None in steps:
+        return "the loop was left in the middle of the next. Break right after Checkpointer.step()"
+    if len(distinct := dict.fromkeys(steps)) > 1:
+        return f"the ranks have completed different numbers of steps ({_names.listed(distinct)})"
+    return None

@@ -1,0 +1,78 @@
+"""With `every`, a block that ends normally keeps its last step."""
+
+from datetime import timedelta
+
+import pytest
+from dcpfast import CheckpointError
+from support.jobs import Job, before_each_write, contents, steps_in
+from support.ranks import run_ranks
+from support.warned import warns_only
+
+
+@pytest.mark.parametrize(
+    ("every", "saved"), [(2, [2, 4, 5]), (5, [5]), (timedelta(hours=1), [5]), (None, [])]
+)
+def test_the_last_step_is_saved_once(tmp_path, every, saved):
+    def job(rank):
+        committed = []
+        job = Job(tmp_path, every=every, on_commit=lambda step, _: committed.append(step))
+        with warns_only(), job.checkpointer:
+            job.train(5)
+        assert steps_in(tmp_path) == saved
+        assert committed == ([] if rank else saved)
+        if saved:
+            again = Job(tmp_path, seed=1)
+            assert (again.checkpointer.resume(), again.weights()) == (5, job.weights())
+
+    run_ranks(2, job)
+
+
+def test_a_block_that_completes_no_step_saves_nothing(tmp_path):
+    with Job(tmp_path, every=9).checkpointer:
+        pass
+    assert not contents(tmp_path)
+    Job(tmp_path).notes_after(2)
+    before = contents(tmp_path)
+    with Job(tmp_path, every=9).checkpointer as checkpointer:
+        assert checkpointer.resume() == 2
+    assert contents(tmp_path) == before
+
+
+def test_a_block_that_goes_back_saves_the_step_that_it_began_at_again(tmp_path):
+    job = Job(tmp_path, every=9)
+    for steps in (1, 2):
+        with job.checkpointer:
+            job.train(steps)
+    with job.checkpointer:
+        job.checkpointer.resume(at=1)
+        job.train(2)
+    assert job.checkpointer.stats.path.name == "step-000003-line2"
+
+
+@pytest.mark.parametrize(
+    ("last_act", "reason"),
+    [(Job.update, "in the middle of the next"), (lambda job: job.train(1), r"steps \(3, 4\)")],
+    ids=["updated", "a step ahead"],
+)
+def test_a_rank_that_has_gone_further_keeps_all_from_saving(tmp_path, last_act, reason):
+    def job(rank):
+        job = Job(tmp_path, every=9)
+        with warns_only(f"without saving its last step.*{reason}"), job.checkpointer:
+            job.train(3)
+            if rank:
+                last_act(job)
+
+    run_ranks(2, job)
+    assert steps_in(tmp_path) == []
+
+
+def test_a_last_save_that_fails_is_raised_and_its_step_is_rescued(tmp_path):
+    def job(rank):
+        before_each_write(lambda save, _: save.path.name.startswith("step") and 1 / 0)
+        job = Job(tmp_path, every=9)
+        with pytest.raises(CheckpointError, match="save of step 3 failed"), job.checkpointer:
+            job.train(3)
+
+    run_ranks(2, job)
+    with warns_only("its save never finished"):
+        assert Job(tmp_path).checkpointer.resume() == 3
