@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import logging
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -315,3 +316,38 @@ def test_a_stop_saves_its_step_though_the_save_in_flight_has_failed(tmp_path):
     with start_ranks(1, exiting(job)) as started:
         assert statuses(started) == [143]
     assert Job(tmp_path).checkpointer.resume() >= 2
+
+
+def test_a_slow_step_that_one_rank_cannot_rescue_is_waited_for(tmp_path):
+    def slow(rank):
+        job = Job(tmp_path, deadline=6)
+        with job.checkpointer:
+            job.train(1)
+            if rank:
+                job.update()
+            dist.barrier()
+            signal.raise_signal(signal.SIGTERM)
+            wait_until(lambda: len([*tmp_path.glob("rescue-*/__?.[mr]*")]) == 2)
+            time.sleep(1.5)
+            if not rank:
+                job.update()
+            job.checkpointer.step()
+
+    with start_ranks(2, exiting(slow)) as started:
+        assert statuses(started) == [143, 143]
+    assert_resumes(tmp_path, 2)
+
+
+def test_a_rank_that_never_answers_is_not_waited_for_until_the_deadline(tmp_path):
+    def stuck(rank):
+        logging.basicConfig(filename=tmp_path / "log", force=True)
+        job = Job(tmp_path / "run", deadline=6)
+        with job.checkpointer:
+            job.train(1)
+            dist.barrier()
+            signal.raise_signal(signal.SIGKILL if rank else signal.SIGTERM)
+            time.sleep(DEADLINE)
+
+    with start_ranks(2, exiting(stuck)) as started:
+        assert statuses(started, [0]) == [143]
+    assert re.search("does not answer.*only 1 of 2 parts", (tmp_path / "log").read_text())
