@@ -10,8 +10,9 @@ from unittest import mock
 
 import dcpfast
 import torch
+from dcpfast.training.checkpointer import staged
 from dcpfast.training.load import rings
-from dcpfast.training.save.writing import PlannedSave
+from dcpfast.training.save import plan, sharing
 from measure import bytes_from_storage, evict, measure, on_ranks, print_table
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
@@ -29,7 +30,9 @@ def saves(folder, layers, trained, shares, skip_frozen=False):
     """The median seconds from the third save on, the MB written, and the MB that changed."""
     model, seconds = model_of(layers, trained), []
     changing = [it for it in model.parameters() if it.requires_grad]
-    unshared = mock.patch.object(PlannedSave, "find_unchanged")
+    unshared = mock.patch.object(
+        staged, "Shares", lambda writes, plan, _: sharing.Shares(writes, plan)
+    )
     with tempfile.TemporaryDirectory(dir=folder) as root, contextlib.ExitStack() as stack:
         if not shares:
             stack.enter_context(unshared)
@@ -58,8 +61,8 @@ def bookkeeping(folder):
 
         return call
 
-    history = dcpfast.training.save.sharing.History
-    history.sort, history.note = timed(history.sort), timed(history.note)
+    history = sharing.History
+    history.groups_of, history.note = timed(history.groups_of), timed(history.note)
     checkpointer = dcpfast.Checkpointer(folder / "small", model, every=1, keep=1)
     for _ in range(3):
         for parameter in model:
@@ -72,16 +75,16 @@ def bookkeeping(folder):
 def replicas(folder, layers, is_divided):
     """On each rank: the MiB of a snapshot, and a load's seconds, MiB and bytes read per byte."""
     if not is_divided:
-        rings.LEAST_BYTES = 1 << 60
+        rings.LEAST_BYTES = plan._LEAST_SPARED = 1 << 60
     model = DistributedDataParallel(model_of(layers, layers))
     checkpointer = dcpfast.Checkpointer(root := folder / f"{is_divided}", model, every=1)
-    staged = measure(lambda: (checkpointer.step(), checkpointer.wait())).extra_mib
+    staged_mib = measure(lambda: (checkpointer.step(), checkpointer.wait())).extra_mib
     checkpointer.close()
     evict(step := root / "step-000001")
     read = torch.tensor(-bytes_from_storage())
     load = measure(lambda: dcpfast.load(step, model))
     torch.distributed.all_reduce(read := read + bytes_from_storage())
-    return staged, load.seconds, load.extra_mib, read.item() / (layers * WIDTH**2 * 4)
+    return staged_mib, load.seconds, load.extra_mib, read.item() / (layers * WIDTH**2 * 4)
 
 
 def experts(folder, count):

@@ -147,7 +147,7 @@ def measurements(side, folder, size, saves):
 
 def training_measurements(folder, size):
     cost, received = on_ranks(1, training.agreement, *size)
-    yield "agreement", "dcpfast.save", cost, f"received {received:.2f} MB"
+    yield "agreement", "a repeated dcpfast.save", cost, f"received {received:.2f} MB"
     saves = on_ranks(1, training.saves, folder / "save", *size)
     for work, (cost, received) in zip(["first save", "repeated save"], saves, strict=True):
         yield work, "dcpfast.save", cost, f"received {received:.1f} MB"

@@ -13,15 +13,19 @@ import torch
 import torch.distributed as dist
 from dcpfast._compat import Boxed
 from dcpfast._io.options import ReaderOptions, WriterOptions, locate
-from dcpfast._io.plans import PlanCache
 from dcpfast._io.ranks import Ranks
+from dcpfast._tensors.digest import arrays_of_all, digests_of
 from dcpfast.training.checkpointer.resuming import examined
 from dcpfast.training.load.phases import LoadOptions, load_run
 from dcpfast.training.load.saved.contents import Source
-from dcpfast.training.save.agreement import agree
-from dcpfast.training.save.snapshot import Snapshot
-from dcpfast.training.save.writing import Destination, PlannedSave, save_alone
-from dcpfast.training.state import trees
+from dcpfast.training.rescue.marks import WEIGHTS
+from dcpfast.training.rescue.part import write_part
+from dcpfast.training.save import writing
+from dcpfast.training.save.listing import Differences
+from dcpfast.training.save.plan import Planner
+from dcpfast.training.save.sharing import Shares
+from dcpfast.training.state import schema, trees
+from dcpfast.training.state.contents import Item, Role, own_item
 from dcpfast.training.state.run import Run
 from measure import Cost, measure
 from torch import nn
@@ -43,17 +47,16 @@ def shard_of(rank, ranks):
     return Boxed(torch.Size([ROWS * ranks, COLUMNS]), torch.float32, boxes)
 
 
-def snapshot_of(rank, ranks, names, steps=None):
-    weights = dict.fromkeys(names, shard_of(rank, ranks))
-    snapshot = Snapshot(weights, {}, {}, steps or {}, {}, [], {}, {"seed": rank}, step=1)
-    snapshot.shard_counts = dict.fromkeys(names, ranks)
-    return snapshot
+def items_of(rank, ranks, names):
+    shard = trees.single(shard_of(rank, ranks))
+    weights = [Item((schema.MODEL, name), Role.WEIGHT, shard, (name,)) for name in names]
+    return [*weights, own_item(schema.of_rank(rank, "seed"), rank)]
 
 
 class Network:
     def __init__(self, size):
         self.turn, self.barrier = threading.Lock(), threading.Barrier(size)
-        self.messages, self.caches = [b""] * size, [PlanCache() for _ in range(size)]
+        self.messages, self.planners = [b""] * size, [Planner() for _ in range(size)]
 
     def run(self, work):
         """Returns the coordinator's cost, and the MB that it received."""
@@ -85,8 +88,10 @@ class Simulated(Ranks):
     def __init__(self, network, rank):
         self.network, self.rank, self.size, self.group = network, rank, len(network.messages), None
 
-    def plan_cache(self):
-        return self.network.caches[self.rank]
+    def settled(self, items):
+        """Returns what was planned, with the plan that the comparison of replicas gives."""
+        planned = self.network.planners[self.rank].plan(lambda: items, self, step=1)
+        return planned._replace(plan=planned.plan.settled(lambda: planned.snapshot, self))
 
     def _gather(self, said):
         network = self.network
@@ -137,20 +142,23 @@ class Echoed(Ranks):
 
 def destination(folder, rank):
     options = WriterOptions(sync_files=rank == 0, thread_count=None if rank == 0 else 1)
-    return Destination(locate(folder, None), options)
+    return writing.Destination(locate(folder, None), options)
 
 
 def agreement(ranks, tensors):
-    """Each parameter has a step count, which all ranks must have alike."""
-    names = names_of(tensors)
-    steps = dict.fromkeys(names, trees.split({"step": torch.tensor(1.0)}))
-    return Network(ranks).run(lambda it: agree(snapshot_of(it.rank, ranks, names, steps), it))
+    """Before a repeated save. Each parameter has a step count, which all ranks must have alike."""
+    names, count, network = names_of(tensors), trees.split({"step": torch.ones(())}), Network(ranks)
+    steps = [Item((schema.OPTIM, "state", name), Role.OPTIMIZER, count, (name,)) for name in names]
+    for _ in range(2):
+        cost = network.run(lambda own: own.settled(items_of(own.rank, ranks, names) + steps))
+    return cost
 
 
 def saves(folder, ranks, tensors):
     def save(own):
-        snapshot = snapshot_of(own.rank, ranks, names)
-        PlannedSave(destination(folder, own.rank), snapshot, own).write()
+        snapshot, plan, token = own.settled(items_of(own.rank, ranks, names))
+        shares = Shares(writing.writes_of(snapshot, plan), plan)
+        writing.write(destination(folder, own.rank).opened(ranks), plan, token, own, shares)
 
     names, network = names_of(tensors), Network(ranks)
     return [network.run(save) for _ in range(2)]
@@ -161,8 +169,13 @@ def rescue(folder, ranks, tensors):
     names = names_of(tensors)
 
     def write(rank):
-        place, snapshot = destination(folder, rank), snapshot_of(rank, ranks, names)
-        save_alone(place, snapshot, Echoed(ranks, rank), False, "id", lambda: None)
+        save, items = (
+            destination(folder, rank).opened(ranks, "id", rank),
+            items_of(rank, ranks, names),
+        )
+        shard, _ = arrays_of_all([items[0].tree.leaves[()]])
+        marked = {WEIGHTS: dict(zip(shard, digests_of(shard), strict=True))}
+        write_part(save, items.copy, 1, Echoed(ranks, rank), Differences(), lambda: marked)
 
     list(map(write, range(ranks - 1)))
     return measure(lambda: write(ranks - 1))

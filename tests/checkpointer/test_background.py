@@ -17,9 +17,6 @@ from dcpfast import (
     CheckpointError,
     ResumeWarning,
 )
-from dcpfast._tensors.kinds import local_tensors
-from dcpfast.training.save import writing
-from dcpfast.training.save.contents import FlatState
 from support.checkpoints import assert_same
 from support.jobs import (
     Job,
@@ -68,13 +65,10 @@ def test_the_host_buffers_are_used_again(tmp_path):
     def job(rank):
         addresses = []
 
-        def note_addresses(*arguments):
-            state = FlatState(*arguments)
-            tensors = filter(torch.is_tensor, state.values.values())
-            addresses.append({t.data_ptr() for v in tensors for t in local_tensors(v)})
-            return state
+        def note_addresses(_, writes):
+            addresses.append({one.tensor.data_ptr() for one in writes if one.tensor is not None})
 
-        writing.FlatState = note_addresses
+        before_each_write(note_addresses)
         for kind in ("fsdp1-flat", "fsdp2"):
             addresses.clear()
             gc.disable()
@@ -110,9 +104,8 @@ def test_a_background_failure_is_raised_at_one_step_on_every_rank(tmp_path):
             assert checkpointer.resume() == 1
         for _ in range(rank):
             checkpointer.step()
-        checkpointer.save()
         with pytest.raises(CheckpointError, match="step count differs between ranks"):
-            checkpointer.wait()
+            checkpointer.save()
         return run.state["step"]
 
     assert len(set(run_ranks(2, job))) == 1

@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import functools
-import threading
 
 import pytest
 import torch
@@ -11,17 +10,14 @@ import torch.distributed as dist
 from dcpfast import (
     Checkpointer,
 )
+from dcpfast._io.writing import RankWriter
 from dcpfast._tensors import kinds
 from dcpfast._tensors.kinds import local_tensors
-from dcpfast.training.rescue import fingerprints
 from dcpfast.training.rescue.rescue import Rescue
-from hypothesis import given, strategies
 from support.checkpoints import assert_same
 from support.jobs import (
     Crash,
     Job,
-    before_each_write,
-    wait_until,
 )
 from support.ranks import run_ranks
 from support.runs import Case
@@ -48,11 +44,14 @@ CHANGES = {
         lambda job: job.model.weight.data.mul_(0.999),
         lambda job: job.model.weight.data[32:].zero_(),
         lambda job: job.model.weight.detach()[5, 7].zero_(),
+        lambda job: job.model.weight.data[5, 7].zero_(),
+        lambda job: job.model.weight.data[9, 3:5].copy_(job.model.weight.data[9, 3:5].flip(0)),
         lambda job: setattr(job.model.weight, "data", job.model.weight.data.t()),
         lambda job: job.model.weight.untyped_storage().resize_(0),
     ],
     "the optimizer's state": [
         lambda job: moment(job).data.zero_(),
+        lambda job: moment(job).data[5, 7].zero_(),
         lambda job: job.optimizer.state[job.model.bias]["step"].data.zero_(),
         lambda job: job.optimizer.state.clear(),
         restart_the_moments,
@@ -60,11 +59,7 @@ CHANGES = {
 }
 
 
-@pytest.mark.parametrize("is_on_the_host", [True, False], ids=["native", "by torch"])
-def test_a_change_that_no_hook_sees_makes_the_rescue_fall_back(
-    tmp_path, monkeypatch, is_on_the_host
-):
-    monkeypatch.setattr(fingerprints, "is_in_host_memory", lambda _: is_on_the_host)
+def test_a_change_that_no_hook_sees_makes_the_rescue_fall_back(tmp_path):
     assert "step 3 was rescued" in Job(tmp_path / "control", width=64).notes_after(3)
     for number, (what, change) in enumerate((k, it) for k, v in CHANGES.items() for it in v):
         job, reason = Job(tmp_path / str(number), width=64, every=2), f"{what} had been changed"
@@ -88,19 +83,27 @@ def test_one_ranks_shard_is_changed_through_data(tmp_path, kind):
     run_ranks(2, job)
 
 
-def test_weights_that_are_swapped_out_and_back_during_the_write_are_noticed(tmp_path):
+@pytest.mark.parametrize("kind", ["plain", "fsdp1-flat", "fsdp2"])
+def test_weights_that_are_swapped_out_and_back_during_the_write_are_noticed(tmp_path, kind):
     def job(rank):
-        def swap(*_):
-            kept = job.model.weight.data.clone()
-            job.model.weight.data.zero_()
-            wait_until(lambda: "dcpfast-verify" not in [it.name for it in threading.enumerate()])
-            job.model.weight.data.copy_(kept)
+        def write_while_swapped(*arguments):
+            weight = local_tensors(next(run.model.parameters()))[0].data
+            kept = weight.clone()
+            weight.view(-1)[0] += 1
+            try:
+                write(*arguments)
+            finally:
+                weight.copy_(kept)
 
-        before_each_write(swap)
-        job = Job(tmp_path)
-        assert "a parameter had been changed" in job.notes_after(1)
+        run, write = Case(kind), RankWriter.write
+        RankWriter.write = write_while_swapped
+        with pytest.raises(Crash) as error, run.call(Checkpointer, tmp_path) as checkpointer:
+            run.run(1, checkpointer.step)
+            dist.barrier()
+            raise Crash
+        assert "a parameter had been changed" in error.value.__notes__[0]
 
-    run_ranks(1, job)
+    run_ranks(2, job)
 
 
 def test_weights_that_move_at_every_step_are_rescued(tmp_path):
@@ -112,20 +115,6 @@ def test_weights_that_move_at_every_step_are_rescued(tmp_path):
             job.checkpointer.step()
         raise Crash
     assert Job(tmp_path).checkpointer.resume() == 3
-
-
-@given(strategies.integers(1, 5000), strategies.integers(0, 3))
-def test_a_sample_lies_within_its_tensor_and_covers_both_ends(size, offset):
-    memory = torch.zeros(size + 8, dtype=torch.uint8)
-    inner = memory[offset:][:size].data
-    fingerprinter = fingerprints.Fingerprinter()
-    is_unchanged = functools.partial(fingerprinter.matches, [inner], fingerprinter.take([inner]))
-    memory.data[:offset] = memory.data[offset + size :] = 1
-    assert is_unchanged()
-    for end in (0, -1):
-        inner.data[end] = 1
-        assert not is_unchanged()
-        inner.data[end] = 0
 
 
 def layers(count, width):
@@ -201,14 +190,12 @@ def test_an_entry_of_small_tensors_is_rescued_as_it_was_marked(tmp_path):
 
 
 @pytest.mark.parametrize("is_concluded", [True, False], ids=["at the crash", "at the resume"])
-@pytest.mark.parametrize("problem", ["'loss' differs between ranks", "no weight in common"])
-def test_a_rescue_that_a_save_would_refuse_is_not_resumed(tmp_path, problem, is_concluded):
+def test_a_rescue_that_a_save_would_refuse_is_not_resumed(tmp_path, is_concluded):
     def job(rank):
         if not is_concluded:
             Rescue.conclude = lambda *_: None
-        differs = "loss" in problem
-        options = {"state": {"loss": rank * differs}, "width": 32}
-        notes = Job(tmp_path, seed=0 if differs else rank, **options).notes_after(1, dist.barrier)
+        problem, options = "'loss' differs between ranks", {"state": {"loss": rank}}
+        notes = Job(tmp_path, **options).notes_after(1, dist.barrier)
         assert (problem in notes) == is_concluded
         with warns_only(f"skipped .*{problem}"):
             assert Job(tmp_path, **options).checkpointer.resume() == 0

@@ -10,7 +10,7 @@ from dcpfast import (
     CorruptCheckpoint,
 )
 from dcpfast._io.save import Save
-from dcpfast.training.save.writing import PlannedSave
+from dcpfast.training.checkpointer import staged
 from support import checkpoints
 from support.checkpoints import listing
 from support.jobs import (
@@ -231,7 +231,7 @@ def test_a_rescue_follows_a_save_in_flight_onto_its_new_line(tmp_path, monkeypat
     job = Job(tmp_path).train(2)
     job.checkpointer.save(tag="best")
     job.checkpointer.wait()
-    monkeypatch.setattr(PlannedSave, "is_same_as", lambda *_: time.sleep(0.2))
+    monkeypatch.setattr(staged, "count_of_keys_if_stored", lambda *_: time.sleep(0.2))
     job.checkpointer.save()
     assert "step 3 was rescued" in job.notes_after(1)
     assert resumed(tmp_path) == (3, job.weights())

@@ -24,7 +24,7 @@ from dcpfast import (
     CheckpointError,
 )
 from dcpfast.training.checkpointer.states import TRANSITIONS
-from dcpfast.training.save import writing
+from dcpfast.training.save import agreement
 from support.checkpoints import listing
 from support.jobs import (
     Crash,
@@ -108,8 +108,8 @@ def join(folder, rank, world_size, timeout=DEADLINE):
 def test_a_save_outlives_the_process_group_and_a_forked_ranks_function(tmp_path, kind):
     def main(rank):
         join(tmp_path, rank, 2)
-        is_destroyed, claims_of = threading.Event(), writing.claims_of
-        writing.claims_of = lambda *it: is_destroyed.wait() and claims_of(*it)
+        is_destroyed, compare = threading.Event(), agreement.Comparison
+        agreement.Comparison = lambda *given: is_destroyed.wait() and compare(*given)
         run = Case(kind)
         run.run(2, run.call(Checkpointer, tmp_path / "run", every=2).step)
         dist.destroy_process_group()

@@ -235,10 +235,10 @@ def test_gradients_that_are_accumulating_are_never_lost(tmp_path):
             expected = weights(MicroBatches(kind).run(6).model)
             run = MicroBatches(kind)
             checkpointer = run.call(Checkpointer, tmp_path / kind, every=3)
-            with pytest.raises(CheckpointError, match="step 3 cannot be saved"), checkpointer:
-                run.run(6, checkpointer.step)
+            with checkpointer:
+                run.run(3, checkpointer.step)
             run = MicroBatches(kind, seed=1)
-            assert run.call(Checkpointer, tmp_path / kind).resume() == 2
+            assert run.call(Checkpointer, tmp_path / kind).resume() == 3
             assert_same(weights(run.run(6).model), expected, kind)
 
         run = MicroBatches("ddp")

@@ -7,6 +7,7 @@ import torch
 from dcpfast import CheckpointError
 from dcpfast._tensors.devices import own_stream
 from dcpfast._tensors.staging import Stager
+from dcpfast._tensors.staging.outline import outline
 from support.devices import Training, assert_resumes, backend, held, on
 from support.jobs import steps_in
 from support.subclasses import Rebuilding, assert_same_bits, quantized
@@ -124,28 +125,37 @@ def test_every_byte_of_a_tensor_counts_whatever_its_alignment(device, offset):
     for size in (1, 3, 8, 21, 300, 20_003):
         whole = torch.zeros(offset + size, dtype=torch.uint8, device=device)
         for place in {None, 0, size // 2, size - 1}:
-            late = Stager().stage({"w": whole[offset:]}, ["w"]).late
+            late = Stager().copy([whole[offset:]], [True]).late
             if place is not None:
                 whole[offset + place].add_(1)
             backend(device).synchronize(device)
-            assert late.torn_keys() == ["w"] * (place is not None)
+            assert late.torn() == [0] * (place is not None)
 
 
 def test_a_subclass_that_copies_its_tensors_when_it_is_built(device):
     values = quantized(30, 20)
-    staged = Stager().stage({"q": Rebuilding(*on(device, vars(values)).values())}, ["q"])
-    assert_same_bits(staged.state["q"], Rebuilding(values.codes, values.scales))
+    build = outline(Rebuilding(*on(device, vars(values)).values()), "q", found := [])
+    copies = Stager().copy(found, [True] * len(found))
+    assert_same_bits(build(copies.twins, copies.wait), Rebuilding(values.codes, values.scales))
+
+
+def test_two_elements_that_change_places_under_the_copy(device):
+    weights = torch.arange(99_999, dtype=torch.float64).to(device)
+    late = Stager().copy([weights], [True]).late
+    weights.data[4:6].copy_(weights[4:6].flip(0))
+    backend(device).synchronize(device)
+    assert late.torn() == [0]
 
 
 def test_a_weight_that_is_swapped_away_and_back_under_the_copy(device):
     weights = torch.ones(999, device=device)
-    late = Stager().stage({"w": weights}, ["w"]).late
+    late = Stager().copy([weights], [True]).late
     weights.data.mul_(2)
     backend(device).synchronize(device)
     late.enqueued().wait_on_host()
     weights.data.div_(2)
     backend(device).synchronize(device)
-    assert late.torn_keys() == ["w"]
+    assert late.torn() == [0]
 
 
 def test_weights_may_be_replaced_while_they_are_copied(tmp_path, device):

@@ -67,7 +67,7 @@ def test_a_snapshot_that_was_dropped_cannot_land_on_the_next(device):
     stager, other = Stager(), backend(device).Stream(device)
     stager.stage(on(device, {"w": torch.ones(999)}))
     with backend(device).stream(other):
-        staged, copied, _ = stager.stage(on(device, {"w": torch.zeros(999)}))
+        staged, copied = stager.stage(on(device, {"w": torch.zeros(999)}))
     copied.wait_on_host()
     backend(device).synchronize(device)
     assert not staged["w"].any()

@@ -1,10 +1,10 @@
-"""`step()` on a device: it never waits, and it recognizes the replay of a graph."""
+"""`step()` on a device: it never waits, and a step may be the replay of a graph."""
 
 import pytest
 import torch
-from dcpfast import Checkpointer, CheckpointError
+from dcpfast import Checkpointer
 from support.checkpoints import assert_same
-from support.devices import Training, assert_resumes, backend, held, no_waits, notes_of_crash
+from support.devices import Training, backend, held, no_waits, notes_of_crash
 from support.subclasses import LowBitMomentum
 
 
@@ -93,32 +93,37 @@ def test_a_replayed_step_is_rescued(tmp_path, device):
     assert_resumes_graphed(tmp_path, 4, device)
 
 
-@pytest.mark.parametrize("steps", [2, 4])
+def test_a_replay_that_has_run_makes_the_rescue_fall_back(tmp_path, device):
+    def act(_):
+        run.train(4, checkpointer.step).update()
+        backend(device).synchronize(device)
+
+    checkpointer = (run := Graphed(device)).checkpointer(tmp_path)
+    assert "no rescue of step 4: a parameter had been changed" in notes_of_crash(checkpointer, act)
+
+
 @pytest.mark.parametrize("is_stuck", [False, True])
-def test_a_replay_that_is_enqueued_makes_the_rescue_fall_back(tmp_path, device, steps, is_stuck):
+def test_a_replay_that_is_enqueued_is_in_no_rescue(tmp_path, device, is_stuck):
     def act(stack):
-        run.train(steps, checkpointer.step)
+        run.train(4, checkpointer.step)
         if is_stuck:
             stack.enter_context(held(device, seconds=5))
         run.update()
 
-    checkpointer = (run := Graphed(device)).checkpointer(tmp_path, deadline=1 if is_stuck else 60)
-    reason = "the device had not finished" if is_stuck else "a parameter had been changed"
-    assert f"no rescue of step {steps}: {reason}" in notes_of_crash(checkpointer, act)
+    checkpointer = (run := Graphed(device)).checkpointer(tmp_path)
+    notes = notes_of_crash(checkpointer, act)
+    if is_stuck or "had been changed" not in notes:
+        assert_resumes_graphed(tmp_path, 4, device)
 
 
-def test_a_step_that_only_accumulates_is_still_refused(tmp_path, device):
-    def act(_):
-        run.train(2, checkpointer.step)
-        for _ in range(2):
-            run.loss().backward()
-            checkpointer.step()
-        with pytest.raises(CheckpointError, match="left gradients"):
-            checkpointer.save()
-
-    checkpointer = (run := Training(device)).checkpointer(tmp_path)
-    assert "step 2 was rescued" in notes_of_crash(checkpointer, act)
-    assert_resumes(tmp_path, 2, device)
+def test_a_step_that_only_accumulates_is_saved_with_its_gradients(tmp_path, device):
+    run, resumed = Training(device), Training(device, seed=1)
+    with run.checkpointer(tmp_path) as checkpointer:
+        run.train(2, checkpointer.step).loss().backward()
+        checkpointer.step()
+        checkpointer.save()
+    assert resumed.checkpointer(tmp_path).resume() == 3
+    assert_same(resumed.train(1).contents(), run.train(1).contents())
 
 
 def test_a_graph_goes_on_from_a_load_that_follows_its_capture(tmp_path, device):

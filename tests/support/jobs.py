@@ -80,9 +80,9 @@ def before_each_write(action):
     """For a forked rank, since it is not undone."""
     write = Save.write
 
-    def patched(save, rank, token, writes, fetch):
+    def patched(save, rank, token, writes, *others):
         action(save, writes)
-        return write(save, rank, token, writes, fetch)
+        return write(save, rank, token, writes, *others)
 
     Save.write = patched
 

@@ -35,16 +35,34 @@ def test_replicas_that_were_trained_apart_are_kept_by_rank(path):
         assert_same(found.state_dict(), expected)
 
 
-def test_replicas_that_have_moved_as_far_as_their_size_are_not_taken_for_stages(path):
+@pytest.mark.parametrize("way", ["dcpfast.save", "Checkpointer"])
+@pytest.mark.parametrize("difference", ["one element", "two change places", "all"])
+def test_any_difference_between_replicas_is_kept(path, way, difference):
     def job(rank):
-        torch.manual_seed(0)
-        model = nn.Linear(32, 32)
-        torch.manual_seed(1 + rank)
-        model.weight.data += torch.randn(32, 32) * model.weight.std()
-        with warns_only("ranks hold different values for 'weight'"):
-            dcpfast.save(path, model)
+        torch.manual_seed(rank if difference == "all" else 0)
+        model, fresh = nn.Linear(600, 600), nn.Linear(600, 600)
+        pair = model.weight.data[401, 7:9]
+        if rank == 2:
+            pair.copy_(pair.flip(0) if "two" in difference else pair + torch.tensor([0, 1e-6]))
+        with warns_only("ranks hold different values for .*'weight'"):
+            if way == "dcpfast.save":
+                dcpfast.save(path / "step-000000", model)
+            else:
+                (checkpointer := dcpfast.Checkpointer(path, model)).save()
+                checkpointer.close()
+        dcpfast.load(path / "step-000000", fresh)
+        assert_same(fresh.state_dict(), model.state_dict())
 
     run_ranks(3, job)
+
+
+def test_replicas_of_a_distributed_entry_must_be_equal(path):
+    def job(rank):
+        average = DTensor.from_local(torch.full([3], float(rank)), mesh(2), [Replicate()])
+        with pytest.raises(dcpfast.CheckpointError, match="'average' differs between ranks"):
+            dcpfast.save(path, nn.Module(), state={"average": average})
+
+    run_ranks(2, job)
 
 
 def test_moments_that_differ_under_equal_weights_are_kept_by_rank(path):

@@ -11,9 +11,7 @@ from dcpfast import Checkpointer, CheckpointError, CorruptCheckpoint
 from dcpfast._io import ranks as _ranks
 from dcpfast._tensors import copies, staging
 from dcpfast.training.load import replicas, rings
-from dcpfast.training.save.agreement import agree
-from dcpfast.training.save.snapshot import Snapshot
-from dcpfast.training.state.run import Run
+from dcpfast.training.save import plan
 from safetensors.torch import save_file
 from support import checkpoints
 from support.checkpoints import assert_same, damage
@@ -33,8 +31,8 @@ SIZE = 3 * FROZEN_BYTES
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_ranks_together_stage_and_read_each_byte_once(kind, path, monkeypatch):
     def job(rank):
-        staged, lay_out = [], staging.lay_out
-        monkeypatch.setattr(staging, "lay_out", lambda it: staged.append(lay_out(it)) or staged[0])
+        staged, place = [], staging.Placement
+        monkeypatch.setattr(staging, "Placement", lambda *a: staged.append(place(*a)) or staged[0])
         run = FineTune(kind, is_frozen=False).step()
         checkpointer = Checkpointer(path, run.model, run.optimizer, every=1)
         checkpointer.step()
@@ -52,6 +50,7 @@ def test_the_ranks_together_stage_and_read_each_byte_once(kind, path, monkeypatc
 @pytest.mark.parametrize("kind", [*KINDS, "tp"])
 def test_a_run_resumes_exactly_through_many_small_messages(kind, path, monkeypatch):
     monkeypatch.setattr(rings, "LEAST_BYTES", 1)
+    monkeypatch.setattr(plan, "_LEAST_SPARED", 1)
     monkeypatch.setattr(replicas, "_MESSAGE_BYTES", 64)
 
     def job(rank):
@@ -98,19 +97,16 @@ def test_a_failure_on_one_rank_is_an_error_on_all(path, monkeypatch):
 
 
 @pytest.mark.parametrize("kind", ["ddp", "fsdp2", "tp", pytest.param("hsdp", marks=needs_hsdp)])
-def test_ranks_that_agree_send_a_few_bytes_each(kind):
-    class Counting(_ranks.Ranks):
-        sent = 0
-
-        def _gather(self, said):
-            self.sent += len(pickle.dumps(said))
-            return super()._gather(said)
-
+def test_ranks_that_agree_send_a_few_bytes_each(kind, path):
     def job(rank):
-        run = Run.of(*started(kind, steps=1), {"step": 1}, None, rng=True)
-        agreement = agree(Snapshot.of(run).resolved(), ranks := Counting())
-        assert not agreement.owners and not agreement.diverged
-        return ranks.sent
+        run, sent, gather = started(kind, steps=1), [], _ranks.Ranks._gather
+        dcpfast.save(path, *run, state={"step": 1})
+        _ranks.Ranks._gather = lambda ranks, own: (
+            sent.append(pickle.dumps(own)) or gather(ranks, own)
+        )
+        dcpfast.save(path, *run, state={"step": 2})
+        # The last message is the report of what was written.
+        return sum(map(len, sent[:-1]))
 
     assert max(run_ranks(4, job)) < 300
 

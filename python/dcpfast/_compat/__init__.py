@@ -25,6 +25,12 @@ def version_of(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def versions_of(tensors: Sequence[torch.Tensor]) -> list[int]:
+    if any(map(torch.Tensor.is_inference, tensors)):
+        return [*map(version_of, tensors)]
+    return [tensor._version for tensor in tensors]
+
+
 def untyped(storage: Any) -> torch.UntypedStorage:
     """Unlike `TypedStorage.untyped`, this gives no warning."""
     return cast(torch.UntypedStorage, getattr(storage, "_untyped_storage", storage))

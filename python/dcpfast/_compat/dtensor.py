@@ -1,6 +1,7 @@
 """The private parts of DTensor."""
 
 import dataclasses
+import weakref
 
 import torch
 from torch.distributed.tensor import DTensor, _random
@@ -28,6 +29,11 @@ def layout_of(tensor: DTensor) -> object:
     """Returns a key that is equal for DTensors with the same sharding, while both are alive."""
     spec = tensor._spec
     return id(spec.mesh), spec.placements, tensor.shape, getattr(spec, "shard_order", None)
+
+
+def sharding_token(tensor: DTensor) -> object:
+    """Two tokens are equal only if the shapes and the shardings are. It keeps no mesh alive."""
+    return weakref.ref(tensor._spec)
 
 
 def random_states() -> dict[str, torch.Tensor]:

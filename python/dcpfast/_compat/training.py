@@ -1,7 +1,8 @@
 """The private parts of torch that resuming needs, other than FSDP's."""
 
+import itertools
 import operator
-from collections.abc import Iterable, Set
+from collections.abc import Set
 from typing import Any
 
 import torch
@@ -10,6 +11,8 @@ from torch.distributed.checkpoint import _traverse
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 
 _OPTIMIZER_HOOKS = ("state_dict_pre_hooks", "state_dict_post_hooks")
+_STATE_DICT_HOOKS = operator.attrgetter("_state_dict_pre_hooks", "_state_dict_hooks")
+_NAMES = operator.attrgetter("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
 
 
 def reflatten(planner: DefaultLoadPlanner, saved: Set[str]) -> None:
@@ -42,25 +45,6 @@ def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
         torch._foreach_copy_(targets, sources)
 
 
-def strided_views(
-    tensors: list[torch.Tensor], shapes: Iterable[Any], strides: Iterable[Any]
-) -> list[torch.Tensor]:
-    """Calls `as_strided` on each. Bypassing autograd halves the time."""
-    with torch._C._AutoDispatchBelowADInplaceOrView():
-        return [*map(torch.Tensor.as_strided, tensors, shapes, strides)]
-
-
-def versions(tensors: Iterable[torch.Tensor]) -> int:
-    """Grows when one of them is changed in place, other than through `.data` or by a kernel that
-    does not count, as a fused optimizer's."""
-    return sum(map(operator.attrgetter("_version"), tensors))
-
-
-def sparse_values(tensor: torch.Tensor) -> torch.Tensor:
-    """Returns a view of a sparse tensor's stored values, even if it is not coalesced."""
-    return tensor._values() if tensor.is_sparse else tensor.values()
-
-
 def stored_arrays(tensor: torch.Tensor) -> list[torch.Tensor]:
     """Returns the indices and values of a tensor that is not strided, as it keeps them."""
     if tensor.is_nested:
@@ -76,7 +60,7 @@ def stored_arrays(tensor: torch.Tensor) -> list[torch.Tensor]:
 
 def flattened(tensors: list[torch.Tensor]) -> torch.Tensor:
     """Joins the row-major elements of tensors of one dtype, in one call. One alone is viewed."""
-    return torch._C._nn.flatten_dense_tensors(tensors)  # type: ignore[no-any-return]
+    return torch._C._nn.flatten_dense_tensors(tensors)
 
 
 def own_buffers(module: nn.Module) -> dict[str, torch.Tensor | None]:
@@ -112,16 +96,22 @@ def scaler_parts(entry: Any) -> tuple[dict[str, Any], dict[str, torch.Tensor]] |
     return unused.state_dict(), {"scale": entry._scale, "_growth_tracker": entry._growth_tracker}
 
 
-def has_plain_state_dict(root: nn.Module) -> bool:
-    """Whether its state dict is made by torch's own code alone."""
-    methods = "state_dict", "_save_to_state_dict"
-    for module in root.modules():
-        hooks = [*module._state_dict_pre_hooks.values(), *module._state_dict_hooks.values()]
-        if any(getattr(type(module), it) is not getattr(nn.Module, it) for it in methods):
-            return False
-        if hooks or not vars(module).keys().isdisjoint(methods):
-            return False
-    return True
+def naming_of(modules: list[nn.Module]) -> list[Any] | None:
+    """Returns all that decides the keys of their state dict, if only torch's own code makes it."""
+    kinds, tables = set(map(type, modules)), [*map(vars, modules)]
+    for name in ("state_dict", "_save_to_state_dict"):
+        if any(not _is_torchs(getattr(kind, name)) for kind in kinds):
+            return None
+        if any(map(operator.contains, tables, itertools.repeat(name))):
+            return None
+    hooks = filter(None, itertools.chain.from_iterable(map(_STATE_DICT_HOOKS, modules)))
+    if not all(_is_torchs(hook) for table in hooks for hook in table.values()):
+        return None
+    return [*itertools.chain.from_iterable(itertools.chain.from_iterable(map(_NAMES, modules)))]
+
+
+def _is_torchs(function: Any) -> bool:
+    return str(getattr(function, "__module__", "")).startswith(("torch.nn.", "torch.distributed."))
 
 
 def has_state_dict_hooks(optimizer: torch.optim.Optimizer) -> bool:

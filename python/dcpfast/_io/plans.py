@@ -86,15 +86,18 @@ class GlobalPlan(NamedTuple):
     table: _native.Table
     assigned: list[bytes]
     """For each rank, a bit for each row of its own table, set if it is to write that row."""
+    replicas: _native.Replicas
     paths: dict[str, Any]
 
     @staticmethod
     def of(plans: list[RankPlan], to_lowest_rank: bool) -> "GlobalPlan":
-        table, assigned, _ = _native.plan_save([plan.table for plan in plans], to_lowest_rank)
+        table, assigned, replicas = _native.plan_save(
+            [plan.table for plan in plans], to_lowest_rank
+        )
         paths: dict[str, Any] = {}
         for plan in reversed({plan.paths: plan for plan in plans}.values()):
             paths.update(plan.unpack_paths())
-        return GlobalPlan(uuid.uuid4().hex, plans, table, assigned, paths)
+        return GlobalPlan(uuid.uuid4().hex, plans, table, assigned, replicas, paths)
 
 
 def assigned_rows(bits: bytes, count: int) -> Sequence[int]:

@@ -51,6 +51,13 @@ class Ranks:
             self._transport = weakref.proxy(members)
         _alive.add(self)
 
+    @classmethod
+    def alone(cls) -> "Ranks":
+        """Returns this process as a job of its own, whose collectives are plain calls."""
+        alone = cls.__new__(cls)
+        alone.rank, alone.size = 0, 1
+        return alone
+
     def plan_cache(self) -> PlanCache:
         return self._plans
 

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 from dcpfast import _native
 from dcpfast._io.native import Entry
 from dcpfast._io.options import WriterOptions, native_context
-from dcpfast._io.writing import Fetch, RankWriter, Write, most_bytes_of
+from dcpfast._io.writing import Audit, Fetch, RankWriter, Write, most_bytes_of
 from dcpfast.errors import CheckpointError
 from dcpfast.stats import WriteStats, logger
 
@@ -55,6 +55,7 @@ class Save:
         alone_as: int | None = None,
     ) -> None:
         """In a rank-local save, each rank commits its own part, `alone_as` that rank."""
+        self.save_id, self.shown_path = save_id, str(location.path)
         location = options.applied_to(location, world_size)
         self.path, self.stats = location.path, WriteStats()
         self.shared_bytes = 0
@@ -71,7 +72,14 @@ class Save:
             stock_file_names=bool(options.stock_file_names),
         )
 
-    def write(self, rank: int, token: str | None, writes: Sequence[Write], fetch: Fetch) -> bytes:
+    def write(
+        self,
+        rank: int,
+        token: str | None,
+        writes: Sequence[Write],
+        fetch: Fetch,
+        audit: Audit | None = None,
+    ) -> bytes:
         """Writes this rank's files, and returns the report that the coordinator needs of them."""
         self.stats.seconds["plan"] = time.perf_counter() - self._started
         core = _native.Writer(
@@ -81,7 +89,7 @@ class Save:
             file_per_record=not self._options.single_file_per_rank,
             planned_bytes=most_bytes_of(writes),
         )
-        return self._run(core, writes, fetch)
+        return self._run(core, writes, fetch, audit)
 
     def write_group(
         self,
@@ -109,11 +117,16 @@ class Save:
         return self._run(start(earlier=None), writes, _no_fetch)
 
     def _run(
-        self, core: _native.Writer, writes: Sequence[Write], fetch: Fetch, is_shared: bool = False
+        self,
+        core: _native.Writer,
+        writes: Sequence[Write],
+        fetch: Fetch,
+        audit: Audit | None = None,
+        is_shared: bool = False,
     ) -> bytes:
         stats, started = self.stats, time.perf_counter()
         with contextlib.closing(core):
-            writer = RankWriter(core)
+            writer = RankWriter(core, audit)
             writer.write(writes, fetch)
             summary = core.finish()
         stats.seconds["write"] = stats.seconds.get("write", 0) + time.perf_counter() - started

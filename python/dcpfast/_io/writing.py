@@ -3,6 +3,7 @@
 import collections
 import functools
 import io
+import itertools
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator
@@ -13,7 +14,7 @@ import torch
 from dcpfast import _compat, _native
 from dcpfast._compat.serialization import archive_members
 from dcpfast._io.native import Piece, Subclass
-from dcpfast._tensors import arrays, kinds, reserve, ring
+from dcpfast._tensors import arrays, digest, kinds, reserve, ring
 from dcpfast._tensors.copies import Downloads, piece_limit
 from dcpfast._tensors.devices import Fence, device_to_pin_for
 from dcpfast._tensors.pickling import pickled
@@ -43,6 +44,8 @@ class Write(NamedTuple):
 
 
 Fetch = Callable[[Write], torch.Tensor | io.BytesIO]
+Audit = Callable[[torch.Tensor, int], None]
+"""It is given an array, and the digest of the bytes that were written for it."""
 
 
 class _Batch(NamedTuple):
@@ -51,18 +54,29 @@ class _Batch(NamedTuple):
     copied: Fence
 
 
-class _Watched(NamedTuple):
-    key: str
-    tensor: torch.Tensor
-    version: int
+def _check_unchanged(key: str, tensor: torch.Tensor, version: int) -> None:
+    if _compat.version_of(tensor) != version:
+        raise CheckpointError(
+            f"key {key!r} was changed during the save, so nothing was committed. Pause "
+            "whatever changes it, or use dcp.async_save, which takes a snapshot",
+            key=key,
+        )
 
-    def check_unchanged(self) -> None:
-        if _compat.version_of(self.tensor) != self.version:
-            raise CheckpointError(
-                f"key {self.key!r} was changed during the save, so nothing was committed. Pause "
-                "whatever changes it, or use dcp.async_save, which takes a snapshot",
-                key=self.key,
-            )
+
+def _can_be_lent(write: Write) -> bool:
+    _, box, tensor, owner, _ = write
+    return (
+        owner is not None
+        and box is not None
+        and tensor is not None
+        and type(tensor) in kinds.PLAIN_TYPES
+        and tensor.layout is torch.strided
+        and tensor.dtype in arrays.DTYPE_NAMES
+        and tensor.is_cpu
+        and not tensor.is_nested
+        and tensor.shape == box.sizes
+        and arrays.is_plain(tensor)
+    )
 
 
 def serialized(value: Any) -> io.BytesIO:
@@ -88,8 +102,12 @@ class RankWriter:
     piece. So several files are written at once, however large the chunks are.
     """
 
-    def __init__(self, core: _native.Writer) -> None:
-        self._core = core
+    def __init__(self, core: _native.Writer, audit: Audit | None = None) -> None:
+        """With an `audit`, every array is copied, so that what is read is what is written."""
+        self._core, self._audit = core, audit
+        self._digests: list[tuple[torch.Tensor, list[int]]] = []
+        self._unread: dict[int, tuple[list[int], int]] = {}
+        """By the id of a piece in the ring, the digests of its array's pieces, and its offset."""
         self._downloads = Downloads()
         self._pieces: list[Piece] = []
         self._lane = 0
@@ -98,13 +116,17 @@ class RankWriter:
         self._last_batch = 0
         self._bytes_sent = 0
         self._serialized = 0
-        self._watched: list[_Watched] = []
+        self._watched: list[tuple[str, torch.Tensor, int]] = []
         self.bytes = 0
 
     def write(self, writes: Iterable[Write], fetch: Fetch) -> None:
         """Returns once the core has taken every byte. It raises if a tensor changed meanwhile."""
         # Large chunks go first, so that the files end together. Small ones keep their order.
         in_order = sorted(writes, key=_size_class, reverse=True)
+        is_lent = [] if self._audit else [*map(_can_be_lent, in_order)]
+        if any(is_lent):
+            self._lend([*itertools.compress(in_order, is_lent)])
+            in_order = [*itertools.compress(in_order, map(operator.not_, is_lent))]
         device = device_to_pin_for(write.tensor for write in in_order if write.box is not None)
         self._ring = ring.Ring(device, spare.slots if (spare := reserve.active()) else ())
         waiting, lanes = iter(in_order), range(min(self._core.lanes, _MOST_LANES))
@@ -114,8 +136,33 @@ class RankWriter:
             if next(work, False):
                 turns.append((self._lane, work))
         self._send_all()
-        for watched in self._watched:
-            watched.check_unchanged()
+        for key, tensor, version in self._watched:
+            _check_unchanged(key, tensor, version)
+        for array, digests in self._digests:
+            assert self._audit is not None
+            self._audit(array, sum(digests) % digest.MODULUS)
+
+    def _lend(self, writes: list[Write]) -> None:
+        """Hands over arrays that the core can use where they are, a column at a time."""
+        for start in range(0, len(writes), _BATCH_PIECES):
+            keys, boxes, tensors, owners, _ = zip(
+                *writes[start : start + _BATCH_PIECES], strict=True
+            )
+            self._watched += zip(keys, tensors, _compat.versions_of(tensors), strict=True)
+            # A change to a DTensor counts on it, and not on its local tensor.
+            self._watched += (
+                (key, owner, _compat.version_of(owner))
+                for key, owner in zip(keys, owners, strict=True)
+                if type(owner) is _compat.DTensor
+            )
+            storages, (addresses, sizes) = (
+                arrays.checked_storages(tensors, keys),
+                arrays.spans(tensors),
+            )
+            dtypes = [arrays.DTYPE_NAMES[tensor.dtype] for tensor in tensors]
+            self._pieces += map(Piece, keys, dtypes, boxes, storages, addresses, sizes)
+            self.bytes += sum(sizes)
+            self._send()
 
     # These yield True wherever another lane may have a turn.
 
@@ -136,15 +183,15 @@ class RankWriter:
         assert box is not None
         tensor = kinds.unwrapped(given)
         arrays.check_shape(tensor, box.sizes, key, "says")
-        watched = [_Watched(key, tensor, _compat.version_of(tensor))]
+        watched = [(key, tensor, _compat.version_of(tensor))]
         # A change to a DTensor counts on it, and not on its local tensor.
         if isinstance(owner, _compat.DTensor):
-            watched.append(_Watched(key, owner, _compat.version_of(owner)))
+            watched.append((key, owner, _compat.version_of(owner)))
         dtype = arrays.short_name(tensor.dtype)
         if kinds.is_array(tensor):
             yield from self._add_array(write, key, dtype, tensor)
         elif kinds.is_wrapper(tensor):
-            watched += (_Watched(key, it, _compat.version_of(it)) for it in kinds.leaves(tensor))
+            watched += ((key, it, _compat.version_of(it)) for it in kinds.leaves(tensor))
             yield from self._add_wrapper(write, dtype, tensor)
         else:
             self._add_record(write, dtype, serialized(_compact(tensor)))
@@ -153,7 +200,7 @@ class RankWriter:
         else:
             # The planner may fill the same buffer again for the next chunk.
             self._downloads.flush()
-            watched[0].check_unchanged()
+            _check_unchanged(*watched[0])
 
     def _add_wrapper(self, write: Write, dtype: str, wrapper: torch.Tensor) -> Iterator[bool]:
         # The twin has none of the attributes that a framework hangs on a parameter.
@@ -172,11 +219,13 @@ class RankWriter:
         """Starts a record if it is given a key."""
         storage, size, box = arrays.checked_storage(array, write.key), array.nbytes, write.box
         self.bytes += size
-        is_usable = write.owner is not None and array.is_contiguous()
+        is_usable = write.owner is not None and array.is_contiguous() and not self._audit
         if not size or (is_usable and arrays.shows_its_values(array)):
             address = array.data_ptr()
             self._pieces.append(Piece(key, dtype, box, storage, address, size, None, self._lane))
             return
+        digests, done = list[int](), 0
+        self._digests += [(array, digests)] if self._audit else []
         for offsets, sizes in arrays.pieces(array.shape, piece_limit(array.dtype)):
             if any(offsets) and write.owner is not None:
                 yield True
@@ -191,7 +240,9 @@ class RankWriter:
             self._downloads.start(source, slot.memory, start)
             storage, address = slot.memory.untyped_storage(), slot.address + start
             self._pieces.append(Piece(key, dtype, box, storage, address, size, None, self._lane))
-            key = None
+            if self._audit:
+                self._unread[id(self._pieces[-1])] = digests, done
+            key, done = None, done + size
 
     def _add_record(self, write: Write, dtype: str | None, stream: io.BytesIO) -> None:
         record = stream.getvalue()
@@ -216,6 +267,11 @@ class RankWriter:
         if self._copying is not None:
             (pieces, slot, copied), self._copying = self._copying, None
             copied.wait_on_host()
+            for piece in (piece for piece in pieces if id(piece) in self._unread):
+                digests, offset = self._unread.pop(id(piece))
+                digests.append(
+                    digest.digest_of_span(slot, piece.address or 0, piece.length, offset)
+                )
             self._last_batch = self._core.write(pieces)
             slot.release = functools.partial(self._core.wait, self._last_batch)
 

@@ -28,7 +28,6 @@ _BATCH_BYTES = 32 << 20
 """What a device multiplies at a time. The products take twice as much of its memory."""
 _SMALL_BYTES = 1 << 20
 """Arrays up to this size are gathered into batches, since a launch costs more than their copy."""
-_SCALARS = frozenset({type(None), bool, int, float, str})
 
 
 class Digests:
@@ -84,7 +83,7 @@ def digest_of_span(owner: object, address: int, length: int, offset: int) -> int
 
 def digest_of(value: Any) -> bytes:
     """Equal for equal values, whatever the order of a dict or a set, or the device."""
-    if type(value) in _SCALARS:
+    if type(value) in kinds.SCALARS:
         data = repr(value).encode(errors="backslashreplace")
     elif isinstance(value, torch.Tensor):
         data = f"{value.dtype}{list(value.shape)}{digests_of([value])}".encode()
@@ -93,7 +92,7 @@ def digest_of(value: Any) -> bytes:
         data = b"dict" + b"".join(sorted(items))
     elif isinstance(value, set | frozenset):
         data = b"set" + b"".join(sorted(map(digest_of, value)))
-    elif isinstance(value, list | tuple) and _SCALARS.issuperset(map(type, value)):
+    elif isinstance(value, list | tuple) and kinds.are_scalars(value):
         data = repr([*value]).encode(errors="backslashreplace")
     elif isinstance(value, list | tuple):
         data = b"list" + b"".join(map(digest_of, value))

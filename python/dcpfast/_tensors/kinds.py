@@ -10,7 +10,7 @@
 import functools
 import io
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeGuard
 
 import torch
@@ -21,8 +21,13 @@ from dcpfast._compat.dtensor import local_tensor, sharded_like
 from dcpfast._tensors.arrays import DTYPE_NAMES
 
 PLAIN_TYPES: tuple[type, ...] = (torch.Tensor, torch.nn.Parameter)
+SCALARS = frozenset({type(None), bool, int, float, str})
 _KIND = operator.attrgetter("dtype", "layout", "is_nested")
 Replace = Callable[[torch.Tensor], torch.Tensor]
+
+
+def are_scalars(values: Iterable[object]) -> bool:
+    return SCALARS.issuperset(map(type, values))
 
 
 def is_array(tensor: torch.Tensor) -> bool:

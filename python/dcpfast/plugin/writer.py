@@ -328,7 +328,7 @@ class FastWriter(StorageWriter, AsyncStager):
         """Copies the state to host memory for `dcp.async_save`. Training may then go on."""
         # The save will run on another thread, so this one's `reset` is used up.
         self._thread.next_location = None
-        staged, copied, _ = self._stager.stage(state_dict)
+        staged, copied = self._stager.stage(state_dict)
         if not self.cache_staged_state_dict:
             self._stager.release()
         is_heard_first = inherits(self, FastWriter, "storage_meta")

@@ -1,6 +1,8 @@
 """`dcpfast.save`."""
 
+import functools
 import warnings
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,15 +11,22 @@ from torch import nn
 
 from dcpfast._io.groups import ranks_of
 from dcpfast._io.options import PathLike, StorageOptions, WriterOptions, locate, parse_options
-from dcpfast.errors import ResumeWarning
+from dcpfast._io.save import Save
+from dcpfast.errors import CheckpointError, ResumeWarning
+from dcpfast.training.save import writing
+from dcpfast.training.save.plan import Planner
+from dcpfast.training.save.sharing import Shares
 from dcpfast.training.save.skipping import FrozenBase
-from dcpfast.training.save.snapshot import Snapshot
-from dcpfast.training.save.writing import Destination, PlannedSave
-from dcpfast.training.state.model.mapping import check_between_steps
+from dcpfast.training.save.writing import Destination
+from dcpfast.training.state import gradients
+from dcpfast.training.state.contents import Item, live_items
+from dcpfast.training.state.model.mapping import Model, check_between_steps
 from dcpfast.training.state.optimizers import Optimizers
 from dcpfast.training.state.run import Run
 
 __all__ = ["save"]
+
+_planners: "weakref.WeakKeyDictionary[object, Planner]" = weakref.WeakKeyDictionary()
 
 
 def save(
@@ -57,15 +66,25 @@ def save(
     check_between_steps(model, "dcpfast.save")
     ranks = ranks_of(process_group)
     run = Run.of(model, optimizer, state, per_rank, rng)
+    base = FrozenBase(run, ranks) if skip_frozen else None
+    saves: list[Save] = []
 
-    def prepare() -> tuple[Destination, Snapshot]:
+    def take() -> list[Item]:
         options = parse_options(WriterOptions, writer_options)
-        return Destination(locate(path, storage_options), options), Snapshot.of(run).resolved()
+        saves.append(Destination(locate(path, storage_options), options).opened(ranks.size))
+        if ranks.rank == 0 or not options.shared_filesystem:
+            saves[0].destination.check()
+        if gradients.are_hidden(mapped := Model(model)) and run.has_optimizers():
+            raise CheckpointError(f"nothing was saved: {gradients.ARE_HIDDEN}")
+        items = live_items(run, mapped, ranks.rank)
+        return base.left_out_of(items) if base else items
 
-    destination, snapshot = ranks.run_on_each(prepare)
-    if skip_frozen:
-        snapshot = FrozenBase(run, ranks).left_out_of(snapshot)
-    saved = PlannedSave(destination, snapshot, ranks).write()
-    saved.save.log()
-    for message in saved.warnings:
+    planned = _planners.setdefault(ranks.plan_cache(), Planner()).plan(take, ranks)
+    assert planned is not None
+    snapshot = functools.cache(planned.snapshot.resolved)
+    plan = planned.plan.settled(snapshot, ranks)
+    shares = Shares(writing.writes_of(snapshot(), plan), plan)
+    written = writing.write(saves[0], plan, planned.token, ranks, shares)
+    saves[0].log()
+    for message in written.warnings:
         warnings.warn(message, ResumeWarning, stacklevel=2)

@@ -1,9 +1,9 @@
-"""Takes a state apart into the arrays to copy, and builds it again around their copies."""
+"""Takes any value apart into the arrays to copy, and builds it again around their copies."""
 
 import collections
 import contextlib
 import copy
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import Any
 
@@ -11,119 +11,84 @@ import torch
 
 from dcpfast import _compat
 from dcpfast._tensors import arrays, kinds
-from dcpfast._tensors.staging.sources import Source
 
 Wait = Callable[[], None]
-_Build = Callable[[Wait], Any]
+Build = Callable[[list[torch.Tensor], Wait], Any]
+"""It is given the twins of all the arrays, and seldom has to wait for their values."""
 
 
-class Outline:
-    """A state whose arrays have yet to be copied. Everything else in it has been.
-
-    Attributes:
-        sources: Each array once, in the order of their places in the arena.
-    """
-
-    def __init__(self, state: Mapping[str, Any], late_keys: Container[str]) -> None:
-        early, late = _Planner(may_be_late=False), _Planner(may_be_late=True)
-        self._builds = {
-            key: (late if key in late_keys else early).plan(value, str(key))
-            for key, value in state.items()
-        }
-        found = [*early.sources.values(), *late.sources.values()]
-        self.sources = sorted(found, key=Source.place_in_line)
-
-    def built(self, wait_for_copies: Wait) -> dict[str, Any]:
-        """Returns the state around the sources' twins. It seldom needs their values."""
-        return {key: build(wait_for_copies) for key, build in self._builds.items()}
+def outline(value: Any, key: str, found: list[torch.Tensor]) -> Build:
+    """Adds the value's arrays to `found`, and copies everything else in it at once."""
+    if isinstance(value, torch.Tensor):
+        return _of_tensor(value, key, found)
+    if isinstance(value, Mapping) and (_holds_tensors(value) or type(value) is MappingProxyType):
+        # DCP flattens any mapping, so only those that are pickled whole need their type.
+        kind = type(value) if type(value) is collections.OrderedDict else dict
+        items = [(name, outline(inner, f"{key}.{name}", found)) for name, inner in value.items()]
+        return lambda *given: kind((name, build(*given)) for name, build in items)
+    if (sequence := type(value)) in (list, tuple) and not kinds.are_scalars(value):
+        builds = [outline(inner, f"{key}.{n}", found) for n, inner in enumerate(value)]
+        return lambda *given: sequence(build(*given) for build in builds)
+    copied = copy.deepcopy(value)
+    return lambda *_: copied
 
 
-class _Planner:
-    def __init__(self, may_be_late: bool) -> None:
-        self._may_be_late = may_be_late
-        self.sources: dict[tuple[Any, ...], Source] = {}
-
-    def plan(self, value: Any, key: str) -> _Build:
-        if isinstance(value, torch.Tensor):
-            return self._plan_tensor(value, key)
-        if isinstance(value, Mapping) and (
-            _holds_tensors(value) or type(value) is MappingProxyType
-        ):
-            # DCP flattens any mapping, so only those that are pickled whole need their type.
-            kind = type(value) if type(value) is collections.OrderedDict else dict
-            items = [(name, self.plan(inner, _joined(key, name))) for name, inner in value.items()]
-            return lambda wait: kind((name, build(wait)) for name, build in items)
-        if (sequence := type(value)) in (list, tuple):
-            builds = [self.plan(inner, f"{key}.{n}") for n, inner in enumerate(value)]
-            return lambda wait: sequence(build(wait) for build in builds)
-        copied = copy.deepcopy(value)
-        return lambda _: copied
-
-    def _plan_tensor(self, tensor: torch.Tensor, key: str) -> _Build:
-        if kinds.is_distributed(tensor):
-            parts = [self._plan_tensor(it, key) for it in _compat.local_tensors(tensor)]
-            return lambda wait: _compat.with_local_tensors(
-                tensor, _in_turn([it(wait) for it in parts])
-            )
-        if kinds.is_wrapper(tensor):
-            build = self._plan_wrapper(tensor, key)
-        else:
-            build = self._plan_leaf(kinds.unwrapped(tensor), key, is_inner=False)
-        # Attributes can say where a shard belongs.
-        kept = {name: it for name, it in vars(tensor).items() if not isinstance(it, torch.Tensor)}
-        return (lambda wait: _with_attributes(build(wait), kept)) if kept else build
-
-    def _plan_wrapper(self, wrapper: torch.Tensor, key: str) -> _Build:
-        parts = []
-
-        def note(leaf: torch.Tensor) -> torch.Tensor:
-            parts.append(self._plan_leaf(leaf, key, is_inner=True))
-            return leaf
-
-        def build(wait: Wait) -> torch.Tensor:
-            inner = [part(wait) for part in parts]
-            given = {address for it in inner for address in kinds.addresses(it)}
-            with contextlib.suppress(Exception):
-                twin = kinds.with_leaves(wrapper, _in_turn(inner))
-                if given.issuperset(kinds.addresses(twin)):
-                    return twin
-            # The class reads or copies its tensors when it is built, so they must have landed.
-            wait()
-            return kinds.with_leaves(wrapper, _in_turn(inner))
-
-        kinds.with_leaves(wrapper, note)
-        return build
-
-    def _plan_leaf(self, leaf: torch.Tensor, key: str, is_inner: bool) -> _Build:
-        if not kinds.is_array(leaf):
-            copied = kinds.copy_of(leaf) if leaf.is_cpu else leaf.detach().cpu()
-            return lambda _: copied
-        arrays.checked_storage(leaf, key)
-        if not leaf.numel():
-            return lambda _: torch.empty(leaf.shape, dtype=leaf.dtype, device="cpu")
-        # Tied weights are copied once.
-        view = leaf.device, leaf.data_ptr(), leaf.dtype, leaf.shape, leaf.stride()
-        identity = view, leaf.is_conj(), leaf.is_neg(), is_inner
-        if (source := self.sources.get(identity)) is None:
-            source = self.sources[identity] = Source(key, leaf, is_inner, self._may_be_late)
-        if (order := source.order) is None:
-            return lambda _: source.twin.detach()
-        return lambda _: source.twin.movedim([*range(len(order))], order)
+def _of_tensor(tensor: torch.Tensor, key: str, found: list[torch.Tensor]) -> Build:
+    if kinds.is_distributed(tensor):
+        parts = [_of_tensor(local, key, found) for local in _compat.local_tensors(tensor)]
+        return lambda *given: _compat.with_local_tensors(
+            tensor, _in_turn([part(*given) for part in parts])
+        )
+    if kinds.is_wrapper(tensor):
+        build = _of_wrapper(tensor, key, found)
+    else:
+        build = _of_leaf(kinds.unwrapped(tensor), key, found)
+    # Attributes can say where a shard belongs.
+    kept = {name: one for name, one in vars(tensor).items() if not isinstance(one, torch.Tensor)}
+    return (lambda *given: _with_attributes(build(*given), kept)) if kept else build
 
 
-def _joined(key: str, name: object) -> str:
-    """A name may be a path."""
-    return ".".join([key, *map(str, name)]) if type(name) is tuple else f"{key}.{name}"
+def _of_wrapper(wrapper: torch.Tensor, key: str, found: list[torch.Tensor]) -> Build:
+    parts = []
+
+    def note(leaf: torch.Tensor) -> torch.Tensor:
+        parts.append(_of_leaf(leaf, key, found))
+        return leaf
+
+    def build(twins: list[torch.Tensor], wait: Wait) -> torch.Tensor:
+        inner = [part(twins, wait) for part in parts]
+        given = {address for leaf in inner for address in kinds.addresses(leaf)}
+        with contextlib.suppress(Exception):
+            twin = kinds.with_leaves(wrapper, _in_turn(inner))
+            if given.issuperset(kinds.addresses(twin)):
+                return twin
+        # The class reads or copies its tensors when it is built, so they must have landed.
+        wait()
+        return kinds.with_leaves(wrapper, _in_turn(inner))
+
+    kinds.with_leaves(wrapper, note)
+    return build
+
+
+def _of_leaf(leaf: torch.Tensor, key: str, found: list[torch.Tensor]) -> Build:
+    if not kinds.is_array(leaf):
+        copied = kinds.copy_of(leaf) if leaf.is_cpu else leaf.detach().cpu()
+        return lambda *_: copied
+    arrays.checked_storage(leaf, key)
+    number = len(found)
+    found.append(leaf)
+    return lambda twins, _: twins[number]
 
 
 def _holds_tensors(value: Any) -> bool:
     if isinstance(value, Mapping | list | tuple):
-        return any(map(_holds_tensors, value.values() if isinstance(value, Mapping) else value))
+        inner = value.values() if isinstance(value, Mapping) else value
+        return not kinds.are_scalars(inner) and any(map(_holds_tensors, inner))
     return isinstance(value, torch.Tensor)
 
 
 def _in_turn(tensors: list[torch.Tensor]) -> kinds.Replace:
-    remaining: Iterator[torch.Tensor] = iter(tensors)
+    remaining = iter(tensors)
     return lambda _: next(remaining)
 
 

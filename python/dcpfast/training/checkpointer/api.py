@@ -27,8 +27,9 @@ from dcpfast.training.load.entries import OnWorldChange
 from dcpfast.training.load.phases import LoadOptions
 from dcpfast.training.report import LoadReport
 from dcpfast.training.rescue.marks import Marker
-from dcpfast.training.rescue.updates import OptimizerSteps
+from dcpfast.training.rescue.updates import Updates
 from dcpfast.training.save.skipping import FrozenBase
+from dcpfast.training.state.contents import RunMap
 from dcpfast.training.state.model.mapping import check_between_steps
 from dcpfast.training.state.optimizers import Optimizers
 from dcpfast.training.state.run import Run
@@ -121,14 +122,14 @@ class Checkpointer:
         search = ranks.run_on_first(lambda: folder.catalog.search(None, set()))
         folder.line = search["line"]
         machine = StateMachine(str(folder.path), search["found"] is not None)
-        updates = OptimizerSteps(functools.partial(machine.fire, Event.UPDATE))
+        updates = Updates(run_map := RunMap(run), functools.partial(machine.fire, Event.UPDATE))
         saves = BackgroundSaver(
             folder, ranks, writers, on_commit, Overlap(run) if overlap else None
         )
-        marker = Marker(run, updates) if rescues else None
+        marker = Marker(run_map, updates) if rescues else None
         schedule = Schedule(every, keep_every)
         self._job = Job(
-            run, folder, ranks, machine, schedule, saves, updates, marker, bool(skip_frozen)
+            run_map, folder, ranks, machine, schedule, saves, updates, marker, bool(skip_frozen)
         )
         self._block: Block | None = None
         self.report: LoadReport | None = None
@@ -175,6 +176,10 @@ class Checkpointer:
         # A load that fails can leave anything in the weights.
         machine.fire(Event.LOAD)
         job.forget_mark()
+        if has_trained:
+            # A checkpoint may say nothing of gradients, and a graph may hold their tensors.
+            for optimizer in list_optimizers(job.run.optimizer) + job.run.optimizers_in_entries():
+                optimizer.zero_grad(set_to_none=False)
         loading = LoadOptions(strict, weights_only, on_world_change)
         resumed = resumption.load(job.run, loading, self._reader_options)
         if has_trained and resumed.report is None:
@@ -184,11 +189,6 @@ class Checkpointer:
                 "again, build the model, the optimizer and the Checkpointer again",
                 root,
             )
-        if has_trained:
-            # Gradients that were left would be added to those of the next step.
-            for optimizer in list_optimizers(job.run.optimizer) + job.run.optimizers_in_entries():
-                # A graph goes on writing to the tensors that it was captured with.
-                optimizer.zero_grad(**{"set_to_none": False} if job.updates.uses_graphs else {})
         if job.base is not None and resumed.report is not None:
             # What the load has changed is not what the next start will find in the model.
             job.base = FrozenBase(job.run, job.ranks, since=job.base)
@@ -196,8 +196,10 @@ class Checkpointer:
         job.saves.committed = job.step
         job.schedule.restart()
         machine.fire(Event.LOADED)
+        if resumed.report is not None:
+            job.run_map.remapped()
+            job.note_gradients()
         if self._block is not None:
-            job.updates.gradients.watch_for_replays()
             self._block.note_resume()
         return job.step
 
@@ -205,7 +207,7 @@ class Checkpointer:
         """Mark a step as completed, and start a save if one is due.
 
         Call it last in the step: after the optimizer, the scheduler, and any change to `state`.
-        Under gradient accumulation, call it once for each update, not for each micro-batch.
+        Gradients that no update has used are part of the step, and are saved with it.
         """
         job, block = self._job, self._block
         job.machine.check("step")
@@ -231,7 +233,7 @@ class Checkpointer:
         job = self._job
         job.machine.check("save")
         options.check_tag(tag)
-        job.save(tag, job.vote_on_gradients(), is_strict=self._block is not None)
+        job.save(tag)
 
     def wait(self) -> None:
         """Wait until the save in the background is committed, or raise its error.

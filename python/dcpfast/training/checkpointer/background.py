@@ -1,6 +1,5 @@
 """Writes one save at a time on a background thread, while training goes on."""
 
-import functools
 import os
 import threading
 import time
@@ -8,39 +7,24 @@ import traceback
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from dcpfast._io.ranks import Ranks
 from dcpfast._tensors import devices
 from dcpfast._tensors.staging import Stager
-from dcpfast._tensors.staging.late import STREAM, LateCopies
 from dcpfast.errors import CheckpointError, ResumeWarning
 from dcpfast.stats import SaveStats, logger
 from dcpfast.training.checkpointer.exiting import AtExit
-from dcpfast.training.checkpointer.overlap import Overlap, Torn, check_whole
+from dcpfast.training.checkpointer.overlap import Overlap
+from dcpfast.training.checkpointer.staged import StagedSave
 from dcpfast.training.folder import RunFolder
-from dcpfast.training.load.rings import Seats, assign_seats
-from dcpfast.training.save.owners import Replicated
+from dcpfast.training.save.listing import Differences
+from dcpfast.training.save.plan import Planner
 from dcpfast.training.save.sharing import History
-from dcpfast.training.save.snapshot import Snapshot
-from dcpfast.training.save.writing import PlannedSave
+from dcpfast.training.state.contents import Item
 
 OnCommit = Callable[[int, Any], object]
 """It is given a `Path`, or the text of a URL."""
-
-
-class _Staged(NamedTuple):
-    snapshot: Snapshot
-    copied: devices.Fence
-    late: LateCopies | None
-    streams: devices.Streams
-    """For what the save's thread reads from a device. The default ones may be stuck."""
-
-    def landed(self) -> Snapshot:
-        if self.late is not None:
-            check_whole(self.late)
-        self.copied.wait_on_host()
-        return self.snapshot.resolved()
 
 
 class _Job:
@@ -53,9 +37,9 @@ class _Job:
         claim: Taken by its thread, or by a caller whose start of that thread was interrupted.
     """
 
-    def __init__(self, staged: _Staged, step: int, tag: str | None, started: float) -> None:
-        self.staged: _Staged | None = staged
-        self.step, self.tag, self.started = step, tag, started
+    def __init__(self, staged: StagedSave, started: float) -> None:
+        self.staged: StagedSave | None = staged
+        self.step, self.started = staged.step, started
         self.stall = time.perf_counter() - started
         self.placed, self.settled, self.ended = (threading.Event() for _ in range(3))
         self.error: BaseException | None = None
@@ -89,8 +73,7 @@ class BackgroundSaver:
 
     Attributes:
         committed: The last step that is known to need no saving.
-        has_diverged: Whether the last save found replicas that differ.
-        torn: The last step whose tensors were seen to change after it.
+        differences: What the last save found between the ranks.
         is_uncollected: Whether a save has begun whose outcome the ranks have not shared. Only
             collectives change it, so it is the same on every rank.
     """
@@ -109,36 +92,40 @@ class BackgroundSaver:
         self._job: _Job | None = None
         self._thread: threading.Thread | None = None
         self._warned: set[str] = set()
-        self._history = History()
-        self.committed, self.has_diverged = 0, False
-        self.torn: int | None = None
+        self._has_callback = bool(control.from_first(on_commit is not None))
+        self._planner, self._history = Planner(), History()
+        self.committed, self.differences = 0, Differences()
         self.is_uncollected = False
         self.stats: SaveStats | None = None
 
     # Collectives, for the training thread.
 
     def start(
-        self, take: Callable[[], Snapshot], step: int, tag: str | None, is_urgent: bool = False
-    ) -> None:
-        """An urgent save does not wait for the last one's `on_commit`."""
-        started, snapshots = time.perf_counter(), list[_Staged]()
+        self, take: Callable[[], list[Item] | None], step: int, tag: str | None, is_urgent: bool
+    ) -> bool:
+        """Returns False, and saves nothing, if `take` gives None on any rank.
 
-        def stage() -> None:
-            overlaps = self.overlap is not None and self.overlap.is_safe
-            snapshot, (_, copied, late) = live.staged(self._stager, overlaps)
-            streams = devices.own_streams(copied.streams, STREAM)
-            snapshots.append(_Staged(snapshot, copied, late, streams))
+        An urgent save does not wait for the last one's `on_commit`.
+        """
+        started, control = time.perf_counter(), self._control
 
-        while not is_urgent and self._control.from_first(self.is_in_callback(0.5)):
+        def wait_and_take() -> list[Item] | None:
+            self._wait(for_callback=not is_urgent)
+            return take()
+
+        while self._has_callback and not is_urgent and control.from_first(self.is_in_callback(0.5)):
             continue
         self.is_uncollected = False
-        live = self._own_snapshot(take, tag, is_urgent)
-        self._control.run_on_each(stage)
+        if (planned := self._planner.plan(wait_and_take, control, step, tag)) is None:
+            return False
+        overlaps = self.overlap is not None and self.overlap.is_safe
+        staged = StagedSave(planned, control, self._stager, overlaps, step, tag)
+        del planned
         if self.overlap is not None:
-            self.overlap.late = snapshots[0].late
+            self.overlap.late = staged.late
         if not self._folder.options.cache_staged_state_dict:
             self._stager.release()
-        last, job = self._job, _Job(snapshots.pop(), step, tag, started)
+        last, job = self._job, _Job(staged, started)
         # The thread is a daemon, so that a stuck save cannot keep the process from exiting.
         thread = threading.Thread(target=self._run, args=[job, last], name="dcpfast-save")
         thread.daemon = True
@@ -151,29 +138,7 @@ class BackgroundSaver:
             else:
                 job.release()
         self._warn(last)
-
-    def _own_snapshot(
-        self, take: Callable[[], Snapshot], tag: str | None, is_urgent: bool
-    ) -> Snapshot:
-        """Returns a live snapshot, less the replicas that other ranks are to stage."""
-        taken: list[tuple[Snapshot, Replicated]] = []
-
-        def say() -> tuple[str | None, list[bytes]]:
-            self._wait(for_callback=not is_urgent)
-            taken.append((snapshot := take(), Replicated(snapshot, self._control)))
-            return tag, taken[0][1].digests()
-
-        def judge(said: list[tuple[str | None, list[bytes]]]) -> list[Seats | None]:
-            if len({tag for tag, _ in said}) > 1:
-                raise CheckpointError(
-                    "nothing was saved: the ranks passed different tags to save()"
-                )
-            seats = assign_seats([digests for _, digests in said])
-            return [*seats] if any(seats) else [None] * len(said)
-
-        seats = self._control.decide_for_each(say, judge)
-        snapshot, replicated = taken.pop()
-        return snapshot if seats is None else replicated.own_snapshot(seats)
+        return True
 
     def collect(self) -> None:
         """Waits for the commit, and raises the save's error on every rank."""
@@ -277,7 +242,7 @@ class BackgroundSaver:
         assert job.staged is not None
         try:
             with devices.using(job.staged.streams):
-                path = self._write(job, self._writers.run_on_each(lambda: self._landed(job)))
+                path = self._write(job, job.staged)
         except BaseException as error:
             job.error = error
             _drop_locals(error)
@@ -298,45 +263,19 @@ class BackgroundSaver:
             job.release()
         job.ended.set()
 
-    def _landed(self, job: _Job) -> Snapshot:
-        assert job.staged is not None
-        try:
-            return job.staged.landed()
-        except Torn as error:
-            self.torn = job.step
-            raise CheckpointError(str(error)) from None
-
-    def _write(self, job: _Job, snapshot: Snapshot) -> Path | str | None:
+    def _write(self, job: _Job, staged: StagedSave) -> Path | str | None:
         """Returns the checkpoint's path, unless the step was saved already and is unchanged."""
-        folder, writers, step = self._folder, self._writers, job.step
-        name = folder.line.step_name(step)
-        planned = PlannedSave(folder.destination(name), snapshot, writers)
-        twin = writers.run_on_first(lambda: folder.prepare_save(step))
-        if twin is not None and planned.is_same_as(folder.catalog.location(twin)):
-            writers.run_on_first(lambda: folder.end_save(twin, step, job.tag))
-            self.committed = step
+        result = staged.write(self._folder, self._writers, self._history, job.placed.set)
+        self.committed, self.differences = job.step, staged.plan.differences
+        if result is None:
             return None
-        if twin == name:
-            spared = functools.partial(
-                folder.catalog.line_that_spares_tags, folder.line, step, job.tag
-            )
-            folder.line = writers.run_on_first(spared)
-            if (name := folder.line.step_name(step)) != twin:
-                planned = PlannedSave(folder.destination(name), snapshot, writers)
-        job.placed.set()
-        writers.run_on_first(lambda: folder.catalog.begin_save(folder.line, step, job.tag))
-        offers = functools.partial(folder.offers, step, writers.size)
-        planned.find_unchanged(self._history, offers, folder.catalog.location)
-        saved = planned.write()
-        path, seconds = saved.save.path, time.perf_counter() - job.started
-        job.warnings, self.has_diverged = saved.warnings, saved.has_diverged
-        self.stats = SaveStats(step, path, saved.bytes, job.stall, seconds, saved.shared_bytes)
-        logger.info("saved to %s: %s; %s I/O", path, self.stats, saved.save.stats.io_mode)
-        writers.run_on_first(lambda: folder.end_save(name, step, job.tag))
-        self.committed = step
+        save, (size, shared, job.warnings) = result
+        seconds = time.perf_counter() - job.started
+        self.stats = SaveStats(job.step, save.path, size, job.stall, seconds, shared)
+        logger.info("saved to %s: %s; %s I/O", save.path, self.stats, save.stats.io_mode)
         if self._on_commit is not None:
-            folder.in_use.add(name)
-        return path
+            self._folder.in_use.add(os.path.basename(save.path))
+        return save.path
 
 
 def _drop_locals(error: BaseException | None) -> None:

@@ -3,21 +3,16 @@
 import contextlib
 import os
 import secrets
-import types
 import warnings
-from typing import Any
 
 from dcpfast import _names
 from dcpfast.errors import CheckpointError, ResumeWarning
 from dcpfast.stats import logger
 from dcpfast.training.checkpointer.job import Job
 from dcpfast.training.checkpointer.states import Event, State
-from dcpfast.training.rescue.gradients import Verdict
-from dcpfast.training.rescue.holdings import digest_of_holding, holding_keys
-from dcpfast.training.rescue.rescue import Rescue, RescueSettings
+from dcpfast.training.rescue.rescue import Rescue
 from dcpfast.training.rescue.signals import EXIT_STATUS, Listener
 from dcpfast.training.rescue.supervisor import Supervisor
-from dcpfast.training.state.digests import digest_of
 from dcpfast.training.state.model.mapping import check_between_steps
 
 # The ranks' votes at the block's end.
@@ -40,44 +35,20 @@ class Block:
 
     def _start_watching(self, deadline: float) -> None:
         job, undo = self._job, self._watching
-        model, optimizers = job.ranks.run_on_each(job.run.mapped)
+        job.ranks.run_on_each(job.run_map.remapped)
         job.folder.rescue_id = token = job.ranks.run_on_first(lambda: secrets.token_hex(4))
         undo.callback(setattr, job.folder, "rescue_id", None)
-        job.updates.attach(job.run, model, self._wait_for_rescue)
+        job.updates.attach(self._wait_for_rescue)
         undo.callback(job.updates.detach)
         rescue = None
         if job.marker is not None:
             job.marker.begin_block()
             undo.callback(job.marker.end_block)
-            rescue = self._rescue(token, deadline / 2, model, optimizers)
+            rescue = Rescue(
+                job.marker, job.folder, job.ranks, token, job.saves, job.without_base, deadline / 2
+            )
         self._supervisor = Supervisor(job.ranks, token, self._listener, rescue, job.saves, job.step)
         undo.callback(self._supervisor.close)
-
-    def _rescue(self, token: str, device_timeout: float, model: Any, optimizers: Any) -> Rescue:
-        """It is a collective."""
-        job, ranks, holding = self._job, self._job.ranks, None
-        assert job.marker is not None
-        groups = [[param.names[0] for param in group] for one in optimizers for group in one.groups]
-        has_stages = ranks.decide(lambda: digest_of(groups), lambda found: len(set(found)) > 1)
-        if ranks.size > 1:
-            holding = ranks.decide_for_each(
-                lambda: digest_of_holding(model, optimizers, ranks.size), holding_keys
-            )
-        is_leaving: Any = types.SimpleNamespace(is_set=lambda: self._supervisor.is_leaving)
-        settings = RescueSettings(
-            job.folder,
-            ranks,
-            token,
-            has_stages,
-            holding is not None,
-            lambda snapshot: job.for_rescue(snapshot, holding),
-            job.saves.is_safe,
-            lambda step: job.saves.torn == step,
-            is_leaving,
-            lambda waited: self._supervisor.is_patient(waited),
-            device_timeout,
-        )
-        return Rescue(settings, job.marker, job.updates.gate)
 
     def _wait_for_rescue(self) -> None:
         """Holds an update back while a rescue reads the weights."""
@@ -91,9 +62,8 @@ class Block:
         self._supervisor.note_step(self._job.step, can_be_saved=True)
 
     def stop_if_it_is_time(self) -> None:
-        job, is_time = self._job, self._supervisor.is_time_to_stop()
-        if is_time and (verdict := job.vote_on_gradients()).allows_a_save:
-            self._save_and_exit(verdict)
+        if self._supervisor.is_time_to_stop() and self._job.can_save():
+            self._save_and_exit()
 
     def leave(self, error: BaseException | None) -> None:
         """`error` is what the block's body raised."""
@@ -130,7 +100,7 @@ class Block:
             own = _IS_IN_CALLBACK * job.saves.is_in_callback(0.05)
             vote = job.ranks.highest(_IS_STOPPING if self._supervisor.is_stop_asked() else own)
         if vote == _IS_STOPPING:
-            self._save_and_exit(job.vote_on_gradients())
+            self._save_and_exit()
 
     def _save_last_step(self) -> bool:
         """Starts a save of the block's last step, if it needs one and every rank is at it."""
@@ -142,7 +112,7 @@ class Block:
             message = f"the block has ended without saving its last step, {job.step}: {reason}"
             warnings.warn(message, ResumeWarning, stacklevel=5)
             return False
-        job.save(None, job.vote_on_gradients(), is_strict=False)
+        job.save_marked()
         return True
 
     def _step_at_rest(self) -> int | None:
@@ -154,11 +124,10 @@ class Block:
             return None
         return self._job.step
 
-    def _save_and_exit(self, verdict: Verdict) -> None:
+    def _save_and_exit(self) -> None:
         job = self._job
         self._supervisor.is_leaving = True
-        if verdict is not Verdict.ACCUMULATING:
-            job.machine.fire(Event.STOP)
+        job.machine.fire(Event.STOP)
         try:
             try:
                 job.saves.collect()
@@ -166,7 +135,7 @@ class Block:
                 logger.warning("%s. The stop's own save is tried all the same", error)
             if job.saves.committed != job.step:
                 job.machine.check("save")
-                job.save(None, verdict, is_strict=True)
+                job.save()
                 job.saves.collect()
         finally:
             job.machine.fire(Event.STOPPED)
@@ -200,7 +169,7 @@ class Block:
                 stop = self._stop()
                 # The signal came after the ranks' vote, so only one that is alone can still save.
                 if job.ranks.size == 1 and job.machine.state is State.READY:
-                    job.save(None, Verdict.NONE, is_strict=True)
+                    job.save()
                     job.saves.wait()
                 raise stop
         finally:

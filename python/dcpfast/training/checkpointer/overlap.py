@@ -61,13 +61,10 @@ def _before_update(optimizer: Any, *_: Any) -> None:
             overlap.before_update(optimizer)
 
 
-class Torn(CheckpointError):
-    pass
-
-
-def check_whole(late: LateCopies) -> None:
-    if torn := late.torn_keys():
-        raise Torn(
+def check_whole(late: LateCopies, keys: list[str]) -> None:
+    """`keys` has that of each array of the snapshot."""
+    if torn := dict.fromkeys(keys[number] for number in late.torn()):
+        raise CheckpointError(
             f"nothing was saved: {_names.listed(torn, 3)} changed while the snapshot was being "
             "copied. With overlap=True, only optimizer.step() may change the weights and the "
             "optimizer's state after a save has begun. Pass overlap=False, or call wait() "

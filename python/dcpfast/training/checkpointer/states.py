@@ -12,8 +12,6 @@ class State(enum.Enum):
     """The run is at a completed step."""
     UPDATING = enum.auto()
     """An optimizer has stepped since the last completed step."""
-    ACCUMULATING = enum.auto()
-    """The last step may have left gradients that an optimizer has yet to use."""
     INTERRUPTED = enum.auto()
     """An exception has left the block, at any point of a step."""
     STOPPING = enum.auto()
@@ -26,24 +24,21 @@ class Event(enum.Enum):
     LOADED = enum.auto()
     UPDATE = enum.auto()
     STEP = enum.auto()
-    STEP_WITH_GRADIENTS = enum.auto()
     EXCEPTION = enum.auto()
     STOP = enum.auto()
     STOPPED = enum.auto()
     CLOSE = enum.auto()
 
 
-_BETWEEN_STEPS = (State.READY, State.ACCUMULATING)
-_RESUMED = (*_BETWEEN_STEPS, State.UPDATING, State.INTERRUPTED)
+_RESUMED = (State.READY, State.UPDATING, State.INTERRUPTED)
 
 TRANSITIONS: dict[Event, tuple[tuple[State, ...], State]] = {
     Event.LOAD: (_RESUMED, State.UNRESUMED),
     Event.LOADED: ((State.UNRESUMED,), State.READY),
-    Event.UPDATE: (_BETWEEN_STEPS, State.UPDATING),
+    Event.UPDATE: ((State.READY,), State.UPDATING),
     Event.STEP: (_RESUMED, State.READY),
-    Event.STEP_WITH_GRADIENTS: (_RESUMED, State.ACCUMULATING),
-    Event.EXCEPTION: ((*_BETWEEN_STEPS, State.UPDATING), State.INTERRUPTED),
-    Event.STOP: (_BETWEEN_STEPS, State.STOPPING),
+    Event.EXCEPTION: ((State.READY, State.UPDATING), State.INTERRUPTED),
+    Event.STOP: ((State.READY,), State.STOPPING),
     Event.STOPPED: ((State.STOPPING,), State.READY),
     Event.CLOSE: ((*_RESUMED, State.UNRESUMED), State.CLOSED),
 }

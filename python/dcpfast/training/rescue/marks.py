@@ -1,74 +1,205 @@
-"""Tracks the last completed step, for a rescue after a crash.
+"""Keeps the last completed step, for a rescue after a crash.
 
-Weights, optimizer state and other large tensors are fingerprinted. All else that a checkpoint has
-can move on at any time, and is small, so it is copied.
+What can change at any moment is small, and is copied. The weights, the optimizers' state and other
+large tensors stay where they are, and a digest of each tells later whether it is still that step's.
 """
 
-import collections
 import itertools
+import math
 import operator
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from dcpfast._tensors import devices
+from dcpfast._tensors import devices, kinds
+from dcpfast._tensors.digest import Digests, arrays_of_all
 from dcpfast._tensors.reserve import Reserve
 from dcpfast.errors import CheckpointError
-from dcpfast.training.rescue.fingerprints import Fingerprint, Fingerprinter
-from dcpfast.training.rescue.keeping import (
-    KeptEntry,
-    KeptTensors,
-    KeptTree,
-    KeptWeights,
-    is_large,
-)
-from dcpfast.training.rescue.replays import Evidence
-from dcpfast.training.rescue.updates import OptimizerSteps
-from dcpfast.training.save.snapshot import Snapshot
-from dcpfast.training.state import generators, schema, trees, wrapping
-from dcpfast.training.state.model.mapping import Model
+from dcpfast.training.rescue import keeping
+from dcpfast.training.rescue.keeping import Kept
+from dcpfast.training.rescue.updates import Updates
+from dcpfast.training.state import contents, gradients, trees, wrapping
+from dcpfast.training.state.contents import Item, RunMap, Volatile
+from dcpfast.training.state.gradients import Gradients
 from dcpfast.training.state.optimizer_state import settings_now
-from dcpfast.training.state.optimizers import Settings, name_optimizers
-from dcpfast.training.state.run import Run
+from dcpfast.training.state.optimizers import name_optimizers
 from dcpfast.training.state.trees import Tree
 from dcpfast.training.state.user_state import copied
 
-_WEIGHTS = "a parameter"
+WEIGHTS, _MOMENTS = "a parameter", "the optimizer's state"
+_GRADIENTS = "a gradient that no update had used (call zero_grad() first, if none is to use it)"
+_FORM = operator.attrgetter("dtype", "shape")
+Watched = Callable[[], list[Any]]
+"""Returns tensors and scalars of the run, as they are now."""
+Verified = dict[str, dict[torch.Tensor, int]]
+"""The digests of arrays of the run, by the words for them in a message."""
 
 
-class StepMark(NamedTuple):
-    """A completed step."""
+class Evidence:
+    """What some tensors and scalars held at one moment. It keeps none of them alive."""
 
-    step: int
-    updates: int
-    """How many optimizer steps had begun."""
-    model: Model
-    optimizers: list[Any]
-    """Those at any depth. A wrapper may make its inner ones late."""
-    buffers: KeptTensors
-    derived: KeptTree
-    extras: dict[str, KeptTree]
-    settings: dict[int, list[Settings]]
-    state: dict[str, KeptEntry]
-    own: dict[str, Any]
-    generators: dict[str, Any]
-    fingerprints: dict[str, Fingerprint | Exception]
-    """By the words for what was fingerprinted. An error says why it could not be."""
-    has_run: devices.Fence = devices.NO_WORK
-    """On an accelerator the step has only been enqueued. This follows all of its work."""
-    may_be_replayed: bool = False
-    """Whether its update ran no hook. The next may then be enqueued unseen."""
-    only_if: Evidence | None = None
-    """If it is set, the step left gradients, and is whole only if this shows an update."""
-    otherwise: "StepMark | None" = None
-    """The last step that is known to be whole, in that case."""
+    def __init__(self, values: list[Any]) -> None:
+        found, self._others = _apart(values)
+        self._forms, self.digests = [*map(_FORM, found)], Digests(found)
 
-    def whole_step(self) -> "StepMark | None":
-        """Waits for the device, and returns the last whole step."""
+    def matched(self, values: list[Any]) -> dict[torch.Tensor, int] | None:
+        """Returns the digest of each of the values' arrays, or None unless all are as they were."""
+        try:
+            found, others = _apart(values)
+            # Another thread may point the tensors elsewhere.
+            now = Evidence(found := [array.detach() for array in found])
+        except CheckpointError:
+            # A tensor's memory has been freed.
+            return None
+        digests = self.digests.values()
+        is_same = (now._forms, repr(others)) == (self._forms, repr(self._others))
+        if not is_same or now.digests.values() != digests:
+            return None
+        return dict(zip(found, digests, strict=True))
+
+
+def _apart(values: list[Any]) -> tuple[list[torch.Tensor], list[Any]]:
+    """Returns the arrays at any depth, and the scalars."""
+    if all(issubclass(kind, torch.Tensor) for kind in set(map(type, values))):
+        return arrays_of_all(values)[0], []
+    leaves = trees.leaves_of(values)
+    tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+    return arrays_of_all(tensors)[0], [leaf for leaf in leaves if type(leaf) in kinds.SCALARS]
+
+
+class Mark:
+    """A completed step.
+
+    Attributes:
+        has_run: On an accelerator the step has only been enqueued. This follows all of its work.
+        earlier: The step to rescue in its place, since the next backward will change its gradients.
+    """
+
+    def __init__(self, step: int, run_map: RunMap, updates: Updates) -> None:
+        self.step, self._updates, self._begun = step, updates, updates.begun
+        self.earlier: Mark | None = None
+        self._run, self._model = run, model = run_map.run, run_map.for_a_mark()
+        self._params = params = run_map.params
+        unused = updates.gradients.end_step(params)
+        # A wrapper may make its inner optimizers late.
+        optimizers = wrapping.all_optimizers(run.optimizer)
+        live = contents.volatile_of(run, model, gradients.gradients_of(params), unused)
+        self._buffers = Kept(live.buffers, "the model", math.inf)
+        self._extras = {name: _kept(tree, name) for name, tree in live.extras.items()}
+        self._state = {name: _kept(tree, f"state[{name!r}]") for name, tree in live.state.items()}
+        self.watches_gradients = sum(map(keeping.bytes_of, unused.values())) > keeping.BUDGET
+        copies = {n: None if self.watches_gradients else kinds.copy_of(unused[n]) for n in unused}
+        self._gradient_forms = {n: _blank_like(unused[n]) for n in unused if self.watches_gradients}
+
+        large = self._buffers.large + [t for kept, _ in self._extras.values() for t in kept.large]
+        self._watched: dict[str, Watched] = {
+            WEIGHTS: model.weight_memory,
+            _MOMENTS: lambda: _state_of(optimizers),
+            "a buffer that is too large to copy": large.copy,
+        }
+        for name, (kept, _) in self._state.items():
+            self._watched[f"a tensor in state[{name!r}] that is too large to copy"] = (
+                kept.large.copy
+            )
+        self._evidence = {what: _evidence_of(find) for what, find in self._watched.items()}
+        self._of_gradients = Digests([*unused.values()] if self.watches_gradients else [])
+
+        settings = copied(settings_now(optimizers), "the optimizer's param_groups")
+        self._volatile = contents.with_generators(
+            Volatile({}, {}, {}, live.own, None, copies, live.have_gradients, settings),  # type: ignore[arg-type]
+            run_map.devices,
+        )
+        found = (one.digests for one in self._evidence.values() if isinstance(one, Evidence))
+        used = [device for digests in found for device in digests.devices]
+        used += (device for kept, _ in self._state.values() for device in kept.devices)
+        self.has_run = devices.Fence.after(devices.devices_in_use([*run_map.devices, *used]))
+
+    def verified(self) -> Verified:
+        """Waits for the step's work on its devices, and raises unless the run is still at it."""
         self.has_run.wait_on_host()
-        is_whole = self.only_if is None or self.only_if.shows_an_update()
-        return self if is_whole else self.otherwise
+        if self._updates.begun != self._begun and self._updates.unfinished:
+            raise CheckpointError("optimizer.step() had not finished, so the weights are torn")
+        if self._updates.begun != self._begun:
+            raise CheckpointError(
+                "optimizer.step() had run but Checkpointer.step() had not, or that step could not "
+                "be saved, so the weights are a step ahead of the rest"
+            )
+        found = {}
+        for what, evidence in self._evidence.items():
+            if isinstance(evidence, Exception):
+                raise CheckpointError(f"{what} cannot be shown to be unchanged: {evidence}")
+            if (arrays := evidence.matched(self._watched[what]())) is None:
+                raise changed(what)
+            found[what] = arrays
+        return found | {_GRADIENTS: self._gradients()[1]}
+
+    def _gradients(self) -> tuple[Gradients, dict[torch.Tensor, int]]:
+        """Returns the unused ones, and the digests of the arrays of those that are not copies."""
+        if not self.watches_gradients:
+            return self._volatile.gradients, {}
+        live, found, arrays = gradients.gradients_of(self._params), {}, dict[torch.Tensor, int]()
+        pairs = zip(self._gradient_forms.items(), self._of_gradients.values(), strict=True)
+        for (number, zeros), digest in pairs:
+            # Zeros are what zero_grad(set_to_none=False) leaves, and they need no copy.
+            found[number] = zeros if digest == 0 and zeros is not None else live.get(number)
+            if found[number] is None or (digest and Digests([live[number]]).values() != [digest]):
+                raise changed(_GRADIENTS)
+            own = arrays_of_all([found[number]])[0]  # type: ignore[list-item]
+            arrays |= {own[0]: digest} if len(own) == 1 else {}
+        return found, arrays  # type: ignore[return-value]
+
+    def items(self, rank: int) -> list[Item]:
+        """Its large tensors are the live ones, which are the step's only while it is `verified`."""
+        self._run.check()
+        volatile = self._volatile._replace(
+            buffers=self._buffers.leaves(),
+            extras={
+                name: Tree(kept.leaves(), layout) for name, (kept, layout) in self._extras.items()
+            },
+            state={
+                name: Tree(kept.leaves(), layout) for name, (kept, layout) in self._state.items()
+            },
+            gradients=self._gradients()[0],
+        )
+        optimizers = name_optimizers(self._run.optimizer, self._model)
+        return contents.items_of(self._run, self._model, optimizers, volatile, rank)
+
+
+def changed(what: str) -> CheckpointError:
+    return CheckpointError(f"{what} had been changed since Checkpointer.step()")
+
+
+def _kept(tree: Tree, what: str) -> tuple[Kept, trees.Layout]:
+    return Kept(tree.leaves, what), tree.layout
+
+
+def _evidence_of(find: Watched) -> Evidence | Exception:
+    """An error is kept for the rescue, since training must go on."""
+    try:
+        return Evidence(find())
+    except Exception as error:
+        return error.with_traceback(None)
+
+
+def _blank_like(gradient: torch.Tensor) -> torch.Tensor | None:
+    """Returns zeros that take no memory."""
+    if gradient.layout is not torch.strided:
+        return None
+    zero = torch.zeros((), dtype=gradient.dtype, device="cpu")
+    return kinds.with_leaves(gradient, lambda leaf: zero.to(leaf.dtype).expand(leaf.shape))
+
+
+def _state_of(optimizers: list[Any]) -> list[Any]:
+    values: list[Any] = []
+    for optimizer in optimizers:
+        table = getattr(optimizer, "state", None)
+        states = [*table.values()] if isinstance(table, Mapping) else []
+        is_flat = {dict}.issuperset(map(type, states))
+        values += itertools.chain.from_iterable(map(dict.values, states)) if is_flat else states
+        if len(optimizers) > 1 and wrapping.inner_optimizers(optimizer):
+            values += wrapping.numbers_of(optimizer).values()
+    return values
 
 
 class Marker:
@@ -78,153 +209,24 @@ class Marker:
     reserve: For the rescue of the present block. It covers the devices of every mark.
     """
 
-    def __init__(self, run: Run, updates: OptimizerSteps) -> None:
-        self._run, self._updates = run, updates
-        self._fingerprinters: dict[str, Fingerprinter] = collections.defaultdict(Fingerprinter)
-        self._hooks_run = 0
-        self._devices_of: tuple[object, ...] = (None, None)
-        self._model_devices: list[torch.device] = []
-        self.mark: StepMark | None = None
+    def __init__(self, run_map: RunMap, updates: Updates) -> None:
+        self.run_map, self.updates = run_map, updates
+        self.mark: Mark | None = None
         self.reserve = Reserve()
 
     def begin_block(self) -> None:
         """A rescue that hangs keeps the old reserve."""
         self.reserve = Reserve()
         marked = () if self.mark is None else self.mark.has_run.streams
-        self.reserve.cover([*marked, *devices.devices_in_use(self._updates.model.devices())])
+        self.reserve.cover([*marked, *devices.devices_in_use(self.run_map.model.devices())])
 
     def end_block(self) -> None:
         self.reserve = Reserve()
 
-    def take(self, step: int, only_if: Evidence | None) -> None:
-        """Reuses the last mark's memory, unless it may be needed or a rescue is writing it."""
-        gate, last, otherwise = self._updates.gate, self.mark, None
-        if only_if is not None and last is not None:
-            otherwise = last if last.only_if is None else last.otherwise
-        is_free = last is not otherwise and gate.acquire(blocking=False)
-        try:
-            if is_free:
-                self.mark = None
-            mark = self._taken(step, last if is_free else None)
-            self.mark = mark._replace(only_if=only_if, otherwise=otherwise)
-        finally:
-            if is_free:
-                gate.release()
-
-    def _taken(self, step: int, last: StepMark | None) -> StepMark:
-        run, updates = self._run, self._updates
-        if not updates.model.is_current():
-            updates.model, _ = run.mapped()
-        model = updates.model
-        buffers, optimizers = model.live_buffers(), wrapping.all_optimizers(run.optimizer)
-        mark = StepMark(
-            step,
-            updates.begun,
-            model,
-            optimizers,
-            KeptTensors(buffers, is_large) if last is None else last.buffers.refilled(buffers),
-            KeptTree.of(Tree({(k,): v for k, v in model.derived.items()}, ()), "the model"),
-            {name: KeptTree.of(trees.split(it), name) for name, it in model.extras.items()},
-            copied(settings_now(optimizers), "the optimizer's param_groups"),
-            self._kept_state({} if last is None else last.state),
-            run.take_own(),
-            {},
-            {},
-        )
-        for what, values in self._watched(mark).items():
-            try:
-                mark.fingerprints[what] = self._fingerprinters[what].take(values)
-            except Exception as error:
-                mark.fingerprints[what] = error.with_traceback(None)
-        self._find_devices(mark)
-        # Last, since an entry's state_dict may draw numbers.
-        mark.generators.update(
-            generators.capture_quickly(generators.named_devices(self._model_devices))
-        )
-        taken = (it for it in mark.fingerprints.values() if isinstance(it, Fingerprint))
-        sampled = (sample.device for it in taken for sample in it.device_samples)
-        kept = (device for it in mark.state.values() for device in it.devices)
-        used = devices.devices_in_use([*self._model_devices, *sampled, *kept])
-        self.reserve.cover(used)
-        before, self._hooks_run = self._hooks_run, updates.begun - updates.captured
-        is_unseen = before == self._hooks_run
-        return mark._replace(has_run=devices.Fence.after(used), may_be_replayed=is_unseen)
-
-    def _find_devices(self, mark: StepMark) -> None:
-        """Looks at every tensor only when the model is new, or a weight has moved."""
-        basis = mark.model, getattr(mark.fingerprints[_WEIGHTS], "layouts", mark)
-        if not all(map(operator.is_, basis, self._devices_of)):
-            self._devices_of, self._model_devices = basis, mark.model.devices()
-
-    def _kept_state(self, last: dict[str, KeptEntry]) -> dict[str, KeptEntry]:
-        kept: dict[str, Any] = {}
-        for name, entry in self._run.state.items():
-            spare = last.get(name)
-            if isinstance(spare, KeptWeights) and spare.refill(entry):
-                kept[name] = spare
-            else:
-                # An entry that has once changed its tensors is likely to do so at every step.
-                kept[name] = KeptWeights.of(entry) if spare is None else None
-        others = [name for name, it in kept.items() if it is None]
-        for name, tree in self._run.take_state(others).items():
-            kept[name] = KeptTree.of(tree, f"state[{name!r}]")
-        return kept
-
-    def _watched(self, mark: StepMark) -> dict[str, list[Any]]:
-        """Returns what is not copied, by the words for it in a message."""
-        moments: list[Any] = []
-        for optimizer in mark.optimizers:
-            moments += _state_values(getattr(optimizer, "state", None))
-            if len(mark.optimizers) > 1 and wrapping.inner_optimizers(optimizer):
-                moments += wrapping.numbers_of(optimizer).values()
-        watched = {_WEIGHTS: mark.model.weight_memory(), "the optimizer's state": moments}
-        others = [it for kept in (mark.derived, *mark.extras.values()) for it in kept.large]
-        if large := mark.buffers.large + others:
-            watched["a buffer that is too large to copy"] = large
-        for name, kept in mark.state.items():
-            if kept.large:
-                watched[f"a tensor in state[{name!r}] that is too large to copy"] = [*kept.large]
-        return watched
-
-    def verifier(self, mark: StepMark) -> Callable[[], None]:
-        """Returns a function that raises unless the live tensors are still those of `mark`."""
-        fingerprinters = {what: Fingerprinter(holds_memory=True) for what in mark.fingerprints}
-
-        def verify() -> None:
-            if self._updates.begun != mark.updates and self._updates.unfinished:
-                raise CheckpointError("optimizer.step() had not finished, so the weights are torn")
-            if self._updates.begun != mark.updates:
-                raise CheckpointError(
-                    "optimizer.step() had run but Checkpointer.step() had not, or that step left "
-                    "gradients to accumulate, so the weights are a step ahead of the rest"
-                )
-            for what, values in self._watched(mark).items():
-                if isinstance(marked := mark.fingerprints[what], Exception):
-                    raise CheckpointError(f"{what} cannot be shown to be unchanged: {marked}")
-                if not fingerprinters[what].matches(values, marked):
-                    raise CheckpointError(f"{what} had been changed since Checkpointer.step()")
-
-        return verify
-
-    def snapshot(self, mark: StepMark) -> Snapshot:
-        run, model = self._run, mark.model
-        run.check()
-        optimizers = name_optimizers(run.optimizer, model)
-        buffers = dict(zip(model.buffers, mark.buffers.in_order(), strict=True))
-        derived = dict(zip(model.derived, mark.derived.tree().leaves.values(), strict=True))
-        tensors = model.weight_views() | buffers | derived
-        snapshot = Snapshot.of_weights(run, model, tensors, optimizers, mark.settings)
-        snapshot.varying |= {(schema.MODEL, name): it.tree() for name, it in mark.extras.items()}
-        snapshot.state = {name: it.tree() for name, it in mark.state.items()}
-        snapshot.own = mark.own | {schema.RNG: generators.loadable(mark.generators)}
-        snapshot.step = mark.step
-        return snapshot.resolved()
-
-
-def _state_values(table: Any) -> list[Any]:
-    if not isinstance(table, Mapping):
-        return []
-    try:
-        return [*itertools.chain.from_iterable(map(dict.values, table.values()))]
-    except TypeError:
-        return [*table.values()]
+    def take(self, step: int) -> None:
+        last = self.mark and (self.mark.earlier or self.mark)
+        mark = Mark(step, self.run_map, self.updates)
+        if mark.watches_gradients and last is not None and last._begun == mark._begun:
+            mark.earlier = last
+        self.reserve.cover(mark.has_run.streams)
+        self.mark = mark

@@ -1,49 +1,34 @@
 """Writes the last completed step from this rank's shards alone, with no collective."""
 
 import contextlib
-import threading
-import time
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Hashable
+from typing import NamedTuple, Protocol
 
-from dcpfast import _native
 from dcpfast._io.options import ReaderOptions
 from dcpfast._io.ranks import Ranks
-from dcpfast._tensors.devices import Fence
+from dcpfast._tensors.digest import digests_of
 from dcpfast.errors import CheckpointError
 from dcpfast.training.folder import RunFolder
 from dcpfast.training.load.saved.contents import Saved, Source
-from dcpfast.training.rescue.marks import Marker, StepMark
+from dcpfast.training.rescue.marks import Mark, Marker, Verified
+from dcpfast.training.rescue.part import write_part
 from dcpfast.training.rescue.soundness import why_unsound
-from dcpfast.training.save.snapshot import Snapshot
-from dcpfast.training.save.writing import save_alone
+from dcpfast.training.save import agreement
+from dcpfast.training.save.listing import Differences
+from dcpfast.training.state import contents, schema, wrapping
+from dcpfast.training.state.contents import Item, Role, RunMap, Volatile, own_item
+from dcpfast.training.state.inventory import Snapshot
+from dcpfast.training.state.optimizers import name_optimizers
 
-# Only the main thread can be paused. Any other could swap the weights away and back meanwhile.
-_VERIFY_INTERVAL = 0.05
-# The time for the main thread's present operation to end. One that takes longer is a collective.
-_PAUSE_TIMEOUT = 0.1
 
+class Saves(Protocol):
+    """What a rescue needs to know of the run's background saves."""
 
-class RescueSettings(NamedTuple):
-    """What is settled when a `with` block is entered, while collectives still work."""
+    differences: Differences
+    """What the last one found."""
 
-    folder: RunFolder
-    ranks: Ranks
-    rescue_id: str
-    has_stages: bool
-    has_replicas: bool
-    prepared: Callable[[Snapshot], Snapshot]
-    """Makes of a marked step's snapshot what is written."""
-    is_safe: Callable[[int], bool]
-    """Whether a step needs no rescue."""
-    is_torn: Callable[[int], bool]
-    """Whether an overlapped save has seen a step's tensors change."""
-    is_leaving: threading.Event
-    """Set once the block's thread has stopped training."""
-    is_patient: Callable[[float], bool]
-    """Whether training may be held back for longer, after so many seconds."""
-    device_timeout: float
-    """For how many seconds the work that is enqueued on a device is waited for."""
+    def is_safe(self, step: int) -> bool:
+        """Whether a step needs no rescue."""
 
 
 class Outcome(NamedTuple):
@@ -58,29 +43,39 @@ class Rescue:
         is_abandoned: Once set, the shards are no longer watched, so nothing may be committed.
     """
 
-    def __init__(self, settings: RescueSettings, marker: Marker, gate: threading.Lock) -> None:
-        self._settings, self._marker, self._gate = settings, marker, gate
-        self._folder, self._catalog = settings.folder, settings.folder.catalog
-        self._reserve = marker.reserve
+    def __init__(
+        self,
+        marker: Marker,
+        folder: RunFolder,
+        ranks: Ranks,
+        token: str,
+        saves: Saves,
+        without_base: Callable[[list[Item]], list[Item]],
+        device_timeout: float,
+    ) -> None:
+        """A collective: it settles what the ranks cannot ask each other after a crash."""
+        self._marker, self._reserve, self._gate = marker, marker.reserve, marker.updates.gate
+        self._folder, self._catalog, self._ranks, self._token = folder, folder.catalog, ranks, token
+        self._saves, self._without_base, self._device_timeout = saves, without_base, device_timeout
+        self._differences, self._holding = _compare_ranks(marker.run_map, ranks)
         self._outcomes: dict[int, Outcome | None] = {}
-        self._can_pause = threading.current_thread() is threading.main_thread()
         self.is_abandoned = False
 
     def _name(self, step: int) -> str:
-        return self._folder.line.rescue_name(step, self._settings.rescue_id)
+        return self._folder.line.rescue_name(step, self._token)
 
     def write(self, needed_step: int | None = None) -> Outcome | None:
         """Writes the marked step. Returns None if none has been since the last checkpoint."""
         with self._gate:
-            latest, is_safe = self._marker.mark, self._settings.is_safe
-            if is_safe(0 if latest is None else latest.step) or latest is None:
+            latest = self._marker.mark
+            if self._saves.is_safe(0 if latest is None else latest.step) or latest is None:
                 return None
             if latest.step not in self._outcomes:
                 self._outcomes[latest.step] = self._attempt(latest, needed_step)
             return self._outcomes[latest.step]
 
     def is_whole(self, step: int) -> bool:
-        return self._catalog.committed_parts(self._name(step)) == self._settings.ranks.size
+        return self._catalog.committed_parts(self._name(step)) == self._ranks.size
 
     def conclude(self, step: int) -> None:
         """On the first rank, checks a whole rescue, and then deletes those that it replaces."""
@@ -95,13 +90,13 @@ class Rescue:
     def describe(self, outcome: Outcome | None) -> str:
         if outcome is None:
             return "no rescue: no step was marked in this block since the last checkpoint"
-        step, name, size = outcome.step, self._name(outcome.step), self._settings.ranks.size
+        step, name, size = outcome.step, self._name(outcome.step), self._ranks.size
         path = self._catalog.location(name)
         refusal = outcome.refusal or self._catalog.first_refusal(name)
-        if refusal and not self._settings.has_replicas:
+        if refusal and not self._holding:
             return f"no rescue of step {step}: {refusal}"
         parts = self._catalog.committed_parts(name)
-        if self._settings.has_replicas and 0 < parts < size:
+        if self._holding and 0 < parts < size:
             return (
                 f"the rescue of step {step} in {path} has only {parts} of {size} parts"
                 f"{f' ({refusal})' if refusal else ''}. Checkpointer.resume(exact=False) will "
@@ -113,115 +108,103 @@ class Rescue:
             return f"the rescue of step {step} in {path} has only {parts} of {size} parts"
         return f"step {step} was rescued to {path}, and Checkpointer.resume() will take it"
 
-    def _attempt(self, latest: StepMark, needed_step: int | None) -> Outcome | None:
-        step, is_safe = latest.step, self._settings.is_safe
+    def _attempt(self, latest: Mark, needed_step: int | None) -> Outcome | None:
+        mark = latest
         try:
-            if needed_step not in (None, step, (latest.otherwise or latest).step):
-                raise CheckpointError(f"it had {step} steps, and the failed one {needed_step}")
-            with self._on_devices():
-                if (mark := latest.whole_step()) is None:
-                    return None
-                if mark is not latest and (mark.step in self._outcomes or is_safe(mark.step)):
+            if needed_step not in (None, latest.step):
+                raise CheckpointError(
+                    f"it had {latest.step} steps, and the failed one {needed_step}"
+                )
+            # The training streams may be stuck behind a collective, so the rescue has its own.
+            with self._reserve.in_use(self._gives_up):
+                if (earlier := latest.earlier) is not None:
+                    # It fails if a graph has updated the weights, with no hook.
+                    with contextlib.suppress(CheckpointError):
+                        earlier.verified()
+                        mark = earlier
+                if mark is earlier and (
+                    mark.step in self._outcomes or self._saves.is_safe(mark.step)
+                ):
                     return self._outcomes.get(mark.step)
-                step = mark.step
-                self._write_part(mark, latest)
+                self._write_part(mark)
         except Exception as error:
             reason = str(error) if isinstance(error, CheckpointError) else repr(error)
             try:
-                self._catalog.record_refusal(self._name(step), self._settings.ranks.rank, reason)
+                self._catalog.record_refusal(self._name(mark.step), self._ranks.rank, reason)
             except OSError as failure:
                 reason += f" (and that could not be recorded: {failure})"
-            return Outcome(step, reason)
-        return Outcome(step, None)
+            return Outcome(mark.step, reason)
+        return self._outcomes.setdefault(mark.step, Outcome(mark.step, None))
 
-    def _write_part(self, mark: StepMark, latest: StepMark) -> None:
-        settings = self._settings
-        if settings.is_torn(mark.step):
-            raise CheckpointError("its tensors were changed while it was being saved")
-        with self._training_paused() as resume:
-            if latest.may_be_replayed:
-                # No hook tells whether the next update is enqueued, so it must have run by now.
-                Fence(latest.has_run.streams).wait_on_host()
-            with self._verified(mark, resume) as verify:
-                if settings.ranks.rank == 0:
-                    self._catalog.begin_rescue(self._folder.line)
-                save_alone(
-                    self._folder.destination(self._name(mark.step)),
-                    settings.prepared(self._marker.snapshot(mark)),
-                    settings.ranks,
-                    settings.has_stages,
-                    save_id=f"{settings.rescue_id}/{mark.step}",
-                    check=verify,
-                )
+    def _gives_up(self, waited: float) -> bool:
+        return waited > self._device_timeout or self.is_abandoned
 
-    def _on_devices(self) -> contextlib.AbstractContextManager[None]:
-        """The training streams may be stuck behind a collective, so the rescue has its own."""
-        timeout = self._settings.device_timeout
-        return self._reserve.in_use(lambda waited: waited > timeout or self.is_abandoned)
+    def _write_part(self, mark: Mark) -> None:
+        ranks, found = self._ranks, self._saves.differences
+        differences = self._differences._replace(
+            reshaped={**found.reshaped, **self._differences.reshaped}
+        )
 
-    @contextlib.contextmanager
-    def _training_paused(self) -> Iterator[Callable[[], None]]:
-        """Holds the main thread before its next operation. Yields what lets it go on.
+        def take() -> list[Item]:
+            items = self._without_base(mark.items(ranks.rank))
+            if not self._holding or found.diverged or any(i.role is Role.FLAT_STATE for i in items):
+                return items
+            return [*items, own_item(self._holding, True)]
 
-        A fingerprint cannot see weights that are swapped away and back between two checks.
-        """
-        settings, is_paused, is_over = self._settings, threading.Event(), threading.Event()
-
-        def pause() -> None:
-            started, interruption = time.monotonic(), None
-            is_paused.set()
-            while not (settings.is_leaving.is_set() or is_over.is_set()):
-                if not settings.is_patient(time.monotonic() - started):
-                    self.is_abandoned = True
-                    break
-                try:
-                    time.sleep(0.005)
-                except BaseException as error:
-                    # What a signal handler raises would unwind code that may change the weights.
-                    interruption = interruption or error
-            if interruption is not None:
-                raise interruption
-
-        if self._can_pause and not settings.is_leaving.is_set():
-            _native.call_on_main_thread(pause)
-            is_paused.wait(_PAUSE_TIMEOUT)
-        try:
-            yield is_over.set
-        finally:
-            is_over.set()
-
-    @contextlib.contextmanager
-    def _verified(
-        self, mark: StepMark, resume_training: Callable[[], None]
-    ) -> Iterator[Callable[[], None]]:
-        """Verifies the mark now and at intervals. Yields the last check, for before the commit."""
-        verify, is_over = self._marker.verifier(mark), threading.Event()
-        failures: list[Exception] = []
-
-        def repeat() -> None:
-            try:
-                with self._on_devices():
-                    while not is_over.wait(_VERIFY_INTERVAL):
-                        verify()
-            except Exception as error:
-                failures.append(error)
-
-        def finish() -> None:
-            is_over.set()
-            thread.join()
-            if failures:
-                raise failures[0]
-            verify()
+        def verify() -> Verified:
+            verified = mark.verified()
             if self.is_abandoned:
                 raise CheckpointError("the rescue missed its deadline")
-            # The commit logs, and the main thread may have been paused inside a log handler.
-            resume_training()
+            return verified
 
-        verify()
-        thread = threading.Thread(target=repeat, name="dcpfast-verify", daemon=True)
-        thread.start()
-        try:
-            yield finish
-        finally:
-            is_over.set()
-            thread.join()
+        def begin() -> None:
+            if ranks.rank == 0:
+                self._catalog.begin_rescue(self._folder.line)
+
+        destination = self._folder.destination(self._name(mark.step))
+        save = destination.opened(ranks.size, f"{self._token}/{mark.step}", alone_as=ranks.rank)
+        write_part(save, take, mark.step, ranks, differences, verify, begin)
+
+
+def _compare_ranks(run_map: RunMap, ranks: Ranks) -> tuple[Differences, str | None]:
+    """Returns how their optimizers differ, and the key that says what this rank's part holds.
+
+    There is such a key only if some ranks are replicas of others, so that a rescue can do without.
+    """
+    if ranks.size == 1:
+        return Differences(), None
+    structure: list[tuple[agreement.Claim, Hashable]] = []
+
+    def local() -> tuple[bytes, bytes | None]:
+        run, model = run_map.run, run_map.model
+        optimizers, nothing = (
+            name_optimizers(run.optimizer, model),
+            Volatile({}, {}, {}, {}, None, {}, set()),
+        )
+        items = contents.items_of(run, model, optimizers, nothing, ranks.rank)
+        snapshot = Snapshot.of([item for item in items if item.role is not Role.VARYING])
+        structure.extend(agreement.structure_of(snapshot.inventory))
+        if not model.is_kept_equal():
+            return agreement.summary_of(structure), None
+        weights = zip(snapshot.inventory.items, snapshot.inventory.leaves, strict=True)
+        trained = (param for one in optimizers for param in wrapping.holders_of(one.keeper))
+        holding = [
+            [(item.path, own[0].boxes) for item, own in weights if item.role is Role.WEIGHT],
+            digests_of(model.weight_memory()),
+            [param.names for holder in trained for param in model.held_by(holder)],
+            [*model.buffers, *model.extras],
+        ]
+        return agreement.summary_of(structure), agreement.summary_of(holding)
+
+    def reduce(found: list[tuple[bytes, bytes | None]]) -> list[tuple[list[int], str | None]]:
+        structures, holdings = zip(*found, strict=True)
+        numbers = {digest: number for number, digest in enumerate(dict.fromkeys(holdings))}
+        has_spares = len(numbers) < len(holdings) and None not in numbers
+        senders = agreement.senders_of(structures)
+        return [
+            (senders, schema.holding(numbers[own], len(numbers)) if has_spares else None)
+            for own in holdings
+        ]
+
+    senders, holding = ranks.decide_for_each(local, reduce)
+    return agreement.compare_structures(lambda: structure, ranks, senders), holding

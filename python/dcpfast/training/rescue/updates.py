@@ -1,6 +1,7 @@
 """Watches the optimizers' steps, to know where in a step training is."""
 
 import threading
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -12,13 +13,12 @@ from torch.optim.optimizer import (
 )
 
 from dcpfast._tensors import devices
-from dcpfast.training.rescue.gradients import GradientWatch
 from dcpfast.training.state import wrapping
-from dcpfast.training.state.model.mapping import Model
-from dcpfast.training.state.run import Run
+from dcpfast.training.state.contents import RunMap
+from dcpfast.training.state.gradients import GradientWatch
 
 
-class OptimizerSteps:
+class Updates:
     """Counts the steps of the run's optimizers, and of any other that has one of its parameters.
 
     Only these hooks reveal an interrupted step. Adam's `step` and tensor versions do not.
@@ -27,38 +27,23 @@ class OptimizerSteps:
         gate: A rescue holds this lock, and an optimizer's step waits for it.
         begun: How many optimizer steps have begun.
         unfinished: How many of them have not ended.
-        captured: How many of them were captured into a graph, and not run.
+        has_captured: Whether any was captured into a graph, and not run.
     """
 
-    def __init__(self, on_update: Callable[[], None]) -> None:
-        self.gate = threading.Lock()
-        self.begun = self.unfinished = self.captured = 0
-        self.gradients = GradientWatch()
-        self._on_update = on_update
+    def __init__(self, run_map: RunMap, on_update: Callable[[], None]) -> None:
+        self.gate, self.gradients = threading.Lock(), GradientWatch()
+        self.begun = self.unfinished = 0
+        self.has_captured = False
+        self._map, self._on_update = run_map, on_update
+        self._counted: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._wait_for_gate: Callable[[], None] = lambda: None
         self._hooks: list[Any] = []
 
-    @property
-    def model(self) -> Model:
-        return self.gradients.model
-
-    @model.setter
-    def model(self, model: Model) -> None:
-        self.gradients.model = model
-
-    @property
-    def uses_graphs(self) -> bool:
-        return self.captured > 0 or self.gradients.has_seen_a_replay
-
-    def attach(self, run: Run, model: Model, wait_for_gate: Callable[[], None]) -> None:
-        self.model, self._wait_for_gate = model, wait_for_gate
+    def attach(self, wait_for_gate: Callable[[], None]) -> None:
         # A rescue that hangs keeps the old gate.
-        self.gate, self.unfinished = threading.Lock(), 0
-        given = wrapping.all_optimizers(run.optimizer)
-        for optimizer in given + run.optimizers_in_entries():
-            if isinstance(optimizer, Optimizer) and not wrapping.inner_optimizers(optimizer):
-                self.gradients.add(optimizer, optimizer in given or self._trains_model(optimizer))
-        self.gradients.watch_for_replays()
+        self.gate, self.unfinished, self._wait_for_gate = threading.Lock(), 0, wait_for_gate
+        given = wrapping.all_optimizers(self._map.run.optimizer)
+        self._counted.update(one for one in given if not wrapping.inner_optimizers(one))
         # A compiled step would run the hooks only when it is traced.
         self._hooks = [
             register_optimizer_step_pre_hook(torch.compiler.disable(self._begin)),
@@ -68,23 +53,21 @@ class OptimizerSteps:
     def detach(self) -> None:
         while self._hooks:
             self._hooks.pop().remove()
-        self.gradients.stop_probing()
         self._wait_for_gate = lambda: None
 
-    def _trains_model(self, optimizer: Optimizer) -> bool:
-        return any(map(self.model.held_by, wrapping.holders_of(optimizer)))
-
     def _begin(self, optimizer: Optimizer, *_: Any) -> None:
-        if optimizer not in self.gradients and self._trains_model(optimizer):
-            self.gradients.add(optimizer, is_the_models=True)
-        if optimizer in self.gradients and self.gradients.is_the_models(optimizer):
-            self._wait_for_gate()
-            self.begun += 1
-            self.unfinished += 1
-            self.captured += devices.is_capturing()
-            self._on_update()
+        if optimizer not in self._counted:
+            if not any(map(self._map.model.held_by, wrapping.holders_of(optimizer))):
+                return
+            self._counted.add(optimizer)
+        self._wait_for_gate()
+        self.begun += 1
+        self.unfinished += 1
+        self.has_captured |= devices.is_capturing()
+        self._on_update()
 
     def _finish(self, optimizer: Optimizer, *_: Any) -> None:
-        if optimizer in self.gradients:
-            self.unfinished -= self.gradients.is_the_models(optimizer)
+        self.unfinished -= optimizer in self._counted
+        # A wrapper may only be accumulating, and a capture runs nothing.
+        if not (wrapping.inner_optimizers(optimizer) or devices.is_capturing()):
             self.gradients.note_update(optimizer)

@@ -1,179 +1,183 @@
-"""Finds what differs between ranks. DCP would take it for a replica, and keep one rank's."""
+"""Finds what differs between ranks. DCP would take it for a replica, and keep one rank's.
+
+A rank states *claims*, each a digest of one thing, in buckets that other ranks have too. It sends a
+few bytes for each bucket, and a bucket's claims only if the ranks differ on it.
+"""
 
 import collections
-from collections.abc import Callable, Hashable
+import hashlib
+import itertools
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from dcpfast import _names
 from dcpfast._io.ranks import Ranks
+from dcpfast._tensors.digest import digest_of, digests_of
 from dcpfast.errors import CheckpointError
-from dcpfast.training.load.rings import long_digest
-from dcpfast.training.save import replicas
-from dcpfast.training.save.snapshot import Snapshot
+from dcpfast.training.save.listing import Differences, Unit, unit_of
 from dcpfast.training.state import schema, trees
-from dcpfast.training.state.digests import digest_of
-from dcpfast.training.state.trees import Path, Tree
+from dcpfast.training.state.contents import Role
+from dcpfast.training.state.inventory import Inventory, Leaf, Snapshot
 
-_Place = tuple[str, Hashable]
-"""A key, and which of the things that ranks may have under it."""
-
-
-class RankDigests(NamedTuple):
-    """What one rank is about to save."""
-
-    digests: dict[_Place, bytes]
-    samples: replicas.Samples
-    varying: dict[Path, bytes]
-    groups: bytes
-    step: int | None
-
-    def packed(self) -> tuple[Any, ...]:
-        """Returns what can refuse a save, in types that load with `weights_only=True`."""
-        heads = [(*place, head) for place, head in self.samples.heads.items()]
-        return [*self.digests.items()], heads, self.step
-
-    @classmethod
-    def unpacked(cls, packed: tuple[Any, ...]) -> "RankDigests":
-        digests, heads, step = packed
-        samples = replicas.Samples({}, {replicas.Place(*place): head for *place, head in heads})
-        return cls(dict(digests), samples, {}, b"", step)
+Claim = tuple[str, Hashable, Unit | None]
+"""A key; which of the things that ranks may have under it; and the unit that is kept by rank if the
+ranks differ on it. With no unit, the save is refused."""
+Claims = Sequence[tuple[Claim, Hashable]]
+_STAGES: Claim = schema.OPTIM, None, (schema.OPTIM,)
 
 
-class Agreement(NamedTuple):
-    owners: dict[Path, int]
-    """Of each thing that varies between ranks, the one that saves it under the usual key."""
-    has_stages: bool
-    """Whether the ranks' optimizers have different groups."""
-    diverged: replicas.Owners
+class Bucket(NamedTuple):
+    claims: list[Claim]
+    parts: list[int]
+    name: bytes
+    """A digest of the claims, since two ranks may list them in different orders."""
 
 
-_NOTHING = RankDigests({}, replicas.Samples({}, {}), {}, b"", None)
-_SECTIONS = ("digests", "samples", "varying")
+def summary_of(value: object) -> bytes:
+    return hashlib.blake2b(repr(value).encode(errors="backslashreplace"), digest_size=16).digest()
 
 
-class _Summary(NamedTuple):
-    """A few bytes that stand for a rank's `RankDigests`."""
-
-    sections: tuple[bytes, ...]
-    outline: replicas.Outline | None
-    groups: bytes
-    step: int | None
-
-
-def agree(snapshot: Snapshot, ranks: Ranks) -> Agreement:
-    """A collective. It raises on every rank if the ranks cannot be saved as one checkpoint."""
-    if ranks.size == 1:
-        return Agreement({}, has_stages=False, diverged={})
-    agreement = _compared(lambda: claims_of(snapshot, ranks.size), ranks)
-    return agreement._replace(diverged=snapshot.diverged or agreement.diverged)
+def structure_of(inventory: Inventory) -> Claims:
+    """Returns the claims on fields and shapes, which must be settled before the core can plan."""
+    claims: list[tuple[Claim, Hashable]] = []
+    for item, leaves in zip(inventory.items, inventory.leaves, strict=True):
+        if item.role in (Role.VARYING, Role.ENTRY, Role.OPTIMIZER):
+            fields = sorted(repr(_form_of(leaf, item.role)) for leaf in leaves)
+            unit = None if item.role is Role.ENTRY else item.path
+            claims.append(((trees.key_of(item.path), "keys", unit), summary_of(fields)))
+    groups = [item.params for item in inventory.items if item.role is Role.GROUP]
+    return [*claims, (_STAGES, summary_of(groups))]
 
 
-def find_diverged(snapshot: Snapshot, ranks: Ranks) -> replicas.Owners:
-    """A collective: the part of `agree` that compares replicas."""
-
-    def take() -> RankDigests:
-        return _NOTHING._replace(samples=replicas.samples_of(snapshot, ranks.size, True))
-
-    return _compared(take, ranks).diverged
+def _form_of(leaf: Leaf, role: Role) -> Any:
+    """An optimizer's fields are compared by name alone, since no rank's can stand for another's."""
+    if role is Role.OPTIMIZER or leaf.properties is None:
+        return leaf.path
+    return leaf.path, leaf.properties.dtype, leaf.shape
 
 
-def _compared(take: Callable[[], RankDigests], ranks: Ranks) -> Agreement:
-    """Only a section on which the ranks differ is sent, and only once for each version of it."""
-    own, summaries = _NOTHING, list[_Summary]()
+def senders_of(summaries: Sequence[Hashable]) -> list[int]:
+    """Returns the lowest rank with each version, or none if the ranks agree."""
+    firsts = {summary: rank for rank, summary in reversed([*enumerate(summaries)])}
+    return [*firsts.values()] if len(firsts) > 1 else []
 
-    def summarize() -> tuple[Any, ...]:
-        nonlocal own
-        own = take()
-        sections = tuple(long_digest(getattr(own, name)) for name in _SECTIONS)
-        return sections, own.samples.outline, own.groups, own.step
 
-    def ask(said: list[tuple[Any, ...]]) -> list[Agreement | list[str]]:
-        summaries.extend(_Summary(*it) for it in said)
-        wanted = _sections_wanted(summaries)
-        return [*wanted] if any(wanted) else [judge([{}] * ranks.size)] * ranks.size
+def compare_structures(own: Callable[[], Claims], ranks: Ranks, senders: list[int]) -> Differences:
+    """A collective, unless there are no `senders`."""
+    if not senders:
+        return Differences()
+    found = ranks.decide(lambda: own() if ranks.rank in senders else [], differing)
+    reshaped = {unit: rank for unit, rank in found.items() if isinstance(unit, tuple)}
+    return Differences(reshaped.pop((schema.OPTIM,), None) is not None, reshaped)
 
-    def judge(sent: list[dict[str, Any]]) -> Agreement:
-        pairs = zip(summaries, sent, strict=True)
-        return find_agreement(
-            [_NOTHING._replace(groups=s.groups, step=s.step, **it) for s, it in pairs]
+
+def claims_on_parts(inventory: Inventory) -> Iterator[tuple[int, Leaf, Claim]]:
+    """Yields the number of each part that is compared if other ranks hold it too."""
+    pairs = [*zip(inventory.items, inventory.leaves, strict=True)]
+    sharded = {
+        item.params for item, own in pairs if item.role is Role.WEIGHT and own[0].is_distributed
+    }
+    for item, leaves in pairs:
+        members = summary_of(item.params) if item.role is Role.GROUP else None
+        for leaf in leaves if item.role not in (Role.OWN, Role.FLAT_STATE) else ():
+            must_match = item.role in (Role.GROUP, Role.ENTRY)
+            if item.role is Role.OPTIMIZER and not leaf.is_distributed:
+                # No rank's step count is its own, nor a plain tensor beside a shard.
+                must_match = not leaf.shape or item.params in sharded
+            unit = None if must_match else unit_of(item)
+            for part, box in itertools.zip_longest(leaf.parts, leaf.boxes):
+                place = members or (tuple(box.offsets) if box else None)
+                yield part, leaf, (inventory.keys[part], place, unit)
+
+
+def buckets_of(inventory: Inventory, holders: Mapping[int, int]) -> dict[Hashable, Bucket]:
+    """`holders` has the number of the set of ranks that hold each replicated part."""
+    found = collections.defaultdict(list)
+    for part, _, claim in claims_on_parts(inventory):
+        if part in holders:
+            found[holders[part], inventory.roles[part].value].append((claim, part))
+    return {
+        key: Bucket(
+            [claim for claim, _ in own], [part for _, part in own], summary_of([c for c, _ in own])
         )
-
-    reply = ranks.decide_for_each(summarize, ask)
-    if isinstance(reply, Agreement):
-        return reply
-    return ranks.decide(lambda: {name: getattr(own, name) for name in reply}, judge)
+        for key, own in found.items()
+    }
 
 
-def _sections_wanted(summaries: list[_Summary]) -> list[list[str]]:
-    wanted: list[list[str]] = [[] for _ in summaries]
-    for number, name in enumerate(_SECTIONS):
-        if name == "samples" and replicas.are_all_equal([it.outline for it in summaries]):
-            continue
-        firsts = {it.sections[number]: rank for rank, it in reversed([*enumerate(summaries)])}
-        for rank in firsts.values() if len(firsts) > 1 else ():
-            wanted[rank].append(name)
-    return wanted
+def digests_of_parts(snapshot: Snapshot, numbers: Iterable[int]) -> dict[int, Hashable]:
+    parts, is_array = snapshot.parts, snapshot.inventory.is_array
+    found: dict[int, Hashable] = {n: None if is_array[n] else digest_of(parts[n]) for n in numbers}
+    arrays = [n for n in found if is_array[n]]
+    return found | dict(zip(arrays, digests_of([parts[n] for n in arrays]), strict=True))
 
 
-def claims_of(snapshot: Snapshot, world_size: int, is_alone: bool = False) -> RankDigests:
-    """A rank that saves alone keeps its own replicas, and so takes no digests of them."""
-    digests: dict[_Place, bytes] = {}
-    for name, tree in snapshot.state.items():
-        for path, leaf in tree.leaves.items():
-            digests[trees.key_of((name, *path)), None] = digest_of(leaf)
-        digests[name, "keys"] = digest_of(sorted(map(trees.key_of, tree.leaves)))
-    for name, tree in snapshot.optimizer_state.items():
-        for path, leaf in tree.leaves.items():
-            if not replicas.is_sampled(snapshot, name, leaf):
-                key = f"{schema.OPTIM}.state.{name}.{trees.key_of(path)}"
-                digests[key, None] = digest_of(leaf)
-    for n, group in enumerate(snapshot.groups):
-        members = digest_of(group["params"])
-        for setting, value in group.items():
-            digests[f"{schema.OPTIM}.param_groups.{n}.{setting}", members] = digest_of(value)
-    groups = digest_of([group["params"] for group in snapshot.groups])
-    varying = {path: _digest_of(tree) for path, tree in snapshot.varying.items()}
-    samples = _NOTHING.samples
-    if snapshot.diverged is None:
-        samples = replicas.samples_of(snapshot, world_size, has_digests=not is_alone)
-    return RankDigests(digests, samples, varying, groups, snapshot.step)
+class Comparison:
+    """One rank's side of a comparison of replicas. It reads every byte of them."""
+
+    def __init__(self, snapshot: Snapshot, buckets: dict[Hashable, Bucket]) -> None:
+        self._buckets = buckets
+        found = digests_of_parts(snapshot, (n for bucket in buckets.values() for n in bucket.parts))
+        self._digests = {key: [found[n] for n in bucket.parts] for key, bucket in buckets.items()}
+
+    def summaries(self) -> dict[Hashable, bytes]:
+        own = self._digests.items()
+        return {key: summary_of((self._buckets[key].name, digests)) for key, digests in own}
+
+    def claims(self, wanted: list[Hashable]) -> Claims:
+        pairs = (zip(self._buckets[key].claims, self._digests[key], strict=True) for key in wanted)
+        return [*itertools.chain(*pairs)]
 
 
-def _digest_of(tree: Tree) -> bytes:
-    return digest_of({trees.key_of(path): leaf for path, leaf in tree.leaves.items()})
+def buckets_wanted(summaries: list[dict[Hashable, bytes]]) -> list[list[Hashable] | None]:
+    """Asks one rank for each version of a bucket that has several. None if the ranks agree."""
+    versions: dict[Hashable, dict[bytes, int]] = collections.defaultdict(dict)
+    for rank, own in enumerate(summaries):
+        for key, summary in own.items():
+            versions[key].setdefault(summary, rank)
+    wanted: list[list[Hashable]] = [[] for _ in summaries]
+    for key, senders in versions.items():
+        for rank in senders.values() if len(senders) > 1 else ():
+            wanted[rank].append(key)
+    return [*wanted] if any(wanted) else [None] * len(wanted)
 
 
-def find_agreement(all_claims: list[RankDigests]) -> Agreement:
-    if len(steps := {claims.step for claims in all_claims}) > 1:
+def differing(claims_by_rank: Sequence[Claims]) -> dict[Unit, int]:
+    """Returns the units on which ranks differ, each with its lowest rank, or refuses the save."""
+    firsts: dict[Claim, tuple[int, Hashable]] = {}
+    units: dict[Unit, int] = {}
+    refused: dict[str, tuple[int, int]] = {}
+    for rank, claims in enumerate(claims_by_rank):
+        for claim, digest in claims:
+            first, theirs = firsts.setdefault(claim, (rank, digest))
+            if theirs == digest:
+                continue
+            if (unit := claim[2]) is None:
+                refused.setdefault(claim[0], (first, rank))
+            else:
+                units.setdefault(unit, first)
+    if refused:
+        raise _refusal(refused)
+    return units
+
+
+def _refusal(refused: dict[str, tuple[int, int]]) -> CheckpointError:
+    key, (rank, other) = next(iter(refused.items()))
+    advice = (
+        "The ranks' optimizers are not at the same step, or not set up alike, or keep state "
+        "for their own shards in plain tensors"
+        if key.startswith(f"{schema.OPTIM}.")
+        else "Make it equal, or move it from `state` to `per_rank`"
+    )
+    return CheckpointError(
+        f"nothing was saved: {_names.listed(refused)} differs between ranks (for example "
+        f"{rank} and {other}), and only one value could be kept. {advice}",
+        key=key,
+    )
+
+
+def check_steps(steps: Iterable[int | None]) -> None:
+    if len(found := set(steps)) > 1:
         raise CheckpointError(
-            f"nothing was saved: the step count differs between ranks ({_names.listed(steps)}). "
+            f"nothing was saved: the step count differs between ranks ({_names.listed(found)}). "
             "Call Checkpointer.step() on every rank"
         )
-    diverged = replicas.find_owners([claims.samples for claims in all_claims])
-    differing: dict[str, tuple[int, int]] = {}
-    first: dict[_Place, tuple[int, Any]] = {}
-    for rank, claims in enumerate(all_claims):
-        for place, digest in claims.digests.items():
-            other, theirs = first.setdefault(place, (rank, digest))
-            if theirs != digest:
-                differing.setdefault(place[0], (other, rank))
-    if differing:
-        key, (rank, other) = next(iter(differing.items()))
-        advice = (
-            "The ranks' optimizers are not at the same step, or not set up alike, or keep state "
-            "for their own shards in plain tensors"
-            if key.startswith(f"{schema.OPTIM}.")
-            else "Make it equal, or move it from `state` to `per_rank`"
-        )
-        raise CheckpointError(
-            f"nothing was saved: {_names.listed(differing)} differs between ranks (for example "
-            f"{rank} and {other}), and only one value could be kept. {advice}",
-            key=key,
-        )
-
-    versions: dict[Path, dict[bytes, int]] = collections.defaultdict(dict)
-    for rank, claims in enumerate(all_claims):
-        for path, digest in claims.varying.items():
-            versions[path].setdefault(digest, rank)
-    owners = {path: min(ranks.values()) for path, ranks in versions.items() if len(ranks) > 1}
-    return Agreement(owners, len({claims.groups for claims in all_claims}) > 1, diverged)

@@ -1,6 +1,7 @@
 """Sorts a rank's tensors into groups that may stay unchanged, each for a file that can be shared.
 
-All that is decided here is a guess. A file is shared only if it holds the group's very bytes.
+The sorting decides only how many bytes are written. A file is shared only if the core finds in it
+the group's very bytes.
 """
 
 import collections
@@ -10,10 +11,11 @@ from collections.abc import Hashable, Iterator, Mapping
 from typing import NamedTuple
 
 from dcpfast import _native
-from dcpfast._io.writing import Write, most_bytes_of
-from dcpfast.training.save.snapshot import Snapshot
+from dcpfast._io.save import Save
+from dcpfast._io.writing import Audit, Fetch, Write, most_bytes_of
+from dcpfast.training.save.plan import Plan
 from dcpfast.training.state import schema
-from dcpfast.training.state.trees import Path
+from dcpfast.training.state.contents import Item, Role
 
 # A group is worth a file from this size on, and this part of what is expected to change.
 _LEAST_BYTES, _LEAST_PART = 64 << 10, 1 / 32
@@ -25,110 +27,116 @@ _SAVES_TO_SETTLE = 3
 _OTHER_WEIGHTS, _SETTLED = ("other weights",), ("settled",)
 
 
-class Group(NamedTuple):
-    number: int
-    """It is the same in each save that has these keys and boxes together."""
-    writes: list[Write]
-
-
 class Offer(NamedTuple):
     """What the earlier checkpoints have for one rank."""
 
-    folder: str | None
+    folder: str | None = None
     """The name of the one to share with."""
-    offered: list[str]
-    barred: list[str]
-
-
-class _Seen(NamedTuple):
-    checksum: int
-    guess: Hashable
-    has_changed: bool
-    unchanged_saves: int
+    offered: list[str] = []  # noqa: RUF012
+    barred: list[str] = []  # noqa: RUF012
 
 
 class History:
     """What a run's saves have shown of each key that this rank writes."""
 
     def __init__(self) -> None:
-        self._seen: dict[str, _Seen] = {}
-        self._guesses: dict[str, Hashable] = {}
+        self._plan: Plan | None = None
+        self._kinds: Mapping[str, Hashable] = {}
+        self._expected: dict[str, Hashable] = {}
+        self._checksums: dict[str, int] = {}
+        self._waits: dict[str, int] = {}
+        """For a key that has changed, how many more saves must find it unchanged."""
+        self._still: set[str] = set()
+        """The keys that have been the same in two saves or more, and have never changed."""
 
-    def sort(
-        self, snapshot: Snapshot, paths: Mapping[str, Path], writes: list[Write]
-    ) -> tuple[list[Write], list[Group]]:
-        """Returns the writes that are in no group, and the groups."""
-        tensors = [write for write in writes if write.box is not None]
-        self._guesses = guesses = {it.key: _guess(snapshot, paths[it.key]) for it in tensors}
-        by_guess = collections.defaultdict(list)
-        for write in tensors:
-            by_guess[guesses[write.key]].append(write)
-        sizes = {guess: most_bytes_of(members) for guess, members in by_guess.items()}
-        least = max(_LEAST_BYTES, _LEAST_PART * sizes.pop(None, 0))
-        largest = sorted(sizes, key=sizes.__getitem__, reverse=True)[:_MOST_GROUPS]
-        kept = {guess for guess in largest if sizes[guess] >= least}
-
+    def groups_of(self, plan: Plan, writes: list[Write]) -> dict[int, list[Write]]:
+        """A group's number is the same in each save that has these keys and boxes together."""
+        if plan is not self._plan:
+            self._adopt(plan, writes)
+        names = dict.fromkeys(self._still, _SETTLED) | self._expected
+        names |= {key: None if wait else _SETTLED for key, wait in self._waits.items()}
         members = collections.defaultdict(list)
-        for write in tensors:
-            members[self._group_of(write.key, kept, snapshot, paths)].append(write)
-        members.pop(None, None)
-        # What is expected to change may have become less, so the bar is set again.
-        moving = most_bytes_of(tensors) - sum(map(most_bytes_of, members.values()))
-        least = max(_LEAST_BYTES, _LEAST_PART * moving)
-        groups: dict[int, Group] = {}
-        for part in (it for own in members.values() for it in _files_of(own, least)):
-            boxes = [(it.key, it.box and tuple(it.box.offsets)) for it in part]
+        for write in writes if any(names.values()) else ():
+            members[names.get(write.key)].append(write)
+        least = max(_LEAST_BYTES, _LEAST_PART * most_bytes_of(members.pop(None, [])))
+        groups: dict[int, list[Write]] = {}
+        for part in (part for own in members.values() for part in _files_of(own, least)):
+            boxes = [(write.key, write.box and tuple(write.box.offsets)) for write in part]
             # The core takes 28 bits of it, so two groups of a save must differ in those.
-            number = zlib.crc32(repr(boxes).encode(errors="backslashreplace")) >> 4
-            groups.setdefault(number, Group(number, part))
-        grouped = {id(write) for group in groups.values() for write in group.writes}
-        return [write for write in writes if id(write) not in grouped], [*groups.values()]
+            groups.setdefault(zlib.crc32(repr(boxes).encode(errors="backslashreplace")) >> 4, part)
+        return groups
 
-    def _group_of(
-        self, key: str, kept: set[Hashable], snapshot: Snapshot, paths: Mapping[str, Path]
-    ) -> Hashable:
-        guess, seen = self._guesses[key], self._seen.get(key)
-        if seen is not None and seen.guess != guess:
-            seen = None
-        if seen is not None and seen.has_changed:
-            return _SETTLED if seen.unchanged_saves >= _SAVES_TO_SETTLE else None
-        if guess in kept:
-            return guess
-        if guess is not None and paths[key][0] == schema.MODEL and paths[key][1] in snapshot.idle:
-            return _OTHER_WEIGHTS
-        return _SETTLED if seen is not None and seen.unchanged_saves else None
+    def _adopt(self, plan: Plan, writes: list[Write]) -> None:
+        """What is known of a key is dropped if its kind is another now, as when it is unfrozen."""
+        items, kinds, sizes = plan.inventory.item_of_part, {}, collections.Counter[Hashable]()
+        for row, write in zip(plan.rows, writes, strict=True):
+            if row.box is not None and row.part is not None:
+                kinds[row.key] = kind = _kind_of(items[row.part])
+                sizes[kind] += most_bytes_of([write])
+        least = max(_LEAST_BYTES, _LEAST_PART * sizes.pop(None, 0))
+        large = {kind for kind, size in sizes.most_common(_MOST_GROUPS) if size >= least}
+        self._expected = {
+            key: kind if kind in large else _OTHER_WEIGHTS
+            for key, kind in kinds.items()
+            if kind in large or (kind and kind[0] == schema.MODEL)
+        }
+        same = {key for key, _ in kinds.items() & self._kinds.items()}
+        self._checksums = {key: self._checksums[key] for key in same & self._checksums.keys()}
+        self._waits = {key: self._waits[key] for key in same & self._waits.keys()}
+        self._plan, self._kinds, self._still = plan, kinds, self._still & same
 
     def note(self, reports: list[bytes]) -> None:
-        """Takes the checksums of the save that was last sorted."""
-        checksums: collections.Counter[str] = collections.Counter()
+        """Takes the checksums of the save that was last grouped."""
+        now: collections.Counter[str] = collections.Counter()
         for report in reports:
-            checksums.update(_native.checksums_by_key(report))
-        before, self._seen = self._seen, {}
-        for key, guess in self._guesses.items():
-            now, last = checksums[key], before.get(key)
-            if last is None or last.guess != guess:
-                self._seen[key] = _Seen(now, guess, False, 0)
-            elif last.checksum == now:
-                self._seen[key] = _Seen(now, guess, last.has_changed, last.unchanged_saves + 1)
-            else:
-                self._seen[key] = _Seen(now, guess, True, 0)
+            now.update(_native.checksums_by_key(report))
+        unchanged = {key for key, _ in now.items() & self._checksums.items()}
+        self._waits = {
+            key: max(wait - 1, 0) for key, wait in self._waits.items() if key in unchanged
+        }
+        self._waits |= dict.fromkeys(self._checksums.keys() - unchanged, _SAVES_TO_SETTLE)
+        self._still = unchanged - self._waits.keys()
+        self._checksums = {key: now[key] for key in self._kinds}
 
 
-def _guess(snapshot: Snapshot, path: Path) -> Hashable:
+class Shares:
+    """One rank's writes, as its ordinary files and the files that it may share."""
+
+    def __init__(self, writes: list[Write], plan: Plan, history: History | None = None) -> None:
+        self.writes, self._history = writes, history
+        self.groups = history.groups_of(plan, writes) if history else {}
+        self.offer = Offer()
+        self.earlier: _native.Location | None = None
+
+    def write(
+        self, save: Save, rank: int, token: str, fetch: Fetch, audit: Audit | None
+    ) -> list[bytes]:
+        """Returns a report for each set of files."""
+        grouped = {id(write) for members in self.groups.values() for write in members}
+        others = [write for write in self.writes if id(write) not in grouped]
+        reports = [save.write(rank, token, others, fetch, audit)]
+        for number, members in self.groups.items():
+            file = _native.GroupFile(number, self.offer.offered, self.offer.barred)
+            reports.append(save.write_group(rank, token, members, file, self.earlier))
+        if self._history is not None:
+            self._history.note(reports)
+        return reports
+
+
+def _kind_of(item: Item) -> tuple[str | int, ...] | None:
     """Returns None for what training is sure to change, and else what is likely to change with it.
 
     A frozen teacher may change while the frozen backbone beside it does not, so each top-level
-    module is a guess of its own.
+    module is a kind of its own.
     """
-    section = path[0]
-    if section == schema.OPTIM:
-        return section if path[1] == "state" and path[2] in snapshot.idle else None
-    if section != schema.MODEL:
-        return None if section == schema.OWN else ("state", section)
-    if (name := str(path[1])) in snapshot.idle:
-        module = name.partition(".")[0]
-        return section, "" if module.isdigit() or module == name else module
-    return None if name in snapshot.weights or name in snapshot.ties else "buffers"
+    if item.role is Role.ENTRY:
+        return "state", *item.path
+    if item.role is Role.VARYING and item.path[0] == schema.MODEL:
+        return ("buffers",)
+    if not item.is_idle or item.role is Role.OPTIMIZER:
+        return (schema.OPTIM,) if item.is_idle else None
+    module, dot, _ = str(item.path[1]).partition(".")
+    return schema.MODEL, module if dot and not module.isdigit() else ""
 
 
 def _files_of(writes: list[Write], least: float) -> Iterator[list[Write]]:

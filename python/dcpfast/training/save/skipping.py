@@ -1,14 +1,13 @@
-"""Leaves frozen parameters out of a snapshot, and records their fingerprints in their place."""
-
-import dataclasses
+"""Leaves frozen parameters out of a save, and records their fingerprints in their place."""
 
 import torch
 
 from dcpfast import _names
 from dcpfast._io.ranks import Ranks
+from dcpfast._tensors.digest import digests_of
 from dcpfast.errors import CheckpointError
-from dcpfast.training.save.snapshot import Snapshot
 from dcpfast.training.state import fingerprints, schema
+from dcpfast.training.state.contents import Item, own_item
 from dcpfast.training.state.model.mapping import Model
 from dcpfast.training.state.run import Run
 
@@ -21,32 +20,31 @@ class FrozenBase:
 
     def __init__(self, run: Run, ranks: Ranks, since: "FrozenBase | None" = None) -> None:
         """With `since`, it has only the parameters that are still what they were then."""
-        self._own: dict[str, fingerprints.Partial] = {}
+        own: dict[str, object] = {}
 
         def take() -> dict[str, fingerprints.Partial]:
             model = Model(run.model)
-            views = model.weight_views()
-            firsts: dict[object, str] = {}
-            for name, weight in model.weights.items():
-                if not weight.holder.requires_grad:
-                    firsts.setdefault(weight, name)
-            frozen = {name: views[name] for name in firsts.values()}
-            self._own = fingerprints.partials_of(frozen)
-            return self._own
+            firsts = {param: name for name, param in reversed(model.weights.items())}
+            frozen = {
+                name: param.tensor()
+                for param, name in reversed(firsts.items())
+                if not param.holder.requires_grad
+            }
+            own.update(_contents_of(frozen))
+            return fingerprints.partials_of(frozen)
 
-        found = ranks.decide(take, fingerprints.joined)
         self._fingerprints: dict[str, str] = {
-            name: it
-            for name, it in found.items()
-            if it is not None and (since is None or since._fingerprints.get(name) == it)
+            name: found
+            for name, found in ranks.decide(take, fingerprints.joined).items()
+            if found is not None and (since is None or since._fingerprints.get(name) == found)
         }
-        self._own = {name: it for name, it in self._own.items() if name in self._fingerprints}
+        self._own = {name: own[name] for name in own if name in self._fingerprints}
 
-    def check_unchanged(self, snapshot: Snapshot) -> None:
+    def check_unchanged(self, items: list[Item]) -> None:
         """A parameter that is seen to be trained is saved from then on."""
-        self._own = {name: it for name, it in self._own.items() if name in snapshot.frozen}
-        live: dict[str, torch.Tensor] = {name: snapshot.weights[name] for name in self._own}
-        now = fingerprints.partials_of(live)
+        frozen = {item.params[0]: item.tree.leaves[()] for item in items if item.is_frozen}
+        self._own = {name: then for name, then in self._own.items() if name in frozen}
+        now = _contents_of({name: frozen[name] for name in self._own})
         if changed := [name for name, then in self._own.items() if now[name] != then]:
             raise CheckpointError(
                 f"nothing was saved: skip_frozen leaves out {_names.listed(changed, 3)}, which has "
@@ -55,11 +53,11 @@ class FrozenBase:
                 key=f"{schema.MODEL}.{changed[0]}",
             )
 
-    def left_out_of(self, snapshot: Snapshot) -> Snapshot:
-        names = self._own.keys() & snapshot.frozen
-        return dataclasses.replace(
-            snapshot,
-            weights={name: it for name, it in snapshot.weights.items() if name not in names},
-            ties={name: first for name, first in snapshot.ties.items() if first not in names},
-            skipped=self._fingerprints,
-        )
+    def left_out_of(self, items: list[Item]) -> list[Item]:
+        kept = [item for item in items if not (item.is_frozen and item.params[0] in self._own)]
+        return kept + [own_item(schema.SKIPPED, self._fingerprints)] * bool(self._fingerprints)
+
+
+def _contents_of(weights: dict[str, torch.Tensor]) -> dict[str, object]:
+    pairs = zip(weights.items(), digests_of([*weights.values()]), strict=True)
+    return {name: (weight.dtype, weight.shape, digest) for (name, weight), digest in pairs}

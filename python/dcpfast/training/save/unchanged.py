@@ -1,7 +1,6 @@
 """Compares what a rank is about to save with a checkpoint, bit for bit and in bounded memory."""
 
 import collections
-import pickle
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,9 +14,9 @@ from dcpfast._io.reading import Read
 from dcpfast._io.writing import Write, is_record_of, serialized
 from dcpfast._pickles import unpickled
 from dcpfast._tensors import arrays, kinds
+from dcpfast._tensors.digest import digest_of
 from dcpfast._tensors.shards import Box, Shard
 from dcpfast.stats import ReadStats, logger
-from dcpfast.training.state.user_state import SCALARS
 
 _BATCH_BYTES = 32 << 20
 
@@ -102,17 +101,11 @@ def _pieces(array: torch.Tensor, start: torch.Size) -> Iterator[tuple[Box, torch
 
 
 def _are_equal(first: Any, second: Any) -> bool:
-    kind = type(first)
-    if kind is not type(second):
+    """Unlike a digest, this heeds the types of containers and the order of dicts."""
+    if (kind := type(first)) is not type(second):
         return False
-    if kind in SCALARS:
-        return repr(first) == repr(second)
     if kind in (dict, collections.OrderedDict):
         return _are_equal([*first.items()], [*second.items()])
-    if kind in (set, frozenset):
-        return _are_equal(sorted(first, key=repr), sorted(second, key=repr))
     if kind in (list, tuple):
         return len(first) == len(second) and all(map(_are_equal, first, second))
-    if isinstance(first, torch.Tensor):
-        return kinds.is_array(first) and kinds.have_equal_bits(first, second)
-    return pickle.dumps(first) == pickle.dumps(second)
+    return digest_of(first) == digest_of(second)

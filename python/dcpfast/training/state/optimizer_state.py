@@ -93,7 +93,17 @@ class Taken:
         live = getattr(keeper, "state", {})
         self.keeps_dtypes.append(all(_keeps_dtypes(live.get(h), it) for h, it in states.items()))
         groups = packed["param_groups"] if keeper is named.optimizer else named.param_groups
-        self._add_groups(named, groups if marked is None else marked)
+        if marked is not None:
+            # The state dict decides which settings there are, and the mark what they were.
+            groups = [
+                {
+                    key: then.get(key, now)
+                    for key, now in group.items()
+                    if key in then or key not in live
+                }
+                for group, live, then in zip(groups, named.param_groups, marked, strict=False)
+            ]
+        self._add_groups(named, groups)
         if extras := extras_of(packed):
             self.extras[named.extras_key] = extras
 
@@ -139,17 +149,22 @@ def _keeps_dtypes(live: Any, packed: Any) -> bool:
     )
 
 
-def _describe(parameter: Parameter, state: torch.Tensor) -> tuple[torch.Tensor, str | None]:
+def _describe(parameter: Parameter, state: torch.Tensor) -> tuple[torch.Tensor, trees.Layout]:
     """A load takes a scalar for plain and all else for distributed, unless a note says not."""
+    holder = parameter.holder
     if state.layout is not torch.strided:
         return trees.as_it_is(state)
-    if isinstance(parameter.holder, DTensor):
+    if isinstance(holder, DTensor):
+        usual = holder if state.shape == holder.shape else None
         if isinstance(state, DTensor):
-            return _reduced(state), None if state.dim() else "distributed"
-        return state, "plain" if state.dim() else None
+            note = None if state.dim() else "distributed"
+            return _reduced(state), trees.tensor_layout(state, note, usual)
+        return state, trees.tensor_layout(state, "plain" if state.dim() else None)
     if parameter.fits(state):
-        return parameter.view_of(state), None
-    return state, "plain" if state.dim() and state.shape == parameter.shape else None
+        like = holder if parameter.member is None else state
+        return parameter.view_of(state), trees.tensor_layout(state, None, like)
+    note = "plain" if state.dim() and state.shape == parameter.shape else None
+    return state, trees.tensor_layout(state, note)
 
 
 def _reduced(state: DTensor) -> DTensor:

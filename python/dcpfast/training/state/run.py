@@ -1,7 +1,7 @@
 """The live objects that make up a training run."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
@@ -47,6 +47,9 @@ class Run:
         model = Model(self.model)
         return model, name_optimizers(self.optimizer, model)
 
+    def has_optimizers(self) -> bool:
+        return self.optimizer not in (None, [], ()) or bool(self.optimizers_in_entries())
+
     def optimizers_in_entries(self) -> list[Optimizer]:
         entries = statefuls([dict(self.state), dict(self.per_rank)])
         within = (it for _, entry in entries for it in all_within(entry))
@@ -60,20 +63,20 @@ class Run:
         with torchdata.left_unstarted(torchdata.loaders_in(entries)):
             return {name: state_of(entry, may_defer) for name, entry in entries.items()}
 
-    def take_state(self, names: Iterable[str]) -> dict[str, Tree]:
+    def take_state(self) -> dict[str, Tree]:
         for name in self.state:
             if (first := name.partition(".")[0]) in schema.TAKEN:
                 raise CheckpointError(
                     f"state has an entry {name!r}, but {first!r} is taken. Rename it", key=name
                 )
-        states = self.states_of({name: self.state[name] for name in names}, may_defer=True)
+        states = self.states_of(self.state, may_defer=True)
         return {name: trees.split(state) for name, state in states.items()}
 
     def take_own(self) -> dict[str, Any]:
         """What is this rank's alone, but for the generators. It is a copy."""
         own = {}
         for name, state in self.states_of(self.per_rank, may_defer=True).items():
-            if any(map(kinds.is_distributed, trees.split(state).leaves.values())):
+            if any(map(kinds.is_distributed, trees.leaves_of(state))):
                 raise CheckpointError(
                     f"per_rank[{name!r}] holds a distributed tensor. Put it in `state`", key=name
                 )

@@ -38,6 +38,11 @@ def joined(prefix: str, key: object) -> str:
     return f"{prefix}.{key}" if prefix else str(key)
 
 
+def path_of(key: str) -> tuple[str, ...]:
+    """Of a key of our own, in a nested state dict."""
+    return tuple(key.split(".", 1))
+
+
 def layout(key: str) -> str:
     return f"{LAYOUTS}.{key}"
 
@@ -64,7 +69,7 @@ def master(owner: str, position: int) -> str:
 
 
 def weight_path(name: str) -> tuple[str, ...]:
-    return tuple(name.split(".", 1)) if name.startswith(f"{MASTERS}.") else (MODEL, name)
+    return path_of(name) if name.startswith(f"{MASTERS}.") else (MODEL, name)
 
 
 def own_shard(rank: int, key: str, position: int) -> str:

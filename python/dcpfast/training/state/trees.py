@@ -16,14 +16,15 @@ from typing import Any, NamedTuple
 
 import torch
 
-from dcpfast._tensors import kinds
+from dcpfast._tensors import arrays, kinds
 
 Path = tuple[str | int, ...]
 Layout = tuple[Any, ...]
-Describe = Callable[[torch.Tensor], tuple[torch.Tensor, str | None]]
-"""From a tensor to the one to be saved, and its note."""
+Describe = Callable[[torch.Tensor], tuple[torch.Tensor, Layout]]
+"""From a tensor to the one to be saved, and its layout."""
 
 VALUE: Layout = ("value",)
+TENSOR: Layout = ("tensor", None)
 
 
 class Tree(NamedTuple):
@@ -35,10 +36,28 @@ def key_of(path: Path) -> str:
     return ".".join(map(str, path))
 
 
-def as_it_is(tensor: torch.Tensor) -> tuple[torch.Tensor, str | None]:
-    if kinds.is_distributed(tensor):
-        return tensor, "distributed"
-    return tensor, None if tensor.is_cpu else "accelerator"
+def tensor_layout(
+    tensor: torch.Tensor, note: str | None, usual: torch.Tensor | None = None
+) -> Layout:
+    """It has the tensor's order, unless a load would choose that: `usual`'s, or row-major."""
+    if tensor.layout is torch.strided and not tensor.is_nested:
+        if tensor.is_contiguous() and (usual is None or usual.is_contiguous()):
+            return TENSOR if note is None else ("tensor", note)
+        order = arrays.memory_order(tensor)
+        if usual is None or order != arrays.memory_order(usual):
+            return "tensor", note, tuple(order)
+    return "tensor", note
+
+
+def as_it_is(tensor: torch.Tensor) -> tuple[torch.Tensor, Layout]:
+    if type(tensor) not in kinds.PLAIN_TYPES and kinds.is_distributed(tensor):
+        return tensor, ("tensor", "distributed")
+    return tensor, tensor_layout(tensor, None if tensor.is_cpu else "accelerator")
+
+
+def single(value: Any) -> Tree:
+    """A tensor or a value that is saved whole, with no layout."""
+    return Tree({(): value}, VALUE)
 
 
 def split(value: Any, describe: Describe = as_it_is) -> Tree:
@@ -46,11 +65,24 @@ def split(value: Any, describe: Describe = as_it_is) -> Tree:
     return Tree(leaves, _split(value, (), describe, leaves))
 
 
+def leaves_of(value: Any) -> list[Any]:
+    """Returns all that is no container, at any depth."""
+    if not isinstance(value, Mapping | list | tuple | collections.deque):
+        return [value]
+    inner = value.values() if isinstance(value, Mapping) else value
+    if kinds.are_scalars(inner):
+        return [*inner]
+    return [leaf for part in inner for leaf in leaves_of(part)]
+
+
 def _split(value: Any, path: Path, describe: Describe, leaves: dict[Path, Any]) -> Layout:
     if isinstance(value, torch.Tensor):
-        leaves[path], note = describe(value)
-        return "tensor", note
-    if isinstance(value, Mapping) and _has_distinct_names(value):
+        leaves[path], layout = describe(value)
+        return layout
+    if type(value) in kinds.SCALARS:
+        leaves[path] = value
+        return VALUE
+    if isinstance(value, dict | Mapping) and _has_distinct_names(value):
         items = [(k, _split(v, (*path, str(k)), describe, leaves)) for k, v in value.items()]
         return "dict", kind_of(value), items
     if _is_opened(value, describe):
@@ -62,6 +94,8 @@ def _split(value: Any, path: Path, describe: Describe, leaves: dict[Path, Any]) 
 
 def _has_distinct_names(mapping: Mapping[Any, Any]) -> bool:
     """Whether its keys can be spelled in flat keys. If not, it is saved in one piece."""
+    if {str}.issuperset(map(type, mapping)) and "." not in "".join(mapping):
+        return True
     if not all(isinstance(key, str | int | float | None) for key in mapping):
         return False
     names = set(map(str, mapping))
@@ -75,21 +109,15 @@ def _has_distinct_names(mapping: Mapping[Any, Any]) -> bool:
 
 def _is_opened(value: Any, describe: Describe) -> bool:
     """Torch opens a list that has a tensor or a dict. A tuple is opened only if it has to be."""
+    if not isinstance(value, list | tuple) or kinds.are_scalars(value):
+        return False
     if isinstance(value, list):
         return any(
             isinstance(inner, torch.Tensor | Mapping) or _is_opened(inner, describe)
             for inner in value
         )
-    return isinstance(value, tuple) and _has_shards(value, describe)
-
-
-def _has_shards(value: Any, describe: Describe) -> bool:
-    if isinstance(value, torch.Tensor):
-        return kinds.is_distributed(describe(value)[0])
-    parts = value.values() if isinstance(value, Mapping) else value
-    return isinstance(value, Mapping | list | tuple) and any(
-        _has_shards(p, describe) for p in parts
-    )
+    tensors = (leaf for leaf in leaves_of(value) if isinstance(leaf, torch.Tensor))
+    return any(kinds.is_distributed(describe(tensor)[0]) for tensor in tensors)
 
 
 def kind_of(mapping: Mapping[Any, Any]) -> str:
@@ -106,4 +134,4 @@ def is_evident(layout: Layout) -> bool:
             return plain and all(type(key) is str and is_evident(part) for key, part in items)
         case ("list", parts):
             return all(map(is_evident, parts))
-    return layout in (VALUE, ("tensor", None))
+    return layout in (VALUE, TENSOR)

@@ -11,9 +11,9 @@ import torch
 from dcpfast._compat.training import scaler_parts
 from dcpfast._tensors import kinds
 from dcpfast._tensors.deferred import deferred
+from dcpfast._tensors.kinds import SCALARS as SCALARS
 from dcpfast.errors import CheckpointError
 
-SCALARS = frozenset({type(None), bool, int, float, str})
 _LEAVES = SCALARS | {*kinds.PLAIN_TYPES}
 
 

@@ -72,7 +72,7 @@ class Elementwise:
             return False
         if parameter.member is None and not has_order(local, wanted.order or order_of(holder)):
             return False
-        if (address := local.data_ptr()) in self._claimed and local.numel():
+        if (address := local.data_ptr()) in self._claimed and (local.numel() or live is holder):
             return False
         self._claimed.add(address)
         return True

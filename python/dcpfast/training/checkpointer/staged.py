@@ -1,0 +1,120 @@
+"""One save of a Checkpointer: staged on the training thread, and written on another."""
+
+from collections.abc import Callable
+
+from dcpfast import _native
+from dcpfast._io.garbage import collector_paused
+from dcpfast._io.ranks import Ranks
+from dcpfast._io.save import Save
+from dcpfast._tensors import devices
+from dcpfast._tensors.staging import Stager
+from dcpfast._tensors.staging.late import STREAM, LateCopies
+from dcpfast.training.checkpointer.overlap import check_whole
+from dcpfast.training.folder import RunFolder
+from dcpfast.training.save import writing
+from dcpfast.training.save.plan import Planned
+from dcpfast.training.save.sharing import History, Offer, Shares
+from dcpfast.training.save.unchanged import count_of_keys_if_stored
+from dcpfast.training.state.inventory import Snapshot
+
+
+class StagedSave:
+    """Making one and writing it are collectives.
+
+    Attributes:
+        late: The copies that run beside training.
+        streams: For what the save's thread reads from a device. The default ones may be stuck.
+    """
+
+    def __init__(
+        self,
+        planned: Planned,
+        ranks: Ranks,
+        stager: Stager,
+        overlaps: bool,
+        step: int,
+        tag: str | None,
+    ) -> None:
+        live, self.plan, self._token = planned
+        self.step, self._tag = step, tag
+        self._is_settled = self.plan.is_divided
+        self._failure: Exception | None = None
+        self._snapshot: Snapshot | None = None
+        self.late: LateCopies | None = None
+        self.streams: devices.Streams = {}
+        if self._is_settled:
+            self.plan = self.plan.settled(live.resolved, ranks)
+        try:
+            with collector_paused():
+                numbers = self.plan.parts if self._is_settled else range(len(live.parts))
+                self._staged, copies, self._keys = live.staged(numbers, stager, overlaps)
+        except Exception as error:
+            # The other ranks hear of it in the first collective of the save's thread.
+            self._failure = error
+            return
+        _, self._copied, self.late = copies
+        self.streams = devices.own_streams(self._copied.streams, STREAM)
+
+    def _landed(self) -> Snapshot:
+        if self._failure is not None:
+            raise self._failure
+        if self._snapshot is None:
+            if self.late is not None:
+                check_whole(self.late, self._keys)
+            self._copied.wait_on_host()
+            self._snapshot = self._staged.resolved()
+        return self._snapshot
+
+    def write(
+        self, folder: RunFolder, ranks: Ranks, history: History, on_placed: Callable[[], None]
+    ) -> tuple[Save, writing.Written] | None:
+        """Returns None if the step was saved already, and is unchanged."""
+        if not self._is_settled:
+            self.plan = self.plan.settled(self._landed, ranks)
+        step, tag, plan, own = self.step, self._tag, self.plan, list[Shares]()
+
+        def sort() -> bool:
+            own.append(Shares(writing.writes_of(self._landed(), plan), plan, history))
+            return bool(own[0].groups)
+
+        def begin(wants_offers: bool) -> list[Offer]:
+            folder.catalog.begin_save(folder.line, step, tag)
+            return folder.offers(step, ranks.size) if wants_offers else [Offer()] * ranks.size
+
+        def begin_unless_saved(have_groups: list[bool]) -> list[Offer | str]:
+            twin = folder.prepare_save(step)
+            return [*begin(any(have_groups))] if twin is None else [twin] * ranks.size
+
+        offer = ranks.decide_for_each(sort, begin_unless_saved)
+        shares = own.pop()
+        if isinstance(offer, str):
+            if self._is_stored_as(offer, shares, folder, ranks):
+                return None
+            offer = ranks.decide_for_each(
+                lambda: bool(shares.groups), lambda all_: begin(any(all_))
+            )
+        on_placed()
+        shares.offer = offer
+        shares.earlier = folder.catalog.location(offer.folder) if offer.folder else None
+        name = folder.line.step_name(step)
+        save = folder.destination(name).opened(ranks.size)
+        end = lambda: folder.end_save(name, step, tag)  # noqa: E731
+        return save, writing.write(save, plan, self._token, ranks, shares, after_commit=end)
+
+    def _is_stored_as(self, twin: str, shares: Shares, folder: RunFolder, ranks: Ranks) -> bool:
+        """Each rank reads back what it would write. If that differs, a tag keeps its checkpoint."""
+        step, tag, location = self.step, self._tag, folder.catalog.location(twin)
+
+        def reduce(counts: list[int | None]) -> _native.Line | None:
+            if set(counts) == {len(self.plan.entries)}:
+                folder.end_save(twin, step, tag)
+                return None
+            if twin == folder.line.step_name(step):
+                return folder.catalog.line_that_spares_tags(folder.line, step, tag)
+            return folder.line
+
+        line = ranks.decide(
+            lambda: count_of_keys_if_stored(location, folder.options, ranks, shares.writes), reduce
+        )
+        folder.line = line or folder.line
+        return line is None

@@ -1,0 +1,263 @@
+"""All that one rank saves of a run, as a list of items. Nothing here is a collective."""
+
+import enum
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from dcpfast._compat import DTensor
+from dcpfast._compat import training as compat
+from dcpfast._compat.dtensor import local_tensor
+from dcpfast._tensors import kinds
+from dcpfast.training.state import generators, gradients, schema, trees, wrapping
+from dcpfast.training.state.description import Description
+from dcpfast.training.state.gradients import Gradients
+from dcpfast.training.state.model.mapping import Model, listed
+from dcpfast.training.state.model.parameters import Parameter
+from dcpfast.training.state.optimizer_state import Taken
+from dcpfast.training.state.optimizers import NamedOptimizer, Settings, name_optimizers
+from dcpfast.training.state.run import Run
+from dcpfast.training.state.trees import Path, Tree
+from dcpfast.training.state.user_state import copied
+
+
+class Role(enum.Enum):
+    """It decides what a save does with an item that differs between ranks."""
+
+    WEIGHT = enum.auto()
+    OPTIMIZER = enum.auto()
+    """A parameter's state. If that or the weight differs, both are kept by rank with a warning."""
+    DERIVED = enum.auto()
+    """It is saved as a weight is, but a forward may change it."""
+    GRADIENT = enum.auto()
+    VARYING = enum.auto()
+    """Buffers, extra state and the description. They and gradients are kept by rank in silence."""
+    GROUP = enum.auto()
+    ENTRY = enum.auto()
+    """One of `state`. If that or a group differs, the save is refused."""
+    FLAT_STATE = enum.auto()
+    """Optimizer state that cannot be cut by parameter, and so is this rank's alone."""
+    OWN = enum.auto()
+    """A copy already, and never compared: it is this rank's alone, or a fact about the save."""
+
+
+class Item(NamedTuple):
+    path: Path
+    role: Role
+    tree: Tree
+    params: tuple[str, ...] = ()
+    """The first name of the parameter that it belongs to, or those of a group's."""
+    is_idle: bool = False
+    """Whether no optimizer seems to update that parameter."""
+    is_frozen: bool = False
+    """Whether it is a weight that needs no gradient, and has no optimizer state."""
+
+
+def own_item(key: str, value: Any) -> Item:
+    return Item(schema.path_of(key), Role.OWN, trees.single(value))
+
+
+class Volatile(NamedTuple):
+    """The part of a run that can change at any moment, and not only in an update."""
+
+    buffers: dict[str, torch.Tensor]
+    extras: dict[str, Tree]
+    state: dict[str, Tree]
+    own: dict[str, Any]
+    generators: dict[str, Any] | None
+    gradients: Gradients
+    """Those that no update has used."""
+    have_gradients: set[int]
+    """The ids of the parameters that have any."""
+    settings: dict[int, list[Settings]] | None = None
+    """Of the optimizers' groups, if they are to be saved in place of the present ones."""
+
+
+class _Mapped(NamedTuple):
+    model: Model
+    modules: list[nn.Module]
+    naming: list[Any] | None
+    params: list[torch.Tensor]
+    devices: list[torch.device]
+
+
+class RunMap:
+    """Maps a run's model once, and again only when a new map could differ."""
+
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self._mapped: _Mapped | None = None
+
+    @property
+    def model(self) -> Model:
+        """As it was last mapped."""
+        return self._last().model
+
+    @property
+    def params(self) -> list[torch.Tensor]:
+        """Those whose gradients are the run's."""
+        return self._last().params
+
+    @property
+    def devices(self) -> list[torch.device]:
+        return self._last().devices
+
+    def hides_gradients(self) -> bool:
+        return self.run.has_optimizers() and gradients.are_hidden(self.model)
+
+    def for_a_mark(self) -> Model:
+        return self.model if self._mapped and self.model.is_current() else self.remapped()
+
+    def for_a_save(self) -> Model:
+        """A `state_dict` of the caller's own may give other keys at any time."""
+        if self._mapped is None or not self.model.is_current():
+            return self.remapped()
+        model, modules, naming, *_ = self._mapped
+        optimizers = wrapping.all_optimizers(self.run.optimizer) if model.masters else ()
+        trained = {param for one in optimizers for param in wrapping.holders_of(one)}
+        is_known = naming is not None and naming == compat.naming_of(modules)
+        has_its_masters = trained.issuperset(model.master_tensors().values())
+        return model if is_known and has_its_masters else self.remapped()
+
+    def remapped(self) -> Model:
+        run = self.run
+        run.check()
+        model, _ = run.mapped()
+        roots = listed(run.model, nn.Module, "model")
+        modules = [module for root in roots for module in root.modules()]
+        params = [*dict.fromkeys(p.holder for p in gradients.parameters_of(run, model).values())]
+        self._mapped = _Mapped(model, modules, compat.naming_of(modules), params, model.devices())
+        return model
+
+    def _last(self) -> _Mapped:
+        if self._mapped is None:
+            self.remapped()
+        assert self._mapped is not None
+        return self._mapped
+
+
+def volatile_of(run: Run, model: Model, present: Gradients, unused: Gradients) -> Volatile:
+    """Its tensors are the live ones. It has no generators yet."""
+    return Volatile(
+        dict(zip(model.buffers, model.live_buffers(), strict=True)) | model.derived,
+        {name: trees.split(extra) for name, extra in model.extras.items()},
+        run.take_state(),
+        run.take_own(),
+        None,
+        unused,
+        set(present),
+    )
+
+
+def with_generators(volatile: Volatile, devices: list[torch.device]) -> Volatile:
+    """It comes last, since an entry's state_dict may draw numbers."""
+    return volatile._replace(
+        generators=generators.capture_quickly(generators.named_devices(devices))
+    )
+
+
+def live_items(
+    run: Run, model: Model, rank: int, watch: gradients.GradientWatch | None = None
+) -> list[Item]:
+    """With no `watch`, nothing tells which gradients have been used, so all are saved."""
+    run.check()
+    optimizers = name_optimizers(run.optimizer, model)
+    present = gradients.gradients_of(p.holder for p in gradients.parameters_of(run, model).values())
+    volatile = volatile_of(run, model, present, watch.unused(present) if watch else present)
+    volatile = with_generators(volatile, model.devices()) if run.rng else volatile
+    return items_of(run, model, optimizers, volatile, rank)
+
+
+def items_of(
+    run: Run, model: Model, optimizers: list[NamedOptimizer], volatile: Volatile, rank: int
+) -> list[Item]:
+    """The weights and the optimizers' state are the live ones."""
+    taken = Taken(optimizers, model, volatile.settings)
+    idle = _idle_parameters(model, optimizers, taken)
+    items, ties = _weights(model, volatile, idle, taken)
+    description = Description.of(run, model, optimizers)
+    description.ties, description.keeps_dtypes = ties, taken.keeps_dtypes
+    varying: dict[Path, Tree] = {
+        (schema.MODEL, name): tree for name, tree in volatile.extras.items()
+    }
+    varying |= {tuple(key.split(".")): trees.split(own) for key, own in taken.extras.items()}
+    varying[schema.path_of(schema.DESCRIPTION)] = trees.single(vars(description))
+    items += (Item(path, Role.VARYING, tree) for path, tree in varying.items())
+    for name, tree in taken.states.items():
+        items.append(
+            Item((schema.OPTIM, "state", name), Role.OPTIMIZER, tree, (name,), name in idle)
+        )
+    for name, tree in taken.flat_states.items():
+        items.append(Item(schema.path_of(schema.flat_state(rank, name)), Role.FLAT_STATE, tree))
+    items += [own_item(schema.HAS_FLAT_STATES, True)] if taken.flat_states else []
+    # A mark's settings are copies already, and a rescue may allocate nothing on a device.
+    groups = taken.groups if volatile.settings else copied(taken.groups, "a group's settings")
+    for number, group in enumerate(groups):
+        path = schema.OPTIM, "param_groups", number
+        items.append(Item(path, Role.GROUP, trees.split(group), tuple(group["params"])))
+    items += (Item((name,), Role.ENTRY, tree) for name, tree in volatile.state.items())
+    if run.has_optimizers():
+        items += _gradients(gradients.parameters_of(run, model), volatile, rank)
+    own = volatile.own
+    if volatile.generators is not None:
+        own = own | {schema.RNG: generators.loadable(volatile.generators)}
+    return items + [own_item(schema.of_rank(rank, key), value) for key, value in own.items()]
+
+
+def _idle_parameters(model: Model, optimizers: list[NamedOptimizer], taken: Taken) -> set[str]:
+    idle = {p.names[0] for p in model.parameters if not p.holder.requires_grad}
+    if optimizers and not model.masters and not taken.flat_states:
+        # Plain SGD keeps no state for any parameter.
+        groups = (group for named in optimizers for group in named.groups)
+        active = taken.states or {param.names[0] for group in groups for param in group}
+        idle.update(p.names[0] for p in model.parameters if p.names[0] not in active)
+    return idle
+
+
+def _weights(
+    model: Model, volatile: Volatile, idle: set[str], taken: Taken
+) -> tuple[list[Item], dict[str, str]]:
+    """Returns the model's tensors, and for each other name of a tied one, the first."""
+    items, ties, first_names = [], {}, dict[int, str]()
+    live = dict(zip(model.buffers, model.live_buffers(), strict=True)) | model.derived
+    for name, tensor in (model.weight_views() | volatile.buffers | model.master_tensors()).items():
+        path, tree = schema.weight_path(name), trees.single(tensor)
+        if name in model.buffers and not kinds.is_distributed(tensor):
+            items.append(Item(path, Role.VARYING, tree))
+            continue
+        if (first := first_names.setdefault(id(live.get(name, tensor)), name)) != name:
+            ties[name] = first
+        if (param := model.weights.get(name)) is None:
+            items.append(Item(path, Role.DERIVED if name in live else Role.WEIGHT, tree, (first,)))
+            continue
+        is_frozen = not param.holder.requires_grad and param.names[0] not in taken.states
+        items.append(Item(path, Role.WEIGHT, tree, (first,), param.names[0] in idle, is_frozen))
+    return items, ties
+
+
+def _gradients(params: dict[str, Parameter], volatile: Volatile, rank: int) -> Iterator[Item]:
+    used, placements = [], {}
+    for name, param in params.items() if volatile.have_gradients else ():
+        gradient, key = volatile.gradients.get(id(param.holder)), f"{schema.GRADIENTS}.{name}"
+        if gradient is None or param.is_elsewhere:
+            used += (
+                [name] if gradient is None and id(param.holder) in volatile.have_gradients else []
+            )
+        elif isinstance(gradient, DTensor) and gradient.placements != getattr(
+            param.holder, "placements", None
+        ):
+            placements[name] = [*map(_described, gradient.placements)]
+            yield own_item(schema.own_shard(rank, key, 0), local_tensor(gradient))
+        else:
+            yield Item(schema.path_of(key), Role.GRADIENT, trees.single(param.view_of(gradient)))
+    if placements:
+        yield own_item(schema.of_rank(rank, schema.GRADIENT_PLACEMENTS), placements)
+    yield Item(schema.path_of(schema.USED_GRADIENTS), Role.VARYING, trees.single(used))
+
+
+def _described(placement: Any) -> tuple[Any, ...]:
+    if placement.is_partial():
+        return "partial", placement.reduce_op
+    return ("replicate",) if placement.is_replicate() else ("shard", placement.dim)
