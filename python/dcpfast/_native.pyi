@@ -3,7 +3,7 @@
 A *row* is one stored thing: a chunk of a tensor, or a non-tensor value.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, Literal, Protocol, TypeAlias, TypedDict, final, type_check_only
@@ -462,22 +462,8 @@ class Deadline:
         """Returns the numbers of all signals that have arrived since the last call."""
     def close(self) -> None: ...
 
-def call_on_main_thread(function: Callable[[], object]) -> None:
-    """Has the main thread call it before its next bytecode. What it raises is raised there."""
-
-def fail_after_shutdown() -> bool:
-    """Makes the exit status 1. Returns False if the interpreter has no room for that."""
-
 def completed_writes() -> int:
     """Grows while any save of this process makes progress."""
-
-@final
-class Spans:
-    """The addresses and lengths of tensors in host memory."""
-
-    def __new__(cls, spans: Sequence[tuple[int, int]]) -> Spans: ...
-    def sample(self) -> bytes:
-        """Reads up to 128 bytes of each. The caller must know that all are still there."""
 
 def put_aside(folder: Location) -> str | None:
     """Moves a checkpoint into a subfolder, whole. Returns the reason if the store cannot."""

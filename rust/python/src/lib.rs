@@ -48,10 +48,6 @@ mod _native {
     #[pymodule_export]
     use crate::run::fingerprint::fingerprint;
     #[pymodule_export]
-    use crate::run::main_thread::call_on_main_thread;
-    #[pymodule_export]
-    use crate::run::samples::Spans;
-    #[pymodule_export]
     use crate::source::{Dict, Source};
     #[pymodule_export]
     use crate::table::{Overlap, Properties, Record, Row, Table, TableEntry};

@@ -122,11 +122,3 @@ fn waves(destinations: &[Destination]) -> Vec<usize> {
     }
     waves
 }
-
-/// Copies bytes out of a tensor that its Python caller keeps alive during the call. Training may be
-/// writing them meanwhile, so the copy is only ever compared with another.
-#[inline(always)]
-pub fn peek(address: usize, into: &mut [u8]) {
-    // SAFETY: the bytes lie within a live tensor's storage, which `into` is no part of.
-    unsafe { std::ptr::copy_nonoverlapping(address as *const u8, into.as_mut_ptr(), into.len()) }
-}

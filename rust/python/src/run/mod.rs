@@ -4,5 +4,3 @@ pub mod catalog;
 pub mod deadline;
 pub mod exit;
 pub mod fingerprint;
-pub mod main_thread;
-pub mod samples;
