@@ -1,11 +1,15 @@
 """With `every`, a block that ends normally keeps its last step."""
 
+import signal
 from datetime import timedelta
 
 import pytest
-from dcpfast import CheckpointError
+from dcpfast import Checkpointer, CheckpointError
+from support.checkpoints import assert_same, listing
 from support.jobs import Job, before_each_write, contents, steps_in
 from support.ranks import run_ranks
+from support.runs import STEPS, Case
+from support.training import weights
 from support.warned import warns_only
 
 
@@ -49,15 +53,39 @@ def test_a_block_that_goes_back_saves_the_step_that_it_began_at_again(tmp_path):
     assert job.checkpointer.stats.path.name == "step-000003-line2"
 
 
-@pytest.mark.parametrize(
-    ("last_act", "reason"),
-    [(Job.update, "in the middle of the next"), (lambda job: job.train(1), r"steps \(3, 4\)")],
-    ids=["updated", "a step ahead"],
-)
-def test_a_rank_that_has_gone_further_keeps_all_from_saving(tmp_path, last_act, reason):
+@pytest.mark.parametrize("kind", ["ddp", "fsdp2"])
+@pytest.mark.parametrize("is_stopped", [False, True], ids=["ended", "stopped"])
+def test_a_loop_that_is_left_after_a_backward_keeps_the_step_before(tmp_path, kind, is_stopped):
     def job(rank):
-        job = Job(tmp_path, every=9)
-        with warns_only(f"without saving its last step.*{reason}"), job.checkpointer:
+        expected, run = weights(Case(kind).run(STEPS).model), Case(kind)
+        ending = pytest.raises(SystemExit) if is_stopped else warns_only()
+        with ending, run.call(Checkpointer, tmp_path, every=9) as checkpointer:
+            run.run(3, checkpointer.step)
+            run.loss().backward()
+            if is_stopped:
+                signal.raise_signal(signal.SIGTERM)
+        run = Case(kind, seed=1)
+        assert run.call(Checkpointer, tmp_path).resume() == 3
+        assert_same(weights(run.run(STEPS).model), expected)
+
+    run_ranks(2, job)
+    assert listing(tmp_path) == ["step-000003"]
+
+
+@pytest.mark.parametrize(
+    ("last_act", "rescue", "reason"),
+    [
+        (Job.update, True, "on rank 1: optimizer.step.. had run"),
+        (Job.update, False, "on rank 1: .* the optimizer has stepped"),
+        (lambda job: job.model.bias.data.zero_(), True, "on rank 1: a parameter had been changed"),
+        (lambda job: job.train(1), True, "the ranks completed 3 to 4 steps"),
+    ],
+    ids=["updated", "updated with no mark", "changed", "a step ahead"],
+)
+def test_a_rank_that_has_gone_further_keeps_all_from_saving(tmp_path, last_act, rescue, reason):
+    def job(rank):
+        job = Job(tmp_path, every=9, rescue=rescue)
+        with warns_only(f"without saving its last step, .: {reason}"), job.checkpointer:
             job.train(3)
             if rank:
                 last_act(job)

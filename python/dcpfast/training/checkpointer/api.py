@@ -1,6 +1,5 @@
 """`dcpfast.Checkpointer`."""
 
-import functools
 import signal
 from collections.abc import Iterable, Mapping, MutableMapping, Sequence
 from datetime import timedelta
@@ -21,7 +20,7 @@ from dcpfast.training.checkpointer.job import Job
 from dcpfast.training.checkpointer.overlap import Overlap
 from dcpfast.training.checkpointer.resuming import Resumption
 from dcpfast.training.checkpointer.schedule import Schedule
-from dcpfast.training.checkpointer.states import Event, StateMachine
+from dcpfast.training.checkpointer.states import State, StateMachine
 from dcpfast.training.folder import RunFolder
 from dcpfast.training.load.entries import OnWorldChange
 from dcpfast.training.load.phases import LoadOptions
@@ -122,7 +121,7 @@ class Checkpointer:
         search = ranks.run_on_first(lambda: folder.catalog.search(None, set()))
         folder.line = search["line"]
         machine = StateMachine(str(folder.path), search["found"] is not None)
-        updates = Updates(run_map := RunMap(run), functools.partial(machine.fire, Event.UPDATE))
+        updates = Updates(run_map := RunMap(run), machine.note_update)
         saves = BackgroundSaver(
             folder, ranks, writers, on_commit, Overlap(run) if overlap else None
         )
@@ -174,29 +173,29 @@ class Checkpointer:
         if resumption.has_found_any:
             job.note_base_once()
         # A load that fails can leave anything in the weights.
-        machine.fire(Event.LOAD)
+        machine.state = State.UNRESUMED
         job.forget_mark()
         if has_trained:
             # A checkpoint may say nothing of gradients, and a graph may hold their tensors.
             for optimizer in list_optimizers(job.run.optimizer) + job.run.optimizers_in_entries():
                 optimizer.zero_grad(set_to_none=False)
         loading = LoadOptions(strict, weights_only, on_world_change)
-        resumed = resumption.load(job.run, loading, self._reader_options)
-        if has_trained and resumed.report is None:
+        step, report = resumption.load(job.run, loading, self._reader_options)
+        if has_trained and report is None:
             root = str(job.folder.path)
             raise CheckpointError(
                 f"{root} has no checkpoint, and this run is no longer at its start. To start "
                 "again, build the model, the optimizer and the Checkpointer again",
                 root,
             )
-        if job.base is not None and resumed.report is not None:
+        if job.base is not None and report is not None:
             # What the load has changed is not what the next start will find in the model.
             job.base = FrozenBase(job.run, job.ranks, since=job.base)
-        job.step, self.report, job.folder.line = resumed
-        job.saves.committed = job.step
+        job.step = job.saves.committed = step
+        self.report, job.folder.line = report, resumption.line
         job.schedule.restart()
-        machine.fire(Event.LOADED)
-        if resumed.report is not None:
+        machine.state, machine.has_trained = State.READY, False
+        if report is not None:
             job.run_map.remapped()
             job.note_gradients()
         if self._block is not None:
@@ -251,7 +250,7 @@ class Checkpointer:
             job.saves.wait_unless_abandoned()
         finally:
             if job.saves.close():
-                job.machine.fire(Event.CLOSE)
+                job.machine.state = State.CLOSED
                 job.forget_mark()
                 job.ranks.close()
 

@@ -4,16 +4,14 @@ import contextlib
 import os
 import secrets
 import warnings
+from collections.abc import Callable
 
-from dcpfast import _names
 from dcpfast.errors import CheckpointError, ResumeWarning
 from dcpfast.stats import logger
 from dcpfast.training.checkpointer.job import Job
-from dcpfast.training.checkpointer.states import Event, State
 from dcpfast.training.rescue.rescue import Rescue
 from dcpfast.training.rescue.signals import EXIT_STATUS, Listener
 from dcpfast.training.rescue.supervisor import Supervisor
-from dcpfast.training.state.model.mapping import check_between_steps
 
 # The ranks' votes at the block's end.
 _IS_IN_CALLBACK, _IS_STOPPING = 1, 2
@@ -63,7 +61,7 @@ class Block:
 
     def stop_if_it_is_time(self) -> None:
         if self._supervisor.is_time_to_stop() and self._job.can_save():
-            self._save_and_exit()
+            self._save_and_exit(self._job.save)
 
     def leave(self, error: BaseException | None) -> None:
         """`error` is what the block's body raised."""
@@ -74,7 +72,7 @@ class Block:
             if error is None:
                 self._finish()
             elif error is not self._exit:
-                self._job.machine.fire(Event.EXCEPTION)
+                self._job.machine.note_exception()
         except BaseException as failure:
             error = failure
             raise
@@ -87,10 +85,13 @@ class Block:
                 self._close(has_failed)
 
     def _finish(self) -> None:
+        job = self._job
         self._await_save()
-        if self._job.schedule.every is not None and self._save_last_step():
+        is_unsaved = self._has_stepped and job.step != job.saves.committed
+        if job.schedule.every is not None and job.ranks.highest(is_unsaved):
+            self._save_last_step()
             self._await_save()
-        self._job.saves.wait()
+        job.saves.wait()
 
     def _await_save(self) -> None:
         """Waits for the save and its `on_commit`, unless any rank hears a stop signal."""
@@ -100,45 +101,41 @@ class Block:
             own = _IS_IN_CALLBACK * job.saves.is_in_callback(0.05)
             vote = job.ranks.highest(_IS_STOPPING if self._supervisor.is_stop_asked() else own)
         if vote == _IS_STOPPING:
-            self._save_and_exit()
+            self._save_and_exit(self._save_last_step)
 
-    def _save_last_step(self) -> bool:
-        """Starts a save of the block's last step, if it needs one and every rank is at it."""
+    def _save_last_step(self) -> None:
+        """Starts a save of the run as it was at the last `step()`. The loop may have moved on."""
         job = self._job
-        if not job.ranks.highest(self._has_stepped and job.step != job.saves.committed):
-            return False
 
-        if reason := job.ranks.decide(self._step_at_rest, _why_not_at_one_step):
-            message = f"the block has ended without saving its last step, {job.step}: {reason}"
-            warnings.warn(message, ResumeWarning, stacklevel=5)
-            return False
-        job.save_marked()
-        return True
+        def checked_step() -> int:
+            job.check_marked()
+            return job.step
 
-    def _step_at_rest(self) -> int | None:
-        """Returns the last completed step, unless the loop was left too far into the next."""
+        def check_alike(steps: list[int]) -> None:
+            if min(steps) != max(steps):
+                raise CheckpointError(f"the ranks completed {min(steps)} to {max(steps)} steps")
+
         try:
-            self._job.machine.check("save")
-            check_between_steps(self._job.run.model, "Checkpointer.save")
-        except CheckpointError:
-            return None
-        return self._job.step
+            job.ranks.decide(checked_step, check_alike)
+        except CheckpointError as error:
+            if job.is_stopping:
+                raise
+            message = f"the block has ended without saving its last step, {job.step}: {error}"
+            advice = "Leave the block right after Checkpointer.step(), at one step on all ranks"
+            warnings.warn(f"{message}. {advice}", ResumeWarning, stacklevel=5)
+        else:
+            job.save_marked()
 
-    def _save_and_exit(self) -> None:
+    def _save_and_exit(self, start_save: Callable[[], object]) -> None:
         job = self._job
-        self._supervisor.is_leaving = True
-        job.machine.fire(Event.STOP)
+        self._supervisor.is_leaving = job.is_stopping = True
         try:
-            try:
-                job.saves.collect()
-            except CheckpointError as error:
-                logger.warning("%s. The stop's own save is tried all the same", error)
-            if job.saves.committed != job.step:
-                job.machine.check("save")
-                job.save()
-                job.saves.collect()
-        finally:
-            job.machine.fire(Event.STOPPED)
+            job.saves.collect()
+        except CheckpointError as error:
+            logger.warning("%s. The stop's own save is tried all the same", error)
+        if job.ranks.highest(job.step != job.saves.committed):
+            start_save()
+            job.saves.collect()
         path = job.folder.path
         logger.warning("exiting on a stop signal: step %d is saved under %s", job.step, path)
         job.saves.wait()
@@ -168,11 +165,12 @@ class Block:
             if self._exit is None and self._listener.has_heard:
                 stop = self._stop()
                 # The signal came after the ranks' vote, so only one that is alone can still save.
-                if job.ranks.size == 1 and job.machine.state is State.READY:
-                    job.save()
+                if job.ranks.size == 1 and not has_failed and job.step != job.saves.committed:
+                    self._save_last_step()
                     job.saves.wait()
                 raise stop
         finally:
+            job.is_stopping = False
             job.saves.free_arena(has_failed)
             self._listener.close(self._exit)
             # The Checkpointer's groups are then freed with it, and wait for no garbage collection.
@@ -182,11 +180,3 @@ class Block:
         """Returns what leaves the block after a stop signal."""
         self._exit = SystemExit(EXIT_STATUS)
         return self._exit
-
-
-def _why_not_at_one_step(steps: list[int | None]) -> str | None:
-    if None in steps:
-        return "the loop was left in the middle of the next. Break right after Checkpointer.step()"
-    if len(distinct := dict.fromkeys(steps)) > 1:
-        return f"the ranks have completed different numbers of steps ({_names.listed(distinct)})"
-    return None

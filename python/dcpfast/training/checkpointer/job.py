@@ -8,7 +8,7 @@ from dcpfast._io.ranks import Ranks
 from dcpfast.errors import CheckpointError, ResumeWarning
 from dcpfast.training.checkpointer.background import BackgroundSaver
 from dcpfast.training.checkpointer.schedule import Schedule
-from dcpfast.training.checkpointer.states import Event, State, StateMachine
+from dcpfast.training.checkpointer.states import State, StateMachine
 from dcpfast.training.folder import RunFolder
 from dcpfast.training.rescue.marks import Marker
 from dcpfast.training.rescue.updates import Updates
@@ -37,6 +37,8 @@ class Job:
     """What is skipped, once the run has begun."""
     step: int = 0
     """The number of completed steps."""
+    is_stopping: bool = False
+    """Whether the ranks have agreed to stop, so that a save waits for no `on_commit`."""
     _has_cleared_debris: bool = False
 
     @property
@@ -46,7 +48,7 @@ class Job:
     def complete_step(self, is_watched: bool) -> bool:
         """Counts and marks a step. Returns whether this rank could save it."""
         self.step += 1
-        self.machine.fire(Event.STEP)
+        self.machine.state = State.READY
         if self.saves.overlap is not None:
             self.saves.overlap.end_step(self.updates.has_captured)
         if is_hidden := is_watched and self.run_map.hides_gradients():
@@ -114,25 +116,29 @@ class Job:
             raise CheckpointError(f"step {self.step} cannot be saved: {gradients.ARE_HIDDEN}")
         return has_started
 
+    def check_marked(self) -> None:
+        """Raises unless this rank can `save_marked`."""
+        if self.marker is None or (mark := self.marker.mark) is None:
+            self.machine.check("save")
+            check_between_steps(self.run.model, "Checkpointer.save")
+            is_hidden = self.run_map.hides_gradients()
+        else:
+            mark.verified()
+            is_hidden = mark.step != self.step
+        if is_hidden:
+            raise CheckpointError(gradients.ARE_HIDDEN)
+
     def save_marked(self) -> None:
-        """A collective. Saves the run as it was at the last `step()`, if it has moved on."""
+        """A collective, for after `check_marked`. Saves the run as it was at the last `step()`."""
         if self.marker is None or (mark := self.marker.mark) is None:
             self.save()
-            return
-
-        def take() -> list[Item]:
-            if mark.step != self.step:
-                raise CheckpointError(gradients.ARE_HIDDEN)
-            mark.verified()
-            return mark.items(self.ranks.rank)
-
-        self._start(take, None)
+        else:
+            self._start(lambda: mark.items(self.ranks.rank), None)
 
     def _start(self, take: Callable[[], list[Item] | None], tag: str | None) -> bool:
         self.note_base_once()
-        is_urgent = self.machine.state is State.STOPPING
         has_started = self.saves.start(
-            lambda: (items := take()) and self.without_base(items), self.step, tag, is_urgent
+            lambda: (items := take()) and self.without_base(items), self.step, tag, self.is_stopping
         )
         if has_started:
             self._has_cleared_debris = True

@@ -1,7 +1,7 @@
 """Chooses the checkpoint to resume from, and loads it. A trainer may be saving meanwhile."""
 
 import warnings
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from dcpfast import _names, _native
 from dcpfast._io.options import ReaderOptions
@@ -19,12 +19,6 @@ if TYPE_CHECKING:
 
 # How often a checkpoint may be deleted or replaced while it is loaded.
 _MAX_RACES = 50
-
-
-class Resumed(NamedTuple):
-    step: int
-    report: LoadReport | None
-    line: _native.Line
 
 
 class Resumption:
@@ -54,14 +48,21 @@ class Resumption:
     def has_found_any(self) -> bool:
         return self._search["found"] is not None
 
-    def load(self, run: Run, options: LoadOptions, reader_options: ReaderOptions) -> Resumed:
+    @property
+    def line(self) -> _native.Line:
+        """The one that the run goes on along."""
+        return self._search["line"]
+
+    def load(
+        self, run: Run, options: LoadOptions, reader_options: ReaderOptions
+    ) -> tuple[int, LoadReport | None]:
+        """Returns the number of completed steps, and a report unless nothing was loaded."""
         while (found := self._search["found"]) is not None:
             source = Source(self._folder.catalog.location(found["name"]), reader_options)
             if (report := self._attempt(found, source, run, options)) is not None:
                 self._folder.rejected.discard(found["name"])
                 report.notes += self._warn()
-                step = found["step"] if report.step is None else report.step
-                return Resumed(step, report, self._search["line"])
+                return found["step"] if report.step is None else report.step, report
         root, skipped = str(self._folder.path), self._warn()
         if self._damage is not None or self._races:
             message = f"{root}: none of its checkpoints loads. To start again, move them away"
@@ -69,7 +70,7 @@ class Resumption:
             raise kind("\n  ".join([message, *skipped]), root)
         if self._search["mistake"] is not None:
             raise CheckpointError(f"{root}: {self._search['mistake']}", root)
-        return Resumed(0, None, self._search["line"])
+        return 0, None
 
     def _attempt(
         self, found: "Found", source: Source, run: Run, options: LoadOptions

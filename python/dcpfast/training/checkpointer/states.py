@@ -1,4 +1,4 @@
-"""The Checkpointer's state machine. `docs/checkpointer.md` draws it."""
+"""Where in its life a Checkpointer is, and which calls it refuses there."""
 
 import enum
 
@@ -6,66 +6,29 @@ from dcpfast.errors import CheckpointError
 
 
 class State(enum.Enum):
-    UNRESUMED = enum.auto()
-    """The root has checkpoints that the model was not loaded from, or a load has failed."""
-    READY = enum.auto()
-    """The run is at a completed step."""
-    UPDATING = enum.auto()
-    """An optimizer has stepped since the last completed step."""
-    INTERRUPTED = enum.auto()
-    """An exception has left the block, at any point of a step."""
-    STOPPING = enum.auto()
-    """The ranks have agreed to stop at this step, and are saving it."""
-    CLOSED = enum.auto()
+    """Each value has the methods that the state refuses, and the reason."""
 
-
-class Event(enum.Enum):
-    LOAD = enum.auto()
-    LOADED = enum.auto()
-    UPDATE = enum.auto()
-    STEP = enum.auto()
-    EXCEPTION = enum.auto()
-    STOP = enum.auto()
-    STOPPED = enum.auto()
-    CLOSE = enum.auto()
-
-
-_RESUMED = (State.READY, State.UPDATING, State.INTERRUPTED)
-
-TRANSITIONS: dict[Event, tuple[tuple[State, ...], State]] = {
-    Event.LOAD: (_RESUMED, State.UNRESUMED),
-    Event.LOADED: ((State.UNRESUMED,), State.READY),
-    Event.UPDATE: ((State.READY,), State.UPDATING),
-    Event.STEP: (_RESUMED, State.READY),
-    Event.EXCEPTION: ((State.READY, State.UPDATING), State.INTERRUPTED),
-    Event.STOP: ((State.READY,), State.STOPPING),
-    Event.STOPPED: ((State.STOPPING,), State.READY),
-    Event.CLOSE: ((*_RESUMED, State.UNRESUMED), State.CLOSED),
-}
-"""The states in which each event counts, and the state that it leads to. Any other stays."""
-
-_REFUSALS: dict[State, tuple[tuple[str, ...], str]] = {
-    State.UNRESUMED: (
+    READY = (), ""
+    UNRESUMED = (
         ("step", "save"),
         "{root} has not been resumed, so a save could replace its checkpoints with worse. Call "
         "resume() first, or use another root",
-    ),
-    State.UPDATING: (
+    )
+    UPDATING = (
         ("save",),
         "Checkpointer.save was called in the middle of a training step: the optimizer has stepped "
         "since the last Checkpointer.step(). Call that first",
-    ),
-    State.INTERRUPTED: (
+    )
+    INTERRUPTED = (
         ("save",),
         "Checkpointer.save was called after the `with` block was left in the middle of a training "
         "step, so there is no completed step to save. The rescue takes care of that. To stop "
         "early, save inside the block",
-    ),
-    State.CLOSED: (
+    )
+    CLOSED = (
         ("resume", "step", "save", "enter"),
         "the Checkpointer of {root} has been closed. Make a new one",
-    ),
-}
+    )
 
 
 class StateMachine:
@@ -79,18 +42,17 @@ class StateMachine:
         self.state = State.UNRESUMED if has_checkpoints else State.READY
         self.has_trained = False
 
-    def fire(self, event: Event) -> None:
-        sources, target = TRANSITIONS[event]
-        if self.state in sources:
-            self.state = target
-        if event is Event.LOADED:
-            self.has_trained = False
-        elif event is Event.UPDATE or event is Event.EXCEPTION:
-            self.has_trained = True
+    def note_update(self) -> None:
+        self.has_trained = True
+        if self.state is State.READY:
+            self.state = State.UPDATING
 
-    def check(self, call: str) -> None:
+    def note_exception(self) -> None:
+        self.has_trained = True
+        if self.state is not State.UNRESUMED:
+            self.state = State.INTERRUPTED
+
+    def check(self, method: str) -> None:
         """Raises if the state does not allow the Checkpointer's method of that name."""
-        if self.state is not State.READY:
-            refused, message = _REFUSALS.get(self.state, ((), ""))
-            if call in refused:
-                raise CheckpointError(message.format(root=self._root), self._root)
+        if self.state is not State.READY and method in self.state.value[0]:
+            raise CheckpointError(self.state.value[1].format(root=self._root), self._root)

@@ -101,14 +101,10 @@ class Supervisor:
             time.sleep(0.005)
         return self._step >= self._counters.read(_STOP_AT)
 
-    def is_patient(self, waited: float) -> bool:
-        # After a stop signal the wait lasts while bytes are written, and then the process ends.
-        return waited < self._listener.patience or self._bid is not None or self._listener.has_heard
-
     def hold_until(self, condition: Callable[[], bool]) -> None:
-        """Waits, for as long as training may be held back."""
-        started = time.monotonic()
-        while not condition() and self.is_patient(time.monotonic() - started):
+        """Waits up to the deadline, or after a stop signal for as long as the process lives."""
+        give_up = time.monotonic() + self._listener.patience
+        while not condition() and (time.monotonic() < give_up or self.is_stop_asked()):
             time.sleep(0.005)
 
     def report_failure(self, marked_step: int) -> list[str]:
