@@ -150,6 +150,7 @@ def test_a_checkpoint_that_is_deleted_during_its_load_is_no_damage(tmp_path, mon
     trainer.checkpointer.wait()
     read, races = Load.read, iter(range(1))
 
+    @torch.enable_grad()
     def racing(*arguments):
         if next(races, None) is not None:
             trainer.train(1).checkpointer.wait()
