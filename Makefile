@@ -72,7 +72,7 @@ test-matrix: build .venv-libraries/.installed
 		tests/integrations/libraries/test_matrix.py $(ARGS)
 
 soak: build
-	PYTHONPATH=tests $(RUN)/python tests/soak/run.py $(ARGS)
+	PYTHONPATH=tests $(RUN)/python tools/soak/run.py $(ARGS)
 
 # The abi3 wheel that users get is what the oldest Python installs.
 test-compat: export PYTHONPATH = tests
@@ -101,10 +101,10 @@ gpu:
 endif
 
 gpu-kit: wheel
-	.tools/bin/python tests/gpu_kit/pack.py --python $(KIT_VERSION) --glibc $(GLIBC) $(WHEEL) $(KIT)
+	.tools/bin/python tools/gpu_kit/pack.py --python $(KIT_VERSION) --glibc $(GLIBC) $(WHEEL) $(KIT)
 
 test-gpu-kit: wheel
-	tests/gpu_kit/rehearse.sh $(KIT_PYTHON) $(KIT_TORCH) $(GLIBC) $(WHEEL) $(ARGS)
+	tools/gpu_kit/rehearse.sh $(KIT_PYTHON) $(KIT_TORCH) $(GLIBC) $(WHEEL) $(ARGS)
 
 lint: build
 	$(RUN)/ruff check

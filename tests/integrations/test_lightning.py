@@ -10,25 +10,8 @@ import torch.distributed as dist
 from lightning import fabric, pytorch
 from lightning.fabric.plugins.environments import TorchElasticEnvironment
 from support.frameworks import LAST, SAVED_AT, Resumes, examples, network, whole_state
-from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
-
-
-def fsdp_on_cpu(package):
-    """Lightning refuses FSDPStrategy itself on CPU, and would give it a device index."""
-
-    class OnCpu(package.strategies.FSDPStrategy):
-        def _setup_model(self, model):
-            return super()._setup_model(self.wrapped(model))
-
-        def setup_module(self, module):
-            return super().setup_module(self.wrapped(module))
-
-        def wrapped(self, model):
-            return FullyShardedDataParallel(
-                model, device_id=torch.device("cpu"), use_orig_params=True
-            )
-
-    return OnCpu(state_dict_type="sharded", cluster_environment=TorchElasticEnvironment())
+from support.shims import fsdp_on_cpu
+from torch.distributed.fsdp import fully_shard
 
 
 def shard(model, mesh):

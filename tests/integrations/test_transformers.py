@@ -4,8 +4,7 @@ import functools
 
 import pytest
 import torch
-from accelerate import Accelerator, DistributedType, FullyShardedDataParallelPlugin
-from accelerate.state import AcceleratorState, PartialState
+from accelerate import Accelerator, FullyShardedDataParallelPlugin
 from support.frameworks import (
     LAST,
     SAVED_AT,
@@ -16,6 +15,7 @@ from support.frameworks import (
     network,
     whole_state,
 )
+from support.shims import allow_fsdp_on_cpu
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
@@ -25,20 +25,6 @@ FSDP = {
     "fsdp1-flat": {"version": 1, "use_orig_params": False, "sync_module_states": False},
     "fsdp2": {"version": 2},
 }
-
-
-def allow_fsdp_on_cpu():
-    """accelerate would drop the plugin without a word, and train with DDP."""
-    stock = AcceleratorState.__init__
-
-    def init(self, *args, fsdp_plugin=None, **kwargs):
-        stock(self, *args, fsdp_plugin=fsdp_plugin, **kwargs)
-        if fsdp_plugin is not None:
-            changes = {"distributed_type": DistributedType.FSDP, "device": torch.device("cpu")}
-            PartialState._shared_state.update(changes)
-            vars(self).update(changes, fsdp_plugin=fsdp_plugin)
-
-    AcceleratorState.__init__ = init
 
 
 def assert_sharded(model):

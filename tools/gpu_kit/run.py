@@ -1,7 +1,7 @@
-"""Runs the device tests and the benchmark, and writes one report. It needs Python and torch.
+"""Runs the device tests, the jobs and the benchmark, and writes one report.
 
-This is the kit's entry: `make gpu-kit` moves it to the top. It exits with 0 if every test passed,
-every part ran and every target was met.
+This is the kit's entry: `make gpu-kit` moves it to the top. It needs Python and torch. It exits
+with 0 if no test or job failed, every part ran and every target was met.
 """
 
 import argparse
@@ -14,9 +14,11 @@ import time
 from pathlib import Path
 
 KIT = Path(__file__).resolve().parent
-sys.path.insert(0, str(KIT / "tests"))
+sys.path.insert(0, str(KIT / "tools"))
 
 from gpu_kit import packages, suite  # noqa: E402
+from gpu_kit.jobs import part as jobs  # noqa: E402
+from gpu_kit.jobs.catalog import JOBS  # noqa: E402
 from gpu_kit.processes import Launcher  # noqa: E402
 from gpu_kit.report import Report  # noqa: E402
 
@@ -29,20 +31,25 @@ BENCHMARKS = {
     "small": ("Small tensors", 2),
     "disk": ("Saves and loads on the disk", 10),
 }
-TESTS_SHARE = 0.5
+# The same for the three kinds of part.
+WEIGHTS = {"tests": 3, "jobs": 4, "benchmarks": 4}
 
 
 def parse():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parts = ["tests", *BENCHMARKS]
-    parser.add_argument("--device", choices=["cuda", "sim"], default="cuda")
+    parts = ["tests", "jobs", *BENCHMARKS]
+    parser.add_argument("--device", choices=["cuda", "sim", "cpu"], default="cuda")
     parser.add_argument("--out", type=Path, default=Path(), help="the folder for gpu-report.md")
     parser.add_argument("--dir", type=Path, default=Path(), help="scratch, on the disk to measure")
     parser.add_argument("--size", type=float, default=8, help="of the state, in GB")
     parser.add_argument("--repeats", type=int, default=5, help="of a measurement, at most")
     parser.add_argument("--budget", type=float, default=560, help="seconds for the whole run")
-    parser.add_argument("--only", nargs="+", choices=parts, default=parts, help="parts to run")
+    parser.add_argument("--only", nargs="+", choices=parts, help="parts to run")
+    parser.add_argument("--jobs", nargs="+", choices=JOBS, default=[*JOBS], metavar="JOB")
     options = parser.parse_args()
+    options.only = options.only or (["jobs"] if options.device == "cpu" else parts)
+    if options.device == "cpu" and options.only != ["jobs"]:
+        parser.error("only the jobs run with --device cpu")
     if min(options.size, options.repeats, options.budget) <= 0:
         parser.error("--size, --repeats and --budget must be above 0")
     return options
@@ -75,9 +82,18 @@ def run_parts(launcher, report, options, tmpfs, end):
     probe = ["-m", "gpu_kit.machine", options.device]
     section.end(launcher.run(probe, options.budget / 5, section.add, echo=True))
     names = [name for name in BENCHMARKS if name in options.only]
-    if "tests" in options.only:
-        seconds = (TESTS_SHARE if names else 1) * (end - time.monotonic())
-        suite.run(KIT / "tests/devices", options.device, launcher, report, seconds)
+    waiting = {*options.only, *(["benchmarks"] if names else [])} & {*WEIGHTS}
+
+    def seconds_for(kind):
+        share = WEIGHTS[kind] / sum(WEIGHTS[other] for other in waiting)
+        waiting.remove(kind)
+        return share * (end - time.monotonic())
+
+    if "tests" in waiting:
+        suite.run(KIT / "tests/devices", options.device, launcher, report, seconds_for("tests"))
+    if "jobs" in waiting:
+        device_type = "cuda" if options.device == "cuda" else "cpu"
+        jobs.run(options.jobs, device_type, launcher, report, seconds_for("jobs"))
     while names:
         left = end - time.monotonic()
         share = left * BENCHMARKS[names[0]][1] / sum(BENCHMARKS[name][1] for name in names)

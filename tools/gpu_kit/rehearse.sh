@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Runs a kit on the simulated device, outside the checkout, with nothing but Python and torch.
-# Run it as `make test-gpu-kit`.
+# Runs a kit outside the checkout, with nothing but Python and torch: its jobs on the CPU, and the
+# rest on the simulated device. Run it as `make test-gpu-kit`.
 #
 #     rehearse.sh PYTHON TORCH_REQUIREMENT GLIBC WHEEL [ARGUMENTS OF run.py]
 set -euo pipefail
@@ -10,7 +10,7 @@ work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 
 version=$("$1" -c 'import sys; print(*sys.version_info[:2], sep=".")')
-"$tools/python" "$root/tests/gpu_kit/pack.py" --python "$version" --glibc "$3" "$4" "$work/kit"
+"$tools/python" "$root/tools/gpu_kit/pack.py" --python "$version" --glibc "$3" "$4" "$work/kit"
 "$tools/uv" venv --quiet --python "$1" "$work/env"
 "$tools/uv" pip install --quiet --python "$work/env" "$2"
 cd "$work"
@@ -22,7 +22,7 @@ fi
 # Two shared cores are slower than a GPU's host, so the budget is not the usual one.
 status=0
 env -i PATH="$work/env/bin" python3 kit/run.py --device sim --size 0.002 --repeats 1 \
-    --budget 1500 --out out --dir scratch "${@:5}" || status=$?
+    --budget 2400 --out out --dir scratch "${@:5}" || status=$?
 if [ "$status" != 0 ]; then
     cat out/gpu-report.md
     exit "$status"

@@ -26,8 +26,8 @@ def test_after(): assert "torch" not in sys.modules
 
 @pytest.fixture
 def launcher(tmp_path):
-    tests = str(Path(__file__).parents[1])
-    environment = {"PYTHONPATH": tests, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    tools = str(Path(__file__).parents[2] / "tools")
+    environment = {"PYTHONPATH": tools, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     return Launcher(tmp_path, {**os.environ, **environment, "PYTHONFAULTHANDLER": "1"})
 
 

@@ -16,7 +16,7 @@ SOURCES = [
     "pyproject.toml",
     "tests/conftest.py",
     "tests/devices",
-    "tests/gpu_kit",
+    "tools/gpu_kit",
     "tests/support",
     "benches/contenders.py",
     "benches/gpu",
@@ -60,7 +60,7 @@ def main():
             )
         else:
             shutil.copy(ROOT / source, kit / source)
-    (kit / "tests/gpu_kit/run.py").rename(kit / "run.py")
+    (kit / "tools/gpu_kit/run.py").rename(kit / "run.py")
     size = sum(file.stat().st_size for file in kit.rglob("*")) / (1 << 20)
     if size >= LIMIT_MIB:
         raise SystemExit(f"{kit} has {size:.1f} MiB, and must have less than {LIMIT_MIB}")

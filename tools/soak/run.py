@@ -23,6 +23,8 @@ from support.offline import stay_offline
 RANKS = 4
 PATIENCE = 180
 ENDLESS = 10**9
+# With no bytecode, each rank of each attempt would compile dcpfast again.
+ENVIRONMENT = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "PYTHONDONTWRITEBYTECODE": ""}
 
 
 class Attempt:
@@ -33,7 +35,7 @@ class Attempt:
         job = Path(__file__).with_name("job.py")
         self.agent = subprocess.Popen(
             [Path(sys.executable).with_name("torchrun"), *options, job, root, str(steps)],
-            env=os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"},
+            env=os.environ | ENVIRONMENT,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,

@@ -3,6 +3,12 @@
 SIGUSR1 fills a rank's disk, and SIGUSR2 raises an exception at whatever line it is running.
 """
 
+import gc
+
+# Collections over torch's objects, while it is imported and at exit, are much of an attempt's time.
+if __name__ == "__main__":
+    gc.disable()
+
 import argparse
 import errno
 import hashlib
@@ -88,6 +94,8 @@ def train(root, steps):
         deadline=DEADLINE,
         on_commit=lambda step, _: say("committed", step),
     )
+    gc.freeze()
+    gc.enable()
     start = checkpointer.resume()
     signal.signal(signal.SIGUSR1, lambda *_: fail_calls(pwrite=errno.ENOSPC))
     signal.signal(signal.SIGUSR2, run_out_of_memory)

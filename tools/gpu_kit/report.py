@@ -115,7 +115,7 @@ class Section:
             counts = collections.Counter(outcome for outcome, _ in self.tests.values())
             yield ", ".join(f"{count} {outcome}" for outcome, count in counts.items()) + "."
             rows = [
-                (f"`{name}`", text if outcome == "skipped" else outcome)
+                (f"`{name}`", f"{outcome}: {text}" if text and outcome != "failed" else outcome)
                 for name, (outcome, text) in self.tests.items()
             ]
             yield _table(["Test", "Outcome"], rows)

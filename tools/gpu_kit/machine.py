@@ -14,6 +14,8 @@ from measure import available_memory
 
 
 def card(device):
+    if device == "cpu":
+        return "the CPU alone"
     if device == "sim":
         from support import simulator
 
