@@ -69,19 +69,23 @@ def unbuilt_rows(entry: object) -> tuple[Columns, int] | None:
     return entry._rows if type(entry) is LazyTensor and "chunks" not in vars(entry) else None
 
 
-class LazyDict(collections.UserDict[Any, Any]):
-    """A dict that is unpacked on first use. Its copies are plain dicts."""
+class _Lazy:
+    """A container's `data`, which is unpacked on first use."""
 
     @property
     def is_untouched(self) -> bool:
         return "data" not in vars(self)
 
     @functools.cached_property
-    def data(self) -> dict[Any, Any]:  # type: ignore[override]
+    def data(self) -> Any:
         return self.unpack()
 
-    def unpack(self) -> dict[Any, Any]:
+    def unpack(self) -> Any:
         raise NotImplementedError
+
+
+class LazyDict(_Lazy, collections.UserDict[Any, Any]):  # type: ignore[override]
+    """Its copies are plain dicts."""
 
     def copy(self) -> dict[Any, Any]:  # type: ignore[override]
         return dict(self.data)
@@ -126,23 +130,12 @@ def stored_items(table: _native.Table) -> list[tuple[MetadataIndex, Any]]:
     ]
 
 
-class LazyList(collections.UserList[Any]):
-    """A list that is unpacked on first use. Until then, it pickles in its packed form."""
+class LazyList(_Lazy, collections.UserList[Any]):  # type: ignore[override]
+    """Until it is unpacked, it pickles in its packed form."""
 
     def __init__(self, items: Any = None) -> None:
         if items is not None:
             self.data = list(items)
-
-    @property
-    def is_untouched(self) -> bool:
-        return "data" not in vars(self)
-
-    @functools.cached_property
-    def data(self) -> list[Any]:  # type: ignore[override]
-        return self.unpack()
-
-    def unpack(self) -> list[Any]:
-        raise NotImplementedError
 
     def __copy__(self) -> Any:
         return list(self.data)

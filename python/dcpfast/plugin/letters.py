@@ -22,7 +22,8 @@ _inbox = _Inbox()
 
 def attach(plan: SavePlan, letter: object, sender: int | None) -> SavePlan:
     """Returns a copy of the plan that carries the letter, through `dataclasses.replace` too."""
-    carrier: SavePlan = object.__new__(_carrier_of(type(plan)))
+    kind: type = type(plan)
+    carrier: SavePlan = object.__new__(_carrier_of(kind))
     vars(carrier).update(vars(plan), dcpfast_letter=(sender, letter))
     return carrier
 

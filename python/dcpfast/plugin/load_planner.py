@@ -25,9 +25,8 @@ from dcpfast._io.garbage import collector_paused
 from dcpfast._tensors.arrays import Dims
 from dcpfast._tensors.layouts import check_layout
 from dcpfast._tensors.shards import Box, ShardFinder, sole_shard
-from dcpfast.plugin.flattening import set_up_quickly
 from dcpfast.plugin.lazy import LazyList, unbuilt_rows
-from dcpfast.plugin.lending import hand_back_value
+from dcpfast.plugin.planners import hand_back_value, set_up_quickly
 
 # Items share equal `torch.Size` objects, since the garbage collector visits every object.
 _size = functools.lru_cache(maxsize=1024)(torch.Size)

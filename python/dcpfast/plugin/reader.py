@@ -26,14 +26,12 @@ from dcpfast._io.options import (
 )
 from dcpfast.errors import CheckpointError, NotSupported
 from dcpfast.plugin.callers import ranks_of
-from dcpfast.plugin.groups import saved_value
 from dcpfast.plugin.lazy import StorageTable
 from dcpfast.plugin.metadata import Unreadable, to_torch
+from dcpfast.plugin.param_groups import saved_value
 from dcpfast.plugin.reads import PlanReader, fingerprint_of, with_fingerprint
 from dcpfast.plugin.repairs import Repair, Repairs, prepare_repairs
 from dcpfast.stats import ReadStats, timed
-
-__all__ = ["FastReader", "Repair"]
 
 
 class FastReader(StorageReader):

@@ -19,7 +19,7 @@ from dcpfast._tensors.kinds import is_wrapper
 from dcpfast._tensors.shards import sole_shard
 from dcpfast.errors import CheckpointError, ResumeWarning
 from dcpfast.plugin.lazy import StorageTable
-from dcpfast.plugin.lending import hand_back_value, inherits, lent_tensors
+from dcpfast.plugin.planners import hand_back_value, inherits, lent_tensors
 
 _FINGERPRINT = "dcpfast save "
 

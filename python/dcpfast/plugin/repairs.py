@@ -21,8 +21,8 @@ from dcpfast import _names
 from dcpfast._compat import training as compat
 from dcpfast._tensors import kinds
 from dcpfast.errors import CheckpointError, ResumeWarning
-from dcpfast.plugin import groups
-from dcpfast.plugin.lending import is_standard
+from dcpfast.plugin import param_groups
+from dcpfast.plugin.planners import is_standard
 from dcpfast.stats import logger
 
 _GROUP_KEY = re.compile(r"(|.*?\.)param_groups(?:\.(.*))?")
@@ -134,7 +134,7 @@ class Repairs:
         if flat.keys() <= self._saved.keys():
             return
         for optimizer in self._optimizers:
-            for key in groups.unsaved_switches(optimizer, flat, self._saved):
+            for key in param_groups.unsaved_switches(optimizer, flat, self._saved):
                 del flat[key]
                 self._report.append(Repair("kept", key))
 
@@ -169,7 +169,7 @@ class Repairs:
 
     def _saved_members(self, optimizer: str, stateful: set[str]) -> set[str]:
         """Groups that name no parameter with state prove nothing: it may all have been left out."""
-        members = groups.saved_members(optimizer, self._saved, self._value_of)
+        members = param_groups.saved_members(optimizer, self._saved, self._value_of)
         return set() if members.isdisjoint(stateful) else members
 
     def _states_of(self, optimizer: str) -> dict[str, _ParameterState]:

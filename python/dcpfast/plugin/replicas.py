@@ -24,8 +24,8 @@ from dcpfast._tensors.digest import digest_of, digests_of
 from dcpfast._tensors.shards import sole_shard
 from dcpfast.errors import CheckpointError
 from dcpfast.plugin import letters
-from dcpfast.plugin.lending import is_standard
 from dcpfast.plugin.packed import PlanItems, unpacked_entries
+from dcpfast.plugin.planners import is_standard
 from dcpfast.plugin.results import Report
 from dcpfast.plugin.writes import PlanWrites
 
@@ -69,11 +69,9 @@ def _digests(items: PlanItems, planner: Any) -> dict[str, bytes]:
             tensors[key] = tensor
         if key not in digests and key not in tensors:
             digests[key] = digest_of(planner.resolve_data(items.item_at(position)))
-    for (key, tensor), of_bytes in zip(
-        tensors.items(), digests_of([*tensors.values()]), strict=True
-    ):
-        digest = of_bytes ^ _digest_of_kind(tensor.dtype, tensor.shape)
-        digests[key] = digest.to_bytes(8, "little")
+    of_bytes = digests_of([*tensors.values()])
+    for (key, tensor), digest in zip(tensors.items(), of_bytes, strict=True):
+        digests[key] = (digest ^ _digest_of_kind(tensor.dtype, tensor.shape)).to_bytes(8, "little")
     return digests
 
 

@@ -20,10 +20,10 @@ from dcpfast._io.native import Entry, properties_of_shard
 from dcpfast._io.plans import GlobalPlan, PlanCache, PlanMessage, RankPlan
 from dcpfast._tensors.layouts import check_layout
 from dcpfast._tensors.shards import ShardFinder, sole_shard
-from dcpfast.plugin.flattening import set_up_quickly
 from dcpfast.plugin.lazy import Columns
 from dcpfast.plugin.metadata import entries_of
 from dcpfast.plugin.packed import PackedItems, PackedPaths, entry_of
+from dcpfast.plugin.planners import set_up_quickly
 
 
 class FastSavePlanner(DefaultSavePlanner):

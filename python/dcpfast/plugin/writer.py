@@ -39,16 +39,14 @@ from dcpfast._tensors.staging import Stager
 from dcpfast.errors import CheckpointError, NotSupported
 from dcpfast.plugin import unfinished
 from dcpfast.plugin.callers import agreed_save_id, ranks_of
-from dcpfast.plugin.lending import inherits
 from dcpfast.plugin.metadata import attributes_of, planned_entries, record_storage
 from dcpfast.plugin.packed import PlanItems
+from dcpfast.plugin.planners import inherits
 from dcpfast.plugin.replicas import Replicas, answer, with_own_copies
 from dcpfast.plugin.results import Report, Results, check_whole, count_results
 from dcpfast.plugin.save_planner import FastSavePlanner
 from dcpfast.plugin.writes import PlanWrites
 from dcpfast.stats import WriteStats, timed
-
-__all__ = ["FastWriter"]
 
 _choosing_an_id = threading.Lock()
 

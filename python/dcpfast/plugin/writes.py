@@ -11,8 +11,8 @@ from dcpfast._io.native import Entry
 from dcpfast._io.writing import Write, serialized
 from dcpfast._tensors.shards import sole_shard
 from dcpfast.errors import CheckpointError
-from dcpfast.plugin.lending import lent_tensors
 from dcpfast.plugin.packed import PlanItems, entry_of
+from dcpfast.plugin.planners import lent_tensors
 
 
 class PlanWrites:
@@ -33,7 +33,7 @@ class PlanWrites:
 
     def add(self, key: str, item: WriteItem) -> Entry:
         """Writes an item under a key that the plan does not give this rank."""
-        box = item.tensor_data and item.tensor_data.chunk
+        box = item.tensor_data.chunk if item.tensor_data else None
         owner = None if box is None else self._lent.get(item.index.fqn)
         self.writes.append(Write(key, box, sole_shard(owner), owner))
         self._added[key] = lambda: self._resolve(item)

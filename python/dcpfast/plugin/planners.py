@@ -1,5 +1,6 @@
-"""Tells when a planner hands out the state's own memory, which can be used with no copy."""
+"""What can be known of a planner whose methods are torch's own, and the work that this spares."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -52,3 +53,19 @@ def hand_back_value(planner: object, key: str) -> None:
         given = getattr(planner, "original_state_dict", ())
         if is_standard(planner, "load_bytes") and key in given:
             planner.original_state_dict[key] = planner.state_dict[key]
+
+
+def set_up_quickly(
+    planner: DefaultLoadPlanner | DefaultSavePlanner, set_up: Callable[[], None]
+) -> None:
+    """Flattening ShardedTensors walks the whole state again, so it sees first if there are any."""
+    if planner.flatten_state_dict and planner.flatten_sharded_tensors:
+        planner.flatten_sharded_tensors = False
+        try:
+            set_up()
+        finally:
+            planner.flatten_sharded_tensors = True
+        kinds = set(map(type, planner.state_dict.values()))
+        if not any(issubclass(kind, _compat.ShardedTensor) for kind in kinds):
+            return
+    set_up()
