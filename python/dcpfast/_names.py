@@ -7,7 +7,6 @@ from collections.abc import Collection, Iterable
 from dcpfast import _native
 from dcpfast.errors import CheckpointError
 
-WRAPPERS = frozenset({*_native.WRAPPERS, _native.DATA_PARALLEL})
 bare = _native.bare
 
 

@@ -12,9 +12,10 @@ def run_with(name):
     """A layout's tensor has a note, and the order of its dimensions in memory."""
     layout = ("dict", "dict", [(7, ("tensor", None, (1, 0)))])
     own = {"gradients": {name: GRADIENT}, "layouts": {f"model.{name}_state": layout}}
+    of_rank = own | {"gradient_placements": ({name: [("partial", "sum")]},)}
     return {
         "model": {name: WEIGHT, f"{name}_state": {"7": WEIGHT}},
-        "dcpfast": own | {"used_gradients": [name], "ranks": {"1": {"dcpfast": own}}},
+        "dcpfast": own | {"used_gradients": [name], "ranks": {"1": {"dcpfast": of_rank}}},
     }
 
 

@@ -39,11 +39,7 @@ class GradientsLoad:
         self._used = set(saved.value(copies.of_item(schema.USED_GRADIENTS)))
         self._saved = {key.removeprefix(_START) for key in saved.under(schema.GRADIENTS)}
         key = copies.private(schema.GRADIENT_PLACEMENTS)
-        # The core's renaming follows a weight into the other keys and values, but not into this.
-        self._placements = {
-            _name_in(saved.new_key(f"{schema.MODEL}.{name}")): placements
-            for name, placements in (saved.value(key) if key else {}).items()
-        }
+        self._placements = saved.value(key) if key else {}
         members: dict[torch.Tensor, list[Parameter]] = {}
         for parameter in parameters_of(run, weights.model).values():
             members.setdefault(parameter.holder, []).append(parameter)

@@ -15,6 +15,7 @@ keys! {
     OWN = "dcpfast.";
     DESCRIPTION = "dcpfast.description";
     GRADIENTS = "dcpfast.gradients.";
+    GRADIENT_PLACEMENTS = "dcpfast.gradient_placements";
     HAS_FLAT_STATES = "dcpfast.has_flat_states";
     /// A part with the key `{HOLDING}I-of-N` says that the ranks hold N different shares of the
     /// state, and that its own is number I. So parts that have all N between them need no other.

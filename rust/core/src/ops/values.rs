@@ -19,10 +19,9 @@ const RECORDS_AT_ONCE: usize = 1024;
 fn is_of_interest(key: &str) -> bool {
     match schema::of_rank(key) {
         Some((_, own)) => own.starts_with(PER_RANK),
-        None => {
-            !(key.starts_with(LAYOUTS) || key.starts_with(GRADIENTS))
-                && ![DESCRIPTION, USED_GRADIENTS].contains(&key)
-        }
+        None => ![DESCRIPTION, GRADIENTS, LAYOUTS, USED_GRADIENTS]
+            .iter()
+            .any(|own| key.starts_with(own)),
     }
 }
 

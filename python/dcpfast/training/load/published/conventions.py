@@ -5,12 +5,13 @@ import dataclasses
 from collections.abc import Collection
 
 from dcpfast._compat import hugging_face
+from dcpfast._native import PEFT, without_adapter
 from dcpfast.training.load.saved.contents import Saved
 from dcpfast.training.state import schema
 from dcpfast.training.state.model.mapping import Model
 
-_UNDER_PEFT = "base_model.model"
-_PEFT_WRAPPERS = ("base_layer", "original_module")
+_UNDER_PEFT = PEFT["base"]
+_PEFT_WRAPPERS = (PEFT["adapted"], PEFT["original"])
 
 
 @dataclasses.dataclass
@@ -58,14 +59,14 @@ class Conventions:
             return self.spellings.get(name, name) in keys
 
         for name in names:
-            layer, is_copy, rest = name.partition(".modules_to_save.")
+            layer, is_copy, rest = name.partition(f".{PEFT['copies']}.")
             if is_copy and not is_saved(name):
-                original = f"{layer}.original_module.{rest.partition('.')[2]}"
+                original = f"{layer}.{PEFT['original']}.{rest.partition('.')[2]}"
                 if is_saved(source := self.tied.get(original, original)):
                     self.tied[name] = source
                     self.copies.add(name)
-            layer, is_magnitude, _ = name.partition(".lora_magnitude_vector.")
-            if is_magnitude and is_saved(f"{layer}.base_layer.weight"):
+            layer, is_magnitude, _ = name.partition(f".{PEFT['magnitudes']}.")
+            if is_magnitude and is_saved(f"{layer}.{PEFT['adapted']}.weight"):
                 self.magnitudes.add(name)
 
     def _add_adapter(
@@ -74,13 +75,9 @@ class Conventions:
         """peft leaves an adapter's name out of its keys."""
         if len(adapters) != 1:
             return
-        own = {name: parts for name in names if adapters[0] in (parts := name.split("."))}
+        own = {name: key for name in names if (key := without_adapter(name, adapters[0]))}
         spellings = {}
-        for name, parts in own.items():
-            at = len(parts) - 1 - parts[::-1].index(adapters[0])
-            start = at - 1 if parts[at - 1] == "modules_to_save" else at
-            rest = [] if parts[at - 1] == "lora_magnitude_vector" else parts[at + 1 :]
-            key = ".".join(parts[:start] + rest)
+        for name, key in own.items():
             # transformers' own `add_adapter` puts no peft model around the base.
             found = [it for it in (key, f"{_UNDER_PEFT}.{key}") if it in keys]
             if name not in keys and found:

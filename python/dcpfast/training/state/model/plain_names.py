@@ -5,11 +5,8 @@ from collections.abc import Iterator
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from dcpfast import _names
+from dcpfast._native import DATA_PARALLEL, WRAPPERS
 from dcpfast.training.state import schema
-
-# A module of the user's own may be called "module".
-_SURE_WRAPPERS = _names.WRAPPERS - {"module"}
 
 
 class PlainNames:
@@ -27,16 +24,18 @@ class PlainNames:
         if prefix not in self._prefixes:
             parts = tuple(_parts(prefix))
             kept = (
-                p for n, p in enumerate(parts) if p != "module" or parts[:n] not in self._parallel
+                p
+                for n, p in enumerate(parts)
+                if p != DATA_PARALLEL or parts[:n] not in self._parallel
             )
             self._prefixes[prefix] = ".".join(kept)
         return schema.joined(self._prefixes[prefix], leaf)
 
 
 def _parts(prefix: str) -> Iterator[str]:
-    return (part for part in prefix.split(".") if part and part not in _SURE_WRAPPERS)
+    return (part for part in prefix.split(".") if part and part not in WRAPPERS)
 
 
 def is_wrapping(module: nn.Module) -> bool:
     is_parallel = isinstance(module, DistributedDataParallel | nn.DataParallel)
-    return is_parallel or any(name in _SURE_WRAPPERS for name, _ in module.named_children())
+    return is_parallel or any(name in WRAPPERS for name, _ in module.named_children())

@@ -8,7 +8,8 @@ use super::{Filter, Moves};
 use crate::format::Entry;
 use crate::format::saved::{self, Shape};
 use crate::format::schema::{
-    DESCRIPTION, FLAT_STATES, GRADIENTS, LAYOUTS, MODEL, USED_GRADIENTS, as_own_copy,
+    DESCRIPTION, FLAT_STATES, GRADIENT_PLACEMENTS, GRADIENTS, LAYOUTS, MODEL, USED_GRADIENTS,
+    as_own_copy,
 };
 use crate::ops::optimizer::splits;
 use crate::ops::some_of;
@@ -40,7 +41,8 @@ pub(super) fn follow(moves: &mut Moves, parameters: &Names) -> Result<()> {
             moves.move_to(entry, format!("{before}{new}{after}"));
         }
     }
-    let lists_weights = |key| [DESCRIPTION, USED_GRADIENTS].contains(&parts_of(key)[1]);
+    let lists_weights =
+        |key| [DESCRIPTION, GRADIENT_PLACEMENTS, USED_GRADIENTS].contains(&parts_of(key)[1]);
     let taken =
         moves.taken().into_iter().filter(|&(_, key)| lists_weights(key) && !weights.is_empty());
     let entries = taken.map(|(entry, _)| &moves.manifest().entries()[entry]);
