@@ -16,7 +16,7 @@ import torch.distributed.checkpoint as dcp
 from dcpfast import Checkpointer, CheckpointError, ResumeWarning
 from dcpfast._io.save import Save
 from support.checkpoints import assert_same, listing, loaded_like
-from support.jobs import Crash, wait_for
+from support.jobs import Crash, steps_in, wait_for
 from support.ranks import DEADLINE, run_ranks, start_ranks
 from support.runs import STEPS, Case
 from support.training import FAMILIES, OLD_FSDP2, optimizer_state, weights
@@ -212,7 +212,7 @@ def test_what_cannot_be_rescued_falls_back_and_says_why(tmp_path):
 
 
 class MicroBatches(Case):
-    """By mistake, each micro-batch counts as a step. Every second one ends in an update."""
+    """Each micro-batch counts as a step. Every second one ends in an update."""
 
     def run(self, until, after_step=lambda: None):
         for step in range(self.state["step"], until):
@@ -236,12 +236,14 @@ def test_gradients_that_are_accumulating_are_never_lost(tmp_path):
             run = MicroBatches(kind)
             checkpointer = run.call(Checkpointer, tmp_path / kind, every=3)
             with checkpointer:
-                run.run(3, checkpointer.step)
+                run.run(4, checkpointer.step)
+            # FSDP hides the gradients of step 3, so its save waits for the update.
+            assert steps_in(tmp_path / kind) == ([3, 4] if kind == "ddp" else [4])
             run = MicroBatches(kind, seed=1)
-            assert run.call(Checkpointer, tmp_path / kind).resume() == 3
+            run.call(Checkpointer, tmp_path / kind).resume(at=steps_in(tmp_path / kind)[0])
             assert_same(weights(run.run(6).model), expected, kind)
 
-        run = MicroBatches("ddp")
+        run = MicroBatches("fsdp2")
         with pytest.raises(SystemExit), run.call(Checkpointer, tmp_path / "stop") as checkpointer:
             signal.raise_signal(signal.SIGTERM)
             run.run(6, checkpointer.step)

@@ -103,7 +103,7 @@ def test_nor_is_a_torn_step_rescued(tmp_path, device):
             CHANGES["one element"](run)
             backend(device).current_stream(device).synchronize()
         checkpointer.wait()
-    assert "no rescue of step 3: its tensors were changed" in refusal.value.__notes__[0]
+    assert "no rescue of step 3: a parameter had been changed" in refusal.value.__notes__[0]
 
 
 def test_a_write_that_changes_no_value_is_no_tear(tmp_path, device):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import weakref
+from collections.abc import Iterable
 
 import torch
 from torch.distributed.tensor import DTensor, _random
@@ -10,6 +11,10 @@ from torch.distributed.tensor import DTensor, _random
 def local_tensor(tensor: DTensor) -> torch.Tensor:
     """Returns the local tensor as `to_local()` does, but bypasses autograd."""
     return tensor._local_tensor
+
+
+def local_or_same(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+    return [tensor._local_tensor if type(tensor) is DTensor else tensor for tensor in tensors]
 
 
 def sharded_like(tensor: DTensor, local: torch.Tensor) -> DTensor:
@@ -29,6 +34,11 @@ def layout_of(tensor: DTensor) -> object:
     """Returns a key that is equal for DTensors with the same sharding, while both are alive."""
     spec = tensor._spec
     return id(spec.mesh), spec.placements, tensor.shape, getattr(spec, "shard_order", None)
+
+
+def sharding_identity(tensor: DTensor) -> int:
+    """While both are alive, DTensors that have the same one have equal shapes and shardings."""
+    return id(tensor._spec)
 
 
 def sharding_token(tensor: DTensor) -> object:

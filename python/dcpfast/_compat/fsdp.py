@@ -1,6 +1,8 @@
 """Reads FSDP's private state: where the local shards are, and whether a step is under way."""
 
 import contextlib
+import itertools
+import operator
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -46,8 +48,9 @@ class Unit:
         """This rank's shard, even while the parameter itself is gathered."""
         return getattr(self.parameter, "_local_shard", self.parameter).data
 
-    def shard_count(self) -> int:
-        return int(self._handle.world_size) if self._handle.uses_sharded_strategy else 1
+    def has_unreduced_gradient(self) -> bool:
+        """Under `no_sync`, each rank has a gradient for all of the unit."""
+        return self.parameter.grad is not None and self.parameter.grad.shape != self.shard().shape
 
     def members(self) -> list[Member]:
         flat = self._handle.flat_param
@@ -131,15 +134,23 @@ def is_mid_step(modules: Iterable[nn.Module]) -> bool:
     return torch._C._current_graph_task_id() != -1 or any(s.name != "IDLE" for s in states)
 
 
-def unreduced_gradients(modules: Iterable[nn.Module]) -> Iterator[torch.Tensor | None]:
-    """Yields the gradients that FSDP2 keeps out of `.grad` while it accumulates with no sync."""
-    for state in (m._get_fsdp_state() for m in modules if isinstance(m, FSDPModule)):
-        groups: Any = vars(state).get("_fsdp_param_groups", [vars(state).get("_fsdp_param_group")])
-        for group in filter(None, groups):
-            yield group._partial_reduce_output
-            for parameter in group.fsdp_params:
-                yield vars(parameter).get("unsharded_accumulated_grad")
-                yield getattr(vars(parameter).get("_unsharded_param"), "grad", None)
+def parameter_groups(modules: Iterable[nn.Module]) -> list[Any]:
+    """Returns FSDP2's groups of parameters that are gathered and reduced together."""
+    states = (vars(m._get_fsdp_state()) for m in modules if isinstance(m, FSDPModule))
+    groups = (one.get("_fsdp_param_groups", [one.get("_fsdp_param_group")]) for one in states)
+    return [*filter(None, itertools.chain(*groups))]
+
+
+def has_unreduced_gradients(groups: list[Any]) -> bool:
+    """Whether FSDP2 keeps any out of `.grad`, as it does while it accumulates with no sync."""
+    params = [*itertools.chain(*(group.fsdp_params for group in groups))]
+    gathered = map(getattr, params, itertools.repeat("_unsharded_param"), itertools.repeat(None))
+    gradients = itertools.chain(
+        (group._partial_reduce_output for group in groups),
+        map(operator.attrgetter("unsharded_accumulated_grad"), params),
+        map(getattr, gathered, itertools.repeat("grad"), itertools.repeat(None)),
+    )
+    return any(map(operator.is_not, gradients, itertools.repeat(None)))
 
 
 def _joined(module: str, name: str) -> str:

@@ -4,7 +4,6 @@ import collections
 import functools
 import io
 import itertools
-import math
 import operator
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -88,11 +87,11 @@ def serialized(value: Any) -> io.BytesIO:
 def most_bytes_of(writes: Iterable[Write]) -> int:
     """An estimate that errs on the high side, but leaves the values out."""
     sizes = ((it.box.sizes, it.tensor) for it in writes if it.box is not None)
-    return sum(math.prod(box) * (8 if it is None else it.itemsize) for box, it in sizes)
+    return sum(box.numel() * (8 if it is None else it.itemsize) for box, it in sizes)
 
 
 def _size_class(write: Write) -> int:
-    return 0 if write.box is None else math.prod(write.box.sizes) // _LARGE_ELEMENTS
+    return 0 if write.box is None else write.box.sizes.numel() // _LARGE_ELEMENTS
 
 
 class RankWriter:
@@ -155,10 +154,7 @@ class RankWriter:
                 for key, owner in zip(keys, owners, strict=True)
                 if type(owner) is _compat.DTensor
             )
-            storages, (addresses, sizes) = (
-                arrays.checked_storages(tensors, keys),
-                arrays.spans(tensors),
-            )
+            storages, addresses, sizes = arrays.checked_spans(tensors, keys, are_contiguous=True)
             dtypes = [arrays.DTYPE_NAMES[tensor.dtype] for tensor in tensors]
             self._pieces += map(Piece, keys, dtypes, boxes, storages, addresses, sizes)
             self.bytes += sum(sizes)

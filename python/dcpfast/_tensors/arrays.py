@@ -55,11 +55,6 @@ def are_plain_on_host(arrays: Sequence[torch.Tensor]) -> bool:
     )
 
 
-def spans(arrays: Sequence[torch.Tensor]) -> tuple[list[int], list[int]]:
-    """Returns their addresses, and their sizes in bytes."""
-    return [*map(torch.Tensor.data_ptr, arrays)], [*map(_SIZE, arrays)]
-
-
 def bytes_of(array: torch.Tensor) -> torch.Tensor:
     """Returns a flat view of an array that `is_plain`."""
     return array.as_strided([array.numel()], [1]).view(torch.uint8)
@@ -94,19 +89,25 @@ def checked_storage(array: torch.Tensor, key: str) -> torch.UntypedStorage:
     raise CheckpointError(f"key {key!r}: the tensor {problem}", key=key)
 
 
-def checked_storages(
-    arrays: Sequence[torch.Tensor], keys: Iterable[str] = ()
-) -> list[torch.UntypedStorage]:
-    """As `checked_storage` of each, with no Python call for one that is contiguous and sound."""
+def checked_spans(
+    arrays: Sequence[torch.Tensor], keys: Iterable[str] = (), are_contiguous: bool = False
+) -> tuple[list[torch.UntypedStorage], list[int], list[int]]:
+    """Returns each one's `checked_storage`, its address and its bytes.
+
+    It makes no Python call for an array that is contiguous and sound.
+    """
     storages = [*map(torch.Tensor.untyped_storage, arrays)]
+    addresses, sizes = [*map(torch.Tensor.data_ptr, arrays)], [*map(_SIZE, arrays)]
     starts = [*map(torch.UntypedStorage.data_ptr, storages)]
     limits = map(operator.add, starts, map(torch.UntypedStorage.nbytes, storages))
-    fit = map(operator.le, map(operator.add, *spans(arrays)), limits)
-    checks = zip(starts, fit, map(torch.Tensor.is_contiguous, arrays), strict=True)
-    named = zip(arrays, itertools.chain(keys, itertools.repeat("")), strict=False)
-    for array, key in itertools.compress(named, map(operator.not_, map(all, checks))):
-        checked_storage(array, key)
-    return storages
+    checks = [starts, [*map(operator.le, map(operator.add, addresses, sizes), limits)]]
+    checks += [] if are_contiguous else [[*map(torch.Tensor.is_contiguous, arrays)]]
+    if not all(map(all, checks)):
+        named = zip(arrays, itertools.chain(keys, itertools.repeat("")), *checks, strict=False)
+        for array, key, *passed in named:
+            if not all(passed):
+                checked_storage(array, key)
+    return storages, addresses, sizes
 
 
 def span(array: torch.Tensor) -> int:

@@ -17,7 +17,7 @@ import torch
 
 from dcpfast import _compat, _native
 from dcpfast._compat import training as compat
-from dcpfast._compat.dtensor import local_tensor
+from dcpfast._compat.dtensor import local_or_same
 from dcpfast._tensors import arrays, devices, kinds, reserve
 from dcpfast._tensors.copies import on_host, piece_limit
 
@@ -36,8 +36,8 @@ class Digests:
     Taking them makes the host wait for no device, unless the thread is using a reserve.
     """
 
-    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
-        found, self._counts = arrays_of_all(tensors)
+    def __init__(self, tensors: Sequence[torch.Tensor], are_arrays: bool = False) -> None:
+        found, self._counts = (tensors, None) if are_arrays else arrays_of_all(tensors)
         self._values = [0] * len(found)
         self._sums: list[_BlockSums] = []
         if arrays.are_plain_on_host(found):
@@ -48,7 +48,7 @@ class Digests:
             if array.numel() and not array.is_meta:
                 by_device[array.device][number] = array
         for device, group in by_device.items():
-            arrays.checked_storages([*group.values()])
+            arrays.checked_spans([*group.values()])
             if device.type != "cpu" and reserve.active() is None:
                 self._sums.append(_BlockSums(device, group))
                 continue
@@ -114,7 +114,7 @@ class _Pickler(pickle.Pickler):
 
 def arrays_of_all(tensors: Sequence[torch.Tensor]) -> tuple[list[torch.Tensor], list[int] | None]:
     """Returns the arrays that hold the tensors' bits, and how many each has, unless that is one."""
-    found = [local_tensor(one) if type(one) is _compat.DTensor else one for one in tensors]
+    found = local_or_same(tensors)
     if kinds.are_arrays(found):
         return found, None
     groups = [
@@ -156,9 +156,8 @@ def _context() -> _native.Context:
     return _context_of(torch.get_num_threads())
 
 
-def _of_plain(plain: list[torch.Tensor]) -> list[int]:
-    storages = arrays.checked_storages(plain)
-    return _native.digests(_context(), storages, *arrays.spans(plain), 0)
+def _of_plain(plain: Sequence[torch.Tensor]) -> list[int]:
+    return _native.digests(_context(), *arrays.checked_spans(plain, are_contiguous=True), 0)
 
 
 def _of_pieces(array: torch.Tensor) -> int:

@@ -74,7 +74,7 @@ def save(
         saves.append(Destination(locate(path, storage_options), options).opened(ranks.size))
         if ranks.rank == 0 or not options.shared_filesystem:
             saves[0].destination.check()
-        if gradients.are_hidden(mapped := Model(model)) and run.has_optimizers():
+        if (mapped := Model(model)).hides_gradients() and run.has_optimizers():
             raise CheckpointError(f"nothing was saved: {gradients.ARE_HIDDEN}")
         items = live_items(run, mapped, ranks.rank)
         return base.left_out_of(items) if base else items

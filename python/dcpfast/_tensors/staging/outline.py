@@ -26,7 +26,10 @@ def outline(value: Any, key: str, found: list[torch.Tensor]) -> Build:
         kind = type(value) if type(value) is collections.OrderedDict else dict
         items = [(name, outline(inner, f"{key}.{name}", found)) for name, inner in value.items()]
         return lambda *given: kind((name, build(*given)) for name, build in items)
-    if (sequence := type(value)) in (list, tuple) and not kinds.are_scalars(value):
+    if (sequence := type(value)) in (list, tuple) and kinds.are_scalars(value):
+        scalars = sequence(value)
+        return lambda *_: scalars
+    if sequence in (list, tuple):
         builds = [outline(inner, f"{key}.{n}", found) for n, inner in enumerate(value)]
         return lambda *given: sequence(build(*given) for build in builds)
     copied = copy.deepcopy(value)

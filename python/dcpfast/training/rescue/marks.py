@@ -29,7 +29,7 @@ from dcpfast.training.state.user_state import copied
 
 WEIGHTS, _MOMENTS = "a parameter", "the optimizer's state"
 _GRADIENTS = "a gradient that no update had used (call zero_grad() first, if none is to use it)"
-_FORM = operator.attrgetter("dtype", "shape")
+_DTYPE, _SHAPE = operator.attrgetter("dtype"), operator.attrgetter("shape")
 Watched = Callable[[], list[Any]]
 """Returns tensors and scalars of the run, as they are now."""
 Verified = dict[str, dict[torch.Tensor, int]]
@@ -41,7 +41,9 @@ class Evidence:
 
     def __init__(self, values: list[Any]) -> None:
         found, self._others = _apart(values)
-        self._forms, self.digests = [*map(_FORM, found)], Digests(found)
+        # Hashes, since thousands of lasting tuples would set off the garbage collector.
+        self._forms = [*map(_DTYPE, found)], [*map(hash, map(_SHAPE, found))]
+        self.digests = Digests(found, are_arrays=True)
 
     def matched(self, values: list[Any]) -> dict[torch.Tensor, int] | None:
         """Returns the digest of each of the values' arrays, or None unless all are as they were."""

@@ -105,7 +105,7 @@ class RunMap:
         return self._last().devices
 
     def hides_gradients(self) -> bool:
-        return self.run.has_optimizers() and gradients.are_hidden(self.model)
+        return self.run.has_optimizers() and self.model.hides_gradients()
 
     def for_a_mark(self) -> Model:
         return self.model if self._mapped and self.model.is_current() else self.remapped()

@@ -48,14 +48,6 @@ def gradients_of(params: Iterable[torch.Tensor]) -> Gradients:
     return {number: gradient for number, gradient in pairs if gradient is not None}
 
 
-def are_hidden(model: Model) -> bool:
-    """Whether FSDP is accumulating gradients that each rank has whole."""
-    units = {param.unit for param in model.parameters} if model.has_flat_parameters else ()
-    flat = ((unit.parameter.grad, unit.shard()) for unit in units if unit is not None)
-    is_whole = (gradient is not None and gradient.shape != shard.shape for gradient, shard in flat)
-    return any(is_whole) or bool(model.unreduced_gradients())
-
-
 class GradientWatch:
     """Tells which gradients a step has left unused. It keeps none of them alive."""
 

@@ -116,7 +116,7 @@ class Snapshot(NamedTuple):
         inventory = next((one for one in known if one.signature == signature), None)
         inventory = inventory or Inventory(items, signature, parts)
         keys = itertools.compress(inventory.keys, inventory.is_array)
-        arrays.checked_storages([*itertools.compress(parts, inventory.is_array)], keys)
+        arrays.checked_spans([*itertools.compress(parts, inventory.is_array)], keys)
         return cls(inventory, parts, owners)
 
     def staged(

@@ -1,12 +1,14 @@
 """What a save takes of the optimizers."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import torch
 
 from dcpfast._compat import DTensor
+from dcpfast._compat.dtensor import sharding_identity
+from dcpfast._tensors import kinds
 from dcpfast.errors import CheckpointError
 from dcpfast.training.adapters import low_bit
 from dcpfast.training.state import trees, wrapping
@@ -56,6 +58,7 @@ class Taken:
         self.groups: list[dict[str, Any]] = []
         self.extras: dict[str, Any] = {}
         self.keeps_dtypes: list[bool] = []
+        self._trees: dict[Hashable, Tree] = {}
         self._by_holder: dict[torch.Tensor, Any] = {}
         for it in named:
             settings = marked and marked.get(id(it.optimizer))
@@ -74,8 +77,17 @@ class Taken:
                 self.flat_states[present[0].names[0]] = trees.split(whole)
                 continue
             for parameter in present:
-                describe = functools.partial(_describe, parameter)
-                self.states[parameter.names[0]] = trees.split(state, describe)
+                self.states[parameter.names[0]] = self._tree_of(parameter, state)
+
+    def _tree_of(self, parameter: Parameter, state: Any) -> Tree:
+        """Parameters whose states have one form share a layout, which is worked out once."""
+        form = parameter.member is None and _form_of(parameter.holder, state)
+        if form and (known := self._trees.get(form)) is not None:
+            return Tree(dict(zip(known.leaves, state.values(), strict=True)), known.layout)
+        tree = trees.split(state, functools.partial(_describe, parameter))
+        if form and len(tree.leaves) == len(state) and () not in tree.leaves:
+            self._trees[form] = tree
+        return tree
 
     def _take(self, named: NamedOptimizer, marked: list[Settings] | None) -> None:
         keeper = named.keeper
@@ -147,6 +159,23 @@ def _keeps_dtypes(live: Any, packed: Any) -> bool:
         getattr(live[field], "dtype", None) == getattr(packed[field], "dtype", None)
         for field in live.keys() & packed.keys()
     )
+
+
+def _form_of(param: torch.Tensor, state: Any) -> Hashable:
+    """Returns all that decides a state's layout, if it is a dict of tensors and scalars."""
+    if type(state) is not dict:
+        return None
+    form: list[Hashable] = [*state, type(param), param.shape, param.stride()]
+    for value in state.values():
+        if (kind := type(value)) is DTensor:
+            form.append(sharding_identity(value))
+        elif kind is torch.Tensor and value.layout is torch.strided and not value.is_nested:
+            form += value.shape, value.stride()
+        elif kind in kinds.SCALARS:
+            form.append(None)
+        else:
+            return None
+    return tuple(form)
 
 
 def _describe(parameter: Parameter, state: torch.Tensor) -> tuple[torch.Tensor, trees.Layout]:

@@ -5,6 +5,7 @@ Nothing here is a collective or a copy, so it also works when a step has been cu
 
 import collections
 import copy
+import functools
 import inspect
 import itertools
 import operator
@@ -29,6 +30,7 @@ from dcpfast._compat.modules import (
     version_of_module,
 )
 from dcpfast._tensors import kinds
+from dcpfast._tensors.digest import arrays_of_all
 from dcpfast.errors import CheckpointError
 from dcpfast.training.adapters import low_bit
 from dcpfast.training.state import schema
@@ -36,6 +38,7 @@ from dcpfast.training.state.model.parameters import Parameter
 from dcpfast.training.state.model.plain_names import PlainNames, is_wrapping
 
 EXTRA_STATE = "_extra_state"
+_DEVICE = operator.attrgetter("device")
 _HOST = ("cpu", "meta")
 
 
@@ -127,9 +130,6 @@ class Model:
     def module_versions(self) -> dict[str, int]:
         return {name: version_of_module(found[0]) for name, found in self.modules.items()}
 
-    def shard_counts(self) -> dict[str, int]:
-        return {name: it.unit.shard_count() for name, it in self.weights.items() if it.unit}
-
     def is_kept_equal(self) -> bool:
         """Whether a wrapper keeps the replicas of every trained parameter equal."""
         kept = {id(it) for module in self._modules for it in parameters_kept_equal(module)}
@@ -153,12 +153,14 @@ class Model:
         buffers = {name: self.buffer(name) for name in self.buffers}
         return self.weight_views() | buffers | self.derived
 
-    def gradients(self) -> list[torch.Tensor]:
-        found = (parameter.holder.grad for parameter in self.parameters)
-        return [it for it in found if it is not None] + self.unreduced_gradients()
+    def hides_gradients(self) -> bool:
+        """Whether FSDP is accumulating gradients that it has not reduced."""
+        is_whole = map(fsdp.Unit.has_unreduced_gradient, self._units)
+        return any(is_whole) or fsdp.has_unreduced_gradients(self._fsdp_groups)
 
-    def unreduced_gradients(self) -> list[torch.Tensor]:
-        return [it for it in fsdp.unreduced_gradients(self._modules) if it is not None]
+    @functools.cached_property
+    def _fsdp_groups(self) -> list[Any]:
+        return fsdp.parameter_groups(self._modules)
 
     def is_current(self) -> bool:
         """Whether a new map would be the same. It is cheap enough to ask at every step.
@@ -186,11 +188,10 @@ class Model:
 
     def devices(self) -> list[torch.device]:
         """Returns the accelerators that hold its tensors, with this thread's own first."""
-        tensors = self.weight_memory() + self.live_buffers()
-        local = (
-            it for tensor in tensors if tensor is not None for it in kinds.local_tensors(tensor)
-        )
-        found, current = {it.device for it in local if it.device.type not in _HOST}, accelerator()
+        buffers = [buffer for buffer in self.live_buffers() if buffer is not None]
+        local, _ = arrays_of_all(self.weight_memory() + buffers)
+        found = {one for one in set(map(_DEVICE, local)) if one.type not in _HOST}
+        current = accelerator()
         return sorted(found, key=lambda device: (device != current, device.index))
 
     def _note_members(self) -> None:
