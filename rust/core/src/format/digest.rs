@@ -1,4 +1,4 @@
-//! The digest, by which two copies of a tensor's bytes are compared. No checkpoint depends on it.
+//! The digest, by which two copies of a tensor's bytes are compared.
 //!
 //! The bytes are read as signed words of four bytes, with zeros after the end. The digest is the
 //! sum, modulo 2^64, of each word times an odd coefficient that its position decides. So a device
@@ -6,6 +6,8 @@
 //!
 //! A change to one word always shows. Any other escapes about once in 2^64 times, or 2^32 if it is
 //! only to the words' highest bits. It does not resist forgery.
+//!
+//! A checkpoint records the digests of buffers that it does not save, so it must not change.
 
 use super::fingerprint::mix;
 
@@ -66,6 +68,12 @@ mod tests {
 
     fn noise(seed: u64, len: usize) -> Vec<u8> {
         (0..len as u64).map(|at| mix(seed ^ at) as u8).collect()
+    }
+
+    #[test]
+    fn the_coefficients_are_those_that_checkpoints_have_recorded() {
+        let minus_three = (-3i64 as u64).wrapping_mul(0xE220_A839_7B1D_CDAF);
+        assert_eq!(of_bytes(0, &(-3i32).to_le_bytes()), minus_three.wrapping_mul(mix(2048) | 1));
     }
 
     proptest! {
