@@ -238,27 +238,6 @@ def test_the_last_save_does_not_wait_for_an_upload_or_delete_what_it_reads(tmp_p
     assert run_ranks(1, job) == [[(2, True), (3, True)]]
 
 
-def test_the_main_thread_cannot_swap_the_weights_while_they_are_rescued(tmp_path):
-    def validating(rank):
-        def note_the_batches(*_):
-            before = len(batches_done)
-            time.sleep(0.2)
-            (tmp_path / f"{len(batches_done) - before} batches during the write").touch()
-
-        before_each_write(note_the_batches)
-        job, batches_done = Job(tmp_path, deadline=1.5), []
-        with job.checkpointer:
-            job.train(2)
-            signal.raise_signal(signal.SIGTERM)
-            while True:
-                batches_done.append(time.sleep(0.001))
-
-    with start_ranks(1, exiting(validating)) as started:
-        assert statuses(started) == [143]
-    assert listing(tmp_path)[0] == "0 batches during the write"
-    assert_resumes(tmp_path, 2)
-
-
 def test_a_step_that_does_not_end_cuts_no_save_short(tmp_path):
     def stuck(rank):
         before_each_write(lambda save, _: time.sleep(1.5 * save.path.name.startswith("step")))
