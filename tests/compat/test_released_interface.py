@@ -10,7 +10,7 @@ import pytest
 RELEASED = json.loads(Path(__file__).with_name("released_interface.json").read_text())
 VARIADIC = ("VAR_POSITIONAL", "VAR_KEYWORD")
 # Each has an upgrade step in CHANGELOG.md.
-NEW_DEFAULTS = {("Checkpointer().resume", "exact")}
+NEW_DEFAULTS = {("Checkpointer().resume", "exact"), ("load", "rng")}
 # A saved state that held DCP's `Metadata` has these in its pickle.
 PICKLED_NAMES = {
     "dcpfast._inert": ["inert_class"],

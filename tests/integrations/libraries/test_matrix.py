@@ -108,7 +108,9 @@ def after(rank, recipe, ways, folder):
         if way == "save":
             job.call(dcpfast.load, folder / way)
         else:
-            assert job.call(dcpfast.Checkpointer, folder / way).resume() == STOP_AT
+            # The block's end has saved a later step, with no training beside it.
+            at = STOP_AT if way == "background" else None
+            assert job.call(dcpfast.Checkpointer, folder / way).resume(at=at) == STOP_AT
         results[way] = {"losses": job.run(STEPS).losses, "bits": job.bits()}
     return results
 
