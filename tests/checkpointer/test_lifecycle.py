@@ -154,15 +154,16 @@ def test_a_failure_that_nobody_waited_for_fails_the_program_after_its_other_hand
     program = """
 import atexit
 atexit.register(print, "the first handler ran")
-import dcpfast, pathlib, torch
+import dcpfast, os, pathlib, sys, torch
+os.chdir(sys.argv[1])
 unclosed = open("unclosed", "w")
 unclosed.write("flushed")
 checkpointer = dcpfast.Checkpointer("run", torch.nn.Linear(1, 1))
 pathlib.Path("run").touch()
 checkpointer.save()
 """
-    command = [sys.executable, "-c", program]
-    ran = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
+    command = [sys.executable, "-c", program, tmp_path]
+    ran = subprocess.run(command, capture_output=True, text=True, check=False)
     assert (ran.returncode, ran.stdout) == (1, "the first handler ran\n")
     assert "the background save of step 0 failed" in ran.stderr
     assert (tmp_path / "unclosed").read_text() == "flushed"

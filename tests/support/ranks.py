@@ -20,7 +20,9 @@ import torch._dynamo
 import torch.distributed as dist
 import torch.distributed.checkpoint
 import torch.distributed.tensor
-import torch.utils.serialization
+
+with contextlib.suppress(ImportError):  # torch 2.6 lacks it
+    import torch.utils.serialization
 from dcpfast import *  # noqa: F403
 
 DEADLINE = 120
