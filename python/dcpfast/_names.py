@@ -48,5 +48,5 @@ def under(sorted_keys: list[str], prefix: str) -> list[str]:
     """The keys that continue `prefix` with a dot."""
     if not prefix:
         return sorted_keys
-    start, stop = (bisect.bisect_left(sorted_keys, prefix + end) for end in "./")
-    return sorted_keys[start:stop]
+    start = bisect.bisect_left(sorted_keys, f"{prefix}.")
+    return sorted_keys[start : bisect.bisect_left(sorted_keys, f"{prefix}/", start)]

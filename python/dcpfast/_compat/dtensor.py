@@ -46,6 +46,11 @@ def sharding_token(tensor: DTensor) -> object:
     return weakref.ref(tensor._spec)
 
 
+def sharding_of(tensor: DTensor) -> object:
+    """As `layout_of`, whatever the tensor's shape."""
+    return id(tensor._spec.mesh), tensor._spec.placements
+
+
 def random_states() -> dict[str, torch.Tensor]:
     """Returns the live table of DTensor's own generators. Newer versions of torch have none."""
     return getattr(_random._rng_tracker, "rng_states", {})

@@ -7,7 +7,7 @@ from typing import Any
 
 from dcpfast import _inert, _native
 from dcpfast._io.options import ReaderOptions, native_context
-from dcpfast._io.reading import Hooks, RankReader, Read, Records
+from dcpfast._io.reading import Hooks, RankReader, Read, Records, into_wrappers
 from dcpfast._io.wrapper_reads import WrapperReader
 from dcpfast._tensors import arrays, kinds
 from dcpfast._tensors.casts import LossyCasts
@@ -47,6 +47,7 @@ class Load:
         weights_only: bool = True,
     ) -> None:
         self.path, self.checkpoint, self.stats, self._options = path, checkpoint, stats, options
+        self._table = checkpoint.table
         self._broken_keys: set[str] | None = None
         self._records = Records(checkpoint, self.read_record, path, weights_only)
         self._casts = LossyCasts()
@@ -71,12 +72,12 @@ class Load:
     def reads_into(self, key: str, entry: int, shards: list[Shard]) -> list[Read]:
         """Lists the reads that fill the shards from the checkpoint's entry of that number."""
         reads = []
-        for overlap in self.checkpoint.table.overlaps(entry, [shard.box for shard in shards]):
+        for overlap in self._table.overlaps(entry, [shard.box for shard in shards]):
             box, target = shards[overlap.wanted]
             place, sizes = overlap.in_wanted, overlap.sizes
             if sizes != box.sizes and not kinds.is_wrapper(target):
                 target = arrays.narrow(kinds.unwrapped(target), place, sizes)
-            reads.append(Read(key, overlap.row, overlap.in_stored, sizes, target, place=place))
+            reads.append(Read(key, overlap.row, overlap.in_stored, sizes, target, None, place))
         return reads
 
     def check_keys(self, keys: Iterable[str | None]) -> None:
@@ -98,7 +99,7 @@ class Load:
         """Does the reads. Nothing that they gave may be trusted unless this returns."""
         stats = self.stats
         with timed(stats, "read"):
-            if wrapped := [read for read in tensors if kinds.is_wrapper(read.target)]:
+            if wrapped := into_wrappers(tensors):
                 self.wrappers.read(wrapped, self._casts)
                 tensors = [read for read in tensors if not kinds.is_wrapper(read.target)]
             with self._core(self.checkpoint, tensors) as core:

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import math
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from dcpfast._tensors.copies import Uploads, piece_limit
 from dcpfast._tensors.devices import device_to_pin_for
 
 _BATCH_BYTES = 32 << 20
+_KEY, _FORM = operator.attrgetter("key"), operator.attrgetter("dtype", "shape")
 _SLOTS_COPYING = 2
 """Of the ring. The others are being read into."""
 
@@ -36,6 +38,14 @@ class Read(NamedTuple):
     """What the caller needs in its hooks."""
     place: arrays.Dims = ()
     """Where the box starts in the target, if that is a wrapper. Any other is cut to the box."""
+
+
+def into_wrappers(reads: list[Read]) -> list[Read]:
+    return [
+        read
+        for read in reads
+        if type(read.target) not in kinds.PLAIN_TYPES and kinds.is_wrapper(read.target)
+    ]
 
 
 class Hooks(NamedTuple):
@@ -117,38 +127,19 @@ class RankReader:
                 start, size = end, 0
 
     def read_tensors(self, reads: list[Read]) -> None:
-        direct, targets, requests, staged = self._sort(reads)
-        foreign = set(self._core.read(requests))
-        for read, target in zip(direct, targets, strict=True):
-            if foreign and read.row.number in foreign:
+        direct, targets, staged = _sorted(reads)
+        # Their memory stays, even if another thread points the tensors elsewhere.
+        storages = arrays.checked_storages(targets, map(_KEY, direct))
+        foreign = set(self._core.read(_requests(direct, targets)))
+        del storages
+        for read, target in zip(direct, targets, strict=True) if foreign else ():
+            if read.row.number in foreign:
                 self._casts.copy(read.key, target, self._records.chunk_of(read), read.offsets)
-            self.bytes += target.nbytes
+        self.bytes += sum(target.nbytes for target in targets)
         # As copy_ would, so that autograd notices if it has saved one of them.
         torch.autograd.graph.increment_version(targets)
         if staged:
             self._read_staged(staged)
-
-    @collector_paused()
-    def _sort(
-        self, reads: list[Read]
-    ) -> tuple[list[Read], list[torch.Tensor], list[Request], list[_Staged]]:
-        """Returns the reads that need no copy, their targets and requests, and the other reads."""
-        direct, targets, requests, staged = [], [], [], []
-        # Staged reads are filled last, so a later key that shares memory with one must be too.
-        staged_memory: set[int] = set()
-        for read in reads:
-            if read.target is None:
-                staged.append(_Staged(read))
-                continue
-            target = _checked(read, read.target)
-            if _can_fill(target, read.row) and target.data_ptr() not in staged_memory:
-                direct.append(read)
-                targets.append(target)
-                requests.append(_request(read.row, read.offsets, target))
-            else:
-                staged.append(_Staged(read, target))
-                staged_memory.add(target.data_ptr() if kinds.is_array(target) else 0)
-        return direct, targets, requests, staged
 
     def _read_staged(self, all_staged: list[_Staged]) -> None:
         """Reads several slots ahead of the one that it delivers."""
@@ -245,6 +236,31 @@ class RankReader:
         staged.target = staged.assembly = None
 
 
+@collector_paused()
+def _sorted(reads: list[Read]) -> tuple[list[Read], list[torch.Tensor], list[_Staged]]:
+    """Returns the reads that need no copy, their targets, and the other reads."""
+    targets: list[Any] = [read.target for read in reads]
+    if kinds.are_arrays(targets) and arrays.are_plain_on_host(targets):
+        forms = [(arrays.DTYPES.get(read.row.dtype or ""), tuple(read.sizes)) for read in reads]
+        if forms == [*map(_FORM, targets)]:
+            return reads, targets, []
+    direct, targets, staged = [], [], []
+    # Staged reads are filled last, so a later key that shares memory with one must be too.
+    staged_memory: set[int] = set()
+    for read in reads:
+        if read.target is None:
+            staged.append(_Staged(read))
+            continue
+        target = _checked(read, read.target)
+        if _can_fill(target, read.row) and target.data_ptr() not in staged_memory:
+            direct.append(read)
+            targets.append(target)
+        else:
+            staged.append(_Staged(read, target))
+            staged_memory.add(target.data_ptr() if kinds.is_array(target) else 0)
+    return direct, targets, staged
+
+
 def _checked(read: Read, given: torch.Tensor) -> torch.Tensor:
     target = kinds.unwrapped(given)
     arrays.check_shape(target, read.sizes, read.key, "reads")
@@ -262,9 +278,14 @@ def _can_fill(target: torch.Tensor, row: _native.Row) -> bool:
     )
 
 
-def _request(row: _native.Row, offsets: arrays.Dims, target: torch.Tensor) -> Request:
-    address, sizes, strides = target.data_ptr(), target.shape, target.stride()
-    return Request(row.number, offsets, address, sizes, strides, target.itemsize)
+@collector_paused()
+def _requests(reads: list[Read], targets: list[torch.Tensor]) -> list[Request]:
+    return [
+        Request(
+            read.row.number, read.offsets, own.data_ptr(), own.shape, own.stride(), own.itemsize
+        )
+        for read, own in zip(reads, targets, strict=True)
+    ]
 
 
 def _added(first: arrays.Dims, second: arrays.Dims) -> list[int]:

@@ -1,6 +1,6 @@
 """Finds the parts that this rank has of a tensor, and where each lies in the whole."""
 
-from typing import Any, NamedTuple, Protocol, cast
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -36,15 +36,13 @@ class Shard(NamedTuple):
     tensor: torch.Tensor
 
 
-def sole_shard(value: object) -> torch.Tensor | None:
+def sole_shard(value: Any) -> torch.Tensor | None:
     """Returns this rank's one plain tensor or wrapper of a value, if that is all there is to it."""
-    if type(value) is _compat.DTensor and _SHARD_ATTRIBUTES.isdisjoint(vars(value)):
+    if type(value) is _compat.DTensor and _SHARD_ATTRIBUTES.isdisjoint(value.__dict__):
         value = local_tensor(value)
     # Attributes can make a plain tensor stand for shards of a larger one.
     is_single = type(value) in PLAIN_TYPES or is_wrapper(value)
-    if is_single and _SHARD_ATTRIBUTES.isdisjoint(vars(value)):
-        return cast(torch.Tensor, value)
-    return None
+    return value if is_single and _SHARD_ATTRIBUTES.isdisjoint(value.__dict__) else None
 
 
 class ShardFinder:

@@ -7,9 +7,9 @@ import torch
 from torch.distributed.tensor import empty as empty_dtensor
 
 from dcpfast._compat import DTensor, accelerator
-from dcpfast._compat.dtensor import local_tensor, sharded_like
+from dcpfast._compat.dtensor import sharded_like
 from dcpfast._io.wrapper_reads import allocated
-from dcpfast._tensors import arrays, kinds, wrappers
+from dcpfast._tensors import kinds, wrappers
 from dcpfast._tensors.shards import ShardFinder, sole_shard
 from dcpfast.training.load.saved.contents import Saved
 
@@ -45,10 +45,6 @@ def device_for(wanted: Wanted) -> torch.device:
     if isinstance(live, torch.Tensor) and not kinds.is_distributed(live) and not live.is_meta:
         return live.device
     return (accelerator() if wanted.note else None) or torch.device("cpu")
-
-
-def order_of(tensor: torch.Tensor) -> Sequence[int]:
-    return arrays.memory_order(local_tensor(tensor) if isinstance(tensor, DTensor) else tensor)
 
 
 def has_order(array: torch.Tensor, order: Sequence[int]) -> bool:

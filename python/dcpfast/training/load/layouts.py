@@ -67,21 +67,22 @@ def infer(leaves: Iterable[tuple[Path, Layout]], live: Any) -> Layout:
 
 def join(layout: Layout, key: str, leaves: Leaves, live: Any = None) -> Any:
     """What was saved under `key`. `live` is what is there now."""
-    match layout:
-        case ("value",):
-            return leaves.value(key)
-        case ("tensor", *_):
-            return leaves.tensor(key, layout, live)
-        case ("list" | "tuple" as kind, parts):
-            items = [join(p, f"{key}.{n}", leaves, child(live, n)) for n, p in enumerate(parts)]
-            if kind == "list":
-                return items
-            return live._make(items) if hasattr(live, "_make") else tuple(items)
-        case ("dict", kind, parts):
-            mapping = _empty(kind, live)
-            for name, part in parts:
-                mapping[name] = join(part, f"{key}.{name}", leaves, child(live, name))
-            return mapping
+    kind = layout[0]
+    if kind == "tensor":
+        return leaves.tensor(key, layout, live)
+    if kind == "value":
+        return leaves.value(key)
+    if kind == "dict":
+        mapping, own = _empty(layout[1], live), live if isinstance(live, Mapping) else {}
+        for name, part in layout[2]:
+            mapping[name] = join(part, f"{key}.{name}", leaves, own.get(name))
+        return mapping
+    if kind in ("list", "tuple"):
+        parts = enumerate(layout[1])
+        items = [join(part, f"{key}.{n}", leaves, child(live, n)) for n, part in parts]
+        if kind == "list":
+            return items
+        return live._make(items) if hasattr(live, "_make") else tuple(items)
     raise ValueError(f"{key!r} has a layout that this release does not know: {layout!r}")
 
 

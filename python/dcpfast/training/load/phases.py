@@ -55,6 +55,17 @@ def load_run(
 
     `source` is called within the first, so that its error too is raised on every rank.
     """
+    with collector_paused():
+        report, messages = _load(source, run, options, ranks)
+    logger.info("%s", report)
+    for message in messages:
+        warnings.warn(f"{report.path}: {message}", ResumeWarning, stacklevel=3)
+    return report
+
+
+def _load(
+    source: Callable[[], Source], run: Run, options: LoadOptions, ranks: Ranks
+) -> tuple[LoadReport, list[str]]:
     with contextlib.ExitStack() as undo, contextlib.ExitStack() as until_done:
         load = _RankLoad(run, options, ranks, undo, until_done)
         found, seats = ranks.decide_for_each(lambda: load.plan(source), load.reduce)
@@ -66,10 +77,7 @@ def load_run(
         if seats is not None:
             ranks.run_on_each(load.pass_on)
         ranks.run_on_each(load.finish)
-    logger.info("%s", report)
-    for message in load.context.warnings:
-        warnings.warn(f"{report.path}: {message}", ResumeWarning, stacklevel=3)
-    return report
+    return report, load.context.warnings
 
 
 def _least_verified(of_ranks: list[str]) -> str:
@@ -102,18 +110,17 @@ class _RankLoad:
         # First, since these may be collectives, which a rank that has failed would not join.
         templates = run.states_of(run.state)
         self._allowance = Allowance(options.allow_missing, options.allow_unexpected)
-        with collector_paused():
-            copies = RankCopies(source(), self._ranks, options.weights_only)
-            # A run is resumed into a model that is set up, but it starts from published weights.
-            self._blanks = Blanks([] if copies.saved.format == "dcp" else run.model)
-            self._undo.callback(self._blanks.dematerialize)
-            model = Model(run.model)
-            # What was on an accelerator, and has no live tensor to follow, goes to the current one.
-            self._until_done.enter_context(devices.made_current(next(iter(model.devices()), None)))
-            self.context = context = LoadContext(copies)
-            self._match(model, templates)
-            self._replicas = Replicas(copies, context.keymap.targets(), self._ranks)
-            self._reads = copies.saved.reads_for(self._replicas.unshared)
+        copies = RankCopies(source(), self._ranks, options.weights_only)
+        # A run is resumed into a model that is set up, but it starts from published weights.
+        self._blanks = Blanks([] if copies.saved.format == "dcp" else run.model)
+        self._undo.callback(self._blanks.dematerialize)
+        model = Model(run.model)
+        # What was on an accelerator, and has no live tensor to follow, goes to the current one.
+        self._until_done.enter_context(devices.made_current(next(iter(model.devices()), None)))
+        self.context = context = LoadContext(copies)
+        self._match(model, templates)
+        self._replicas = Replicas(copies, context.keymap.targets(), self._ranks)
+        self._reads = copies.saved.reads_for(self._replicas.unshared)
         fingerprint, skipped = copies.saved.load.checkpoint.fingerprint, self._weights.skipped
         return _RankPlan(fingerprint, context.misfits, self._replicas.digests(), skipped.partials)
 

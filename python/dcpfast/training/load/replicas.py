@@ -4,7 +4,9 @@ import itertools
 from collections.abc import Iterable, Iterator
 
 import torch
+from torch.distributed.tensor import Replicate
 
+from dcpfast._compat import DTensor
 from dcpfast._io.ranks import Ranks
 from dcpfast._tensors import arrays, kinds
 from dcpfast._tensors.copies import Downloads, Uploads, piece_limit
@@ -27,12 +29,16 @@ class Replicas:
 
     def __init__(self, copies: RankCopies, targets: Iterable[Target], ranks: Ranks) -> None:
         self._ranks, targets = ranks, list(targets)
-        self._sets = rings.sets_of(
+        common = [
             (key, None, tensor)
-            for key, tensor in (targets if ranks.size > 1 else ())
-            if not rings.is_on_one_rank_only(tensor, ranks.size)
-            and copies.is_common(key)
-            and all(map(kinds.is_array, kinds.local_tensors(tensor)))
+            for key, tensor in _maybe_replicated(targets, ranks.size)
+            if copies.is_common(key)
+        ]
+        most = sum(tensor.shape.numel() * tensor.dtype.itemsize for *_, tensor in common)
+        self._sets = rings.sets_of(
+            member
+            for member in (common if most >= rings.LEAST_BYTES else ())
+            if all(map(kinds.is_array, kinds.local_tensors(member[2])))
         )
         shared = {(held.label, id(held.tensor)) for found in self._sets.values() for held in found}
         self.unshared = [(key, live) for key, live in targets if (key, id(live)) not in shared]
@@ -70,6 +76,18 @@ class Replicas:
                 copier.unpack(message if hop > 1 else [], sending)
             message, sending, receiving = coming, receiving, sending
         copier.unpack(message, sending)
+
+
+def _maybe_replicated(targets: list[Target], world_size: int) -> Iterator[Target]:
+    """Leaves out a DTensor of which every rank has another part."""
+    is_whole_world: dict[int, bool] = {}
+    for key, tensor in targets if world_size > 1 else ():
+        if isinstance(tensor, DTensor) and Replicate not in map(type, tensor.placements):
+            if id(mesh := tensor.device_mesh) not in is_whole_world:
+                is_whole_world[id(mesh)] = mesh.size() == world_size
+            if is_whole_world[id(mesh)]:
+                continue
+        yield key, tensor
 
 
 def _messages(share: list[Held[str]]) -> Iterator[_Message]:

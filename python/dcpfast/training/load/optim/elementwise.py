@@ -5,9 +5,10 @@ import functools
 import torch
 
 from dcpfast._compat import DTensor
+from dcpfast._compat.dtensor import local_tensor, sharding_of
 from dcpfast._tensors import kinds
 from dcpfast._tensors.shards import sole_shard
-from dcpfast.training.load.allocation import Wanted, has_order, in_order, order_of
+from dcpfast.training.load.allocation import Wanted, has_order, in_order
 from dcpfast.training.load.context import LoadContext
 from dcpfast.training.load.model import ModelLoad
 from dcpfast.training.state.model.parameters import Parameter
@@ -21,11 +22,11 @@ class Elementwise:
     def _claimed(self) -> set[int]:
         """Where the tensors start that are filled already."""
         holders = (parameter.holder for parameter in self._weights.model.parameters)
+        local = [local_tensor(own) if isinstance(own, DTensor) else own for own in holders]
         return {
-            leaf.data_ptr()
-            for holder in holders
-            for leaf in kinds.leaves(holder)
-            if kinds.is_array(leaf)
+            tensor.data_ptr()
+            for tensor in local
+            if type(tensor) in kinds.PLAIN_TYPES and tensor.layout is torch.strided
         }
 
     def is_loaded(self, parameter: Parameter) -> bool:
@@ -61,16 +62,17 @@ class Elementwise:
     ) -> bool:
         """Takes the live tensor if it will do, so that nothing is ever held twice."""
         holder = parameter.holder
-        if live is None or type(live) is not (
-            DTensor if isinstance(holder, DTensor) else torch.Tensor
-        ):
+        if live is None or type(local := sole_shard(live)) is not torch.Tensor:
             return False
-        local = sole_shard(live)
-        if local is None or not kinds.is_array(local) or not parameter.fits(live):
+        own = local_tensor(holder) if isinstance(holder, DTensor) else holder
+        if (local.dtype, local.layout, local.device) != (dtype, torch.strided, own.device):
             return False
-        if (local.dtype, local.device) != (dtype, holder.device) or not is_cut_like(live, holder):
+        if not parameter.fits(live) or not is_cut_like(live, holder):
             return False
-        if parameter.member is None and not has_order(local, wanted.order or order_of(holder)):
+        if wanted.order:
+            if not has_order(local, wanted.order):
+                return False
+        elif parameter.member is None and local.stride() != own.stride():
             return False
         if (address := local.data_ptr()) in self._claimed and (local.numel() or live is holder):
             return False
@@ -81,5 +83,6 @@ class Elementwise:
 def is_cut_like(tensor: torch.Tensor, holder: torch.Tensor) -> bool:
     if not isinstance(tensor, DTensor) or not isinstance(holder, DTensor):
         return isinstance(tensor, DTensor) == isinstance(holder, DTensor)
-    mesh, own = tensor.device_mesh, holder.device_mesh
-    return (mesh is own or mesh == own) and tensor.placements == holder.placements
+    if sharding_of(tensor) == sharding_of(holder):
+        return True
+    return (tensor.device_mesh, tensor.placements) == (holder.device_mesh, holder.placements)

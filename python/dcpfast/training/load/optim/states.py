@@ -41,7 +41,9 @@ class StatePlanner:
             source = copies.of_item(f"{key}.state.{member}", is_sharded)
             if saved.leaves(source) and not copies.is_only_others(schema.layout(source)):
                 self._keys[parameter] = source
-        saved.prefetch(self._keys.values())
+        usual = f"{key}.state"
+        own = (source for source in self._keys.values() if not source.startswith(usual))
+        saved.prefetch([usual, schema.layout(usual), *own])
         saved.examine((source, parameter.holder) for parameter, source in self._keys.items())
 
     def plan(self, holder: torch.Tensor, live: Any, step_on_device: bool) -> Any:
@@ -107,7 +109,7 @@ class StatePlanner:
     ) -> tuple[torch.Tensor, torch.Tensor]:
         key, shape, dtype, live, note, order = wanted
         field, holder = key[len(self._keys[parameter]) + 1 :], parameter.holder
-        if isinstance(live, DTensor) and live.shape == shape and not is_cut_like(live, holder):
+        if isinstance(live, DTensor) and not is_cut_like(live, holder) and live.shape == shape:
             # The optimizer has chosen a mesh or placements of its own.
             return (tensor := new_tensor(wanted)), tensor
         if note != "plain" and self._is_elementwise(parameter, field, shape):

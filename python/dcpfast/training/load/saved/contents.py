@@ -12,10 +12,9 @@ from dcpfast._io.garbage import collector_paused
 from dcpfast._io.load import Load
 from dcpfast._io.native import torch_constant
 from dcpfast._io.options import ReaderOptions, native_context
-from dcpfast._io.reading import Read
+from dcpfast._io.reading import Read, into_wrappers
 from dcpfast._io.wrapper_reads import part_of
 from dcpfast._pickles import unpickled
-from dcpfast._tensors import kinds
 from dcpfast._tensors.shards import Box, Shard, ShardFinder
 from dcpfast._tensors.wrappers import Part
 from dcpfast.errors import CheckpointError, CorruptCheckpoint
@@ -80,8 +79,7 @@ class Saved:
             self.load = Load(self.path, opened.checkpoint(), options, stats, weights_only)
             self._dicts_as_saved, self._scalars = opened.dicts(), opened.scalars()
             self._dicts = {self._prefixes.of(at): it for at, it in self._dicts_as_saved.items()}
-            entries = enumerate(self.load.checkpoint.table.entries())
-            self.entries = {entry.key: _tensor(entry, n) for n, entry in entries}
+            self.entries = _entries_of(self.load.checkpoint.table)
         self.has_own_copies = bool(self.load.checkpoint.kept_by_rank()[0])
         self.is_ours = self.load.checkpoint.is_ours
         self.format, self.doubts = opened.format, opened.doubts
@@ -192,24 +190,27 @@ class Saved:
             # In a `torch.save` file, a dict with keys of other types is one value.
             if self.format == "dcp" or self.entries.keys() >= {*layouts.keys_in(recorded, key)}:
                 return recorded
-        found = {
-            leaf: _TENSOR if self.tensor_entry(leaf) else trees.VALUE for leaf in self.leaves(key)
-        }
-        if key in found:
-            return found[key]
-        is_a_run, start = schema.WORLD_SIZE in self.entries, len(key) + 1
-        fields = (leaf[start:] for leaf in found)
-        # Nearly all of an optimizer's state is a flat dict. A list would have the index 0.
-        if is_a_run and self.is_ours and not any("." in name or name == "0" for name in fields):
-            in_order = sorted(found, key=self._positions.__getitem__)
-            return "dict", "dict", [(leaf[start:], found[leaf]) for leaf in in_order]
-        leaves = [*found.items(), *((leaf, _EMPTY) for leaf in _names.under(self._empty, key))]
+        leaves, is_a_run = self.leaves(key), schema.WORLD_SIZE in self.entries
+        if is_a_run and self.is_ours and (flat := self._flat_layout(key, leaves)):
+            return flat
+        found = [(leaf, _TENSOR if self.tensor_entry(leaf) else trees.VALUE) for leaf in leaves]
+        found += ((leaf, _EMPTY) for leaf in _names.under(self._empty, key))
         # What we saved with no layout needs no template, which could only mislead.
-        return self._nesting.layout(key, leaves, None if is_a_run else live)
+        return self._nesting.layout(key, found, None if is_a_run else live)
 
-    @functools.cached_property
-    def _positions(self) -> dict[str, int]:
-        return {key: position for position, key in enumerate(self.entries)}
+    def _flat_layout(self, key: str, leaves: list[str]) -> Layout | None:
+        """Nearly all of an optimizer's state is a dict of tensors, which its keys describe."""
+        numbered, start = [], len(key) + 1
+        for leaf in leaves:
+            # A list would have the index 0.
+            if (
+                (entry := self.entries[leaf]) is None
+                or (name := leaf[start:]) in ("", "0")
+                or "." in name
+            ):
+                return None
+            numbered.append((entry.number, name))
+        return "dict", "dict", [(name, _TENSOR) for _, name in sorted(numbered)]
 
     def boxes(self, key: str) -> set[Box]:
         chunks = self.load.checkpoint.table.chunks(self._entry(key).number)
@@ -248,7 +249,6 @@ class Saved:
         self.load.check_keys([key])
         return self.load.reads_into(key, self._entry(key).number, shards)
 
-    @collector_paused()
     def reads_for(self, targets: Iterable[tuple[str, torch.Tensor]]) -> list[Read]:
         """Checks that the tensors can be filled, and returns the reads that fill them."""
         targets = list(targets)
@@ -262,7 +262,7 @@ class Saved:
                 raise CheckpointError(problem, str(self.path), key)
             reads += self.load.reads_into(key, saved.number, shards)
         self.load.checkpoint.check_files([read.row.number for read in reads])
-        self.load.wrappers.check([read for read in reads if kinds.is_wrapper(read.target)])
+        self.load.wrappers.check(into_wrappers(reads))
         return reads
 
     def fill(self, reads: list[Read]) -> None:
@@ -282,9 +282,16 @@ class Saved:
             raise CorruptCheckpoint(message, error.path, error.key) from None
 
 
-def _tensor(entry: _native.TableEntry, number: int) -> SavedTensor | None:
-    if (properties := entry.properties) is None:
-        return None
-    dtype = torch_constant(properties.dtype, torch.dtype)
-    layout = torch_constant(properties.layout, torch.layout)
-    return SavedTensor(torch.Size(entry.shape), dtype, layout, number)
+def _entries_of(table: _native.Table) -> dict[str, SavedTensor | None]:
+    entries: dict[str, SavedTensor | None] = {}
+    # A model has few shapes, and neighbours with equal properties share one object.
+    size_of, last = functools.cache(torch.Size), None
+    for number, entry in enumerate(table.entries()):
+        if (properties := entry.properties) is None:
+            entries[entry.key] = None
+            continue
+        if properties is not last:
+            last, dtype = properties, torch_constant(properties.dtype, torch.dtype)
+            layout = torch_constant(properties.layout, torch.layout)
+        entries[entry.key] = SavedTensor(size_of(entry.shape), dtype, layout, number)
+    return entries
