@@ -11,7 +11,7 @@ from unittest import mock
 import dcpfast
 import torch
 from dcpfast.training.checkpointer import staged
-from dcpfast.training.load import rings
+from dcpfast.training.load import replicas as passing
 from dcpfast.training.save import plan, sharing
 from measure import bytes_from_storage, evict, measure, on_ranks, print_table
 from torch import nn
@@ -75,7 +75,7 @@ def bookkeeping(folder):
 def replicas(folder, layers, is_divided):
     """On each rank: the MiB of a snapshot, and a load's seconds, MiB and bytes read per byte."""
     if not is_divided:
-        rings.LEAST_BYTES = plan._LEAST_SPARED = 1 << 60
+        passing.LEAST_BYTES = plan._LEAST_SPARED = 1 << 60
     model = DistributedDataParallel(model_of(layers, layers))
     checkpointer = dcpfast.Checkpointer(root := folder / f"{is_divided}", model, every=1)
     staged_mib = measure(lambda: (checkpointer.step(), checkpointer.wait())).extra_mib

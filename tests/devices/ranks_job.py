@@ -10,7 +10,7 @@ import dcpfast
 import dcpfast._compat
 import torch
 import torch.distributed as dist
-from dcpfast.training.load import rings
+from dcpfast.training.load import replicas
 from dcpfast.training.save import plan
 from support import simulator
 from support.checkpoints import assert_same
@@ -75,7 +75,7 @@ if __name__ == "__main__":
     kind, folder, rank = sys.argv[1], Path(sys.argv[2]), int(sys.argv[3])
     torch.set_num_threads(1)
     # So that even these small replicas are staged and read by one rank.
-    rings.LEAST_BYTES = plan._LEAST_SPARED = 1
+    replicas.LEAST_BYTES = plan._LEAST_SPARED = 1
     if kind == "sim":
         simulator.install()
         dcpfast._compat.has_context = torch.sim.has_context

@@ -10,7 +10,7 @@ import torch.distributed.checkpoint as dcp
 from dcpfast import Checkpointer, CheckpointError, CorruptCheckpoint
 from dcpfast._io import ranks as _ranks
 from dcpfast._tensors import copies, staging
-from dcpfast.training.load import replicas, rings
+from dcpfast.training.load import replicas
 from dcpfast.training.save import plan
 from safetensors.torch import save_file
 from support import checkpoints
@@ -49,7 +49,7 @@ def test_the_ranks_together_stage_and_read_each_byte_once(kind, path, monkeypatc
 
 @pytest.mark.parametrize("kind", [*KINDS, "tp"])
 def test_a_run_resumes_exactly_through_many_small_messages(kind, path, monkeypatch):
-    monkeypatch.setattr(rings, "LEAST_BYTES", 1)
+    monkeypatch.setattr(replicas, "LEAST_BYTES", 1)
     monkeypatch.setattr(plan, "_LEAST_SPARED", 1)
     monkeypatch.setattr(replicas, "_MESSAGE_BYTES", 64)
 

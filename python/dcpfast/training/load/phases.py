@@ -26,8 +26,7 @@ from dcpfast.training.load.optim.masters import MastersLoad
 from dcpfast.training.load.optim.planning import OptimizerLoad
 from dcpfast.training.load.published.blanks import Blanks
 from dcpfast.training.load.rank_copies import RankCopies
-from dcpfast.training.load.replicas import Replicas
-from dcpfast.training.load.rings import Seats, assign_seats
+from dcpfast.training.load.replicas import Replicas, RingPositions, form_rings
 from dcpfast.training.load.saved.contents import Source
 from dcpfast.training.report import LoadReport
 from dcpfast.training.state import schema
@@ -68,13 +67,13 @@ def _load(
 ) -> tuple[LoadReport, list[str]]:
     with contextlib.ExitStack() as undo, contextlib.ExitStack() as until_done:
         load = _RankLoad(run, options, ranks, undo, until_done)
-        found, seats = ranks.decide_for_each(lambda: load.plan(source), load.reduce)
+        found, positions = ranks.decide_for_each(lambda: load.plan(source), load.reduce)
         report = load.accept(found)
-        if seats is not None:
-            ranks.run_on_each(lambda: load.take_share(seats))
+        if positions is not None:
+            ranks.run_on_each(lambda: load.take_share(positions))
         undo.pop_all()
-        report.verified = ranks.decide(lambda: load.read(seats is None), _least_verified)
-        if seats is not None:
+        report.verified = ranks.decide(lambda: load.read(positions is None), _least_verified)
+        if positions is not None:
             ranks.run_on_each(load.pass_on)
         ranks.run_on_each(load.finish)
     return report, load.context.warnings
@@ -122,7 +121,7 @@ class _RankLoad:
         self._replicas = Replicas(copies, context.keymap.targets(), self._ranks)
         self._reads = copies.saved.reads_for(self._replicas.unshared)
         fingerprint, skipped = copies.saved.load.checkpoint.fingerprint, self._weights.skipped
-        return _RankPlan(fingerprint, context.misfits, self._replicas.digests(), skipped.partials)
+        return _RankPlan(fingerprint, context.misfits, [*self._replicas.sets], skipped.partials)
 
     def _match(self, model: Model, templates: dict[str, object]) -> None:
         context, run, options, saved = self.context, self._run, self._options, self.context.saved
@@ -150,8 +149,8 @@ class _RankLoad:
         self._modules = [weights, *self._entries.modules.values()]
         context.end_planning()
 
-    def reduce(self, plans: list[_RankPlan]) -> list[tuple[Misfits, Seats | None]]:
-        """The seats are None if no rank has anything that others may hold too."""
+    def reduce(self, plans: list[_RankPlan]) -> list[tuple[Misfits, RingPositions | None]]:
+        """The positions are None if no rank has anything that others may hold too."""
         saved, options = self.context.saved, self._options
         first = plans[0].fingerprint
         if others := [rank for rank, plan in enumerate(plans) if plan.fingerprint != first]:
@@ -174,7 +173,9 @@ class _RankLoad:
         if options.strict and not refused.is_fit:
             raise misfit_error(refused, saved, self._weights, options.optim_key)
         replicated = [plan.replicated for plan in plans]
-        return [(found, seats if any(replicated) else None) for seats in assign_seats(replicated)]
+        return [
+            (found, positions if any(replicated) else None) for positions in form_rings(replicated)
+        ]
 
     def accept(self, found: Misfits) -> LoadReport:
         context, report = self.context, self.context.report
@@ -190,8 +191,8 @@ class _RankLoad:
         return report
 
     @torch.no_grad()
-    def take_share(self, seats: Seats) -> None:
-        self._reads += self.context.saved.reads_for(self._replicas.own_share(seats))
+    def take_share(self, positions: RingPositions) -> None:
+        self._reads += self.context.saved.reads_for(self._replicas.own_share(positions))
 
     @torch.no_grad()
     def read(self, is_last: bool) -> str:

@@ -62,7 +62,7 @@ class Elementwise:
     ) -> bool:
         """Takes the live tensor if it will do, so that nothing is ever held twice."""
         holder = parameter.holder
-        if live is None or type(local := sole_shard(live)) is not torch.Tensor:
+        if live is None or live is holder or type(local := sole_shard(live)) is not torch.Tensor:
             return False
         own = local_tensor(holder) if isinstance(holder, DTensor) else holder
         if (local.dtype, local.layout, local.device) != (dtype, torch.strided, own.device):
@@ -74,7 +74,7 @@ class Elementwise:
                 return False
         elif parameter.member is None and local.stride() != own.stride():
             return False
-        if (address := local.data_ptr()) in self._claimed and (local.numel() or live is holder):
+        if (address := local.data_ptr()) in self._claimed and local.numel():
             return False
         self._claimed.add(address)
         return True

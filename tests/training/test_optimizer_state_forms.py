@@ -1,0 +1,110 @@
+"""An optimizer's state comes back as it gave it: its keys, its strides and its meshes."""
+
+import dcpfast
+import pytest
+import torch
+import torch.distributed as dist
+from dcpfast import CheckpointError
+from support.checkpoints import assert_same
+from support.ranks import run_ranks
+from support.training import build, mesh, wrap
+from support.warned import warns_only
+from torch import nn
+from torch.distributed.tensor import DTensor, Replicate
+
+
+class Holding(torch.optim.Optimizer):
+    """Its state is whatever `make` gives for a parameter."""
+
+    def __init__(self, parameters, make=None):
+        super().__init__(parameters, {"lr": 0.1})
+        for parameter in self.param_groups[0]["params"] if make else ():
+            self.state[parameter] = make(parameter.detach())
+
+
+def local(tensor):
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+@pytest.mark.parametrize("kind", ["ddp", "fsdp2"])
+def test_strides_and_keys(kind, path):
+    def saved_state(weight):
+        torch.manual_seed(0)
+        factors = {0: torch.randn(3, 3).t(), 1: [torch.randn(2, 3, 4).permute(1, 2, 0)]}
+        return {"moment": (2 * weight).t().contiguous().t(), "same": weight + 1, 7: factors}
+
+    def other_strides(weight):
+        return {"moment": torch.zeros_like(weight), "same": weight.t().contiguous().t()}
+
+    def leaves(optimizer):
+        (state,) = optimizer.state.values()
+        tensors = [state["moment"], state["same"], state[7][0], state[7][1][0]]
+        return [(own.stride(), local(own).stride(), local(own).tolist()) for own in tensors]
+
+    def job(rank):
+        model = wrap(nn.Linear(4, 6, bias=False), kind)
+        dcpfast.save(path, model, saved := Holding(model.parameters(), saved_state))
+        for make in (None, other_strides, saved_state):
+            dcpfast.load(path, model, resumed := Holding(model.parameters(), make))
+            assert leaves(resumed) == leaves(saved)
+
+    run_ranks(2, job)
+
+
+def divided_run(kind, value):
+    """As in Distributed Shampoo, each rank has other blocks, on a mesh of its own."""
+    rank, size = dist.get_rank(), dist.get_world_size()
+    own = mesh(size, 1, names=("owners", "copies"))["copies"]
+
+    def blocks(weight):
+        factors = [torch.full(shape, value + rank) for shape in ((2, 2), weight.shape)]
+        block = {n: DTensor.from_local(one, own, [Replicate()]) for n, one in enumerate(factors)}
+        # The second rank has no block of a bias.
+        has_block = rank == 0 or weight.dim() > 1
+        return {"step": torch.tensor(value)} | ({f"block_{rank}": block} if has_block else {})
+
+    model = build(kind, outputs=2)
+    return model, Holding(model.parameters(), blocks)
+
+
+def described(optimizer):
+    def describe(block):
+        return {n: (own.device_mesh.mesh.tolist(), own.to_local()) for n, own in block.items()}
+
+    return [
+        {name: own if name == "step" else describe(own) for name, own in state.items()}
+        for state in optimizer.state.values()
+    ]
+
+
+@pytest.mark.parametrize("kind", ["ddp", "fsdp2"])
+def test_state_that_the_optimizer_divides_among_the_ranks(kind, path):
+    def job(rank):
+        with warns_only():
+            dcpfast.save(path, *(saved := divided_run(kind, 5.0)))
+            dcpfast.load(path, *(resumed := divided_run(kind, 0.0)))
+        assert_same(described(resumed[1]), described(saved[1]))
+
+    def elsewhere(rank):
+        with pytest.raises(
+            CheckpointError, match=r"divided among the ranks.*world size that saved"
+        ):
+            dcpfast.load(path, *divided_run(kind, 0.0))
+
+    run_ranks(2, job)
+    run_ranks(1, elsewhere)
+
+
+def test_a_scalar_parameters_counts_are_told_from_its_moments_whatever_their_names(path):
+    def run_of(make):
+        model = nn.ParameterDict({"weight": torch.ones(4), "gain": torch.tensor(2.0)})
+        model = wrap(model, "fsdp1-flat")
+        return model, Holding(model.parameters(), make)
+
+    def job(rank):
+        saved = run_of(lambda flat: {"moment": 3 * flat, "decay": torch.tensor(0.5)})
+        dcpfast.save(path, *saved)
+        dcpfast.load(path, *(resumed := run_of(None)))
+        assert_same(resumed[1].state_dict(), saved[1].state_dict())
+
+    run_ranks(2, job)
