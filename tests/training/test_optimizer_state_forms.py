@@ -1,5 +1,7 @@
 """An optimizer's state comes back as it gave it: its keys, its strides and its meshes."""
 
+import contextlib
+
 import dcpfast
 import pytest
 import torch
@@ -69,12 +71,13 @@ def divided_run(kind, value):
 
 def described(optimizer):
     def describe(block):
-        return {n: (own.device_mesh.mesh.tolist(), own.to_local()) for n, own in block.items()}
+        return {n: [own.device_mesh.mesh, own.to_local()] for n, own in block.items()}
 
-    return [
-        {name: own if name == "step" else describe(own) for name, own in state.items()}
-        for state in optimizer.state.values()
-    ]
+    return {
+        (number, name): own if name == "step" else describe(own)
+        for number, state in enumerate(optimizer.state.values())
+        for name, own in state.items()
+    }
 
 
 @pytest.mark.parametrize("kind", ["ddp", "fsdp2"])
@@ -95,16 +98,37 @@ def test_state_that_the_optimizer_divides_among_the_ranks(kind, path):
     run_ranks(1, elsewhere)
 
 
+def test_a_rescue_keeps_each_ranks_own_blocks(path):
+    def job(rank):
+        saved = divided_run("ddp", 5.0)
+        with contextlib.suppress(KeyError), dcpfast.Checkpointer(path, *saved) as checkpointer:
+            checkpointer.step()
+            dist.barrier()
+            raise KeyError
+        return described(saved[1])
+
+    def resume(rank):
+        assert dcpfast.Checkpointer(path, *(resumed := divided_run("ddp", 0.0))).resume() == 1
+        return described(resumed[1])
+
+    for expected, found in zip(run_ranks(2, job), run_ranks(2, resume), strict=True):
+        assert_same(found, expected)
+
+
 def test_a_scalar_parameters_counts_are_told_from_its_moments_whatever_their_names(path):
     def run_of(make):
-        model = nn.ParameterDict({"weight": torch.ones(4), "gain": torch.tensor(2.0)})
-        model = wrap(model, "fsdp1-flat")
+        values = {"weight": torch.ones(4), "gain": torch.tensor(2.0)}
+        model = nn.ParameterDict(
+            {name: DTensor.from_local(own, mesh(2), [Replicate()]) for name, own in values.items()}
+        )
         return model, Holding(model.parameters(), make)
 
     def job(rank):
-        saved = run_of(lambda flat: {"moment": 3 * flat, "decay": torch.tensor(0.5)})
+        saved = run_of(lambda weight: {"moment": 3 * weight, "decay": torch.tensor(0.5)})
         dcpfast.save(path, *saved)
         dcpfast.load(path, *(resumed := run_of(None)))
-        assert_same(resumed[1].state_dict(), saved[1].state_dict())
+        state = resumed[1].state[resumed[0]["gain"]]
+        assert (type(state["moment"]), type(state["decay"])) == (DTensor, torch.Tensor)
+        assert (state["moment"].to_local(), state["decay"]) == (6, 0.5)
 
     run_ranks(2, job)

@@ -1,5 +1,7 @@
 """A load gives parameters the gradients that were saved, and no others."""
 
+import contextlib
+
 import dcpfast
 import pytest
 import torch
@@ -139,3 +141,21 @@ def test_those_that_were_kept_by_rank(tmp_path):
 
     run_ranks(2, job)
     run_ranks(1, elsewhere)
+
+
+def test_a_rescue_gives_no_rank_a_gradient_that_only_another_had(path):
+    def job(rank):
+        model, optimizer = started("plain", sgd)
+        with contextlib.suppress(KeyError), dcpfast.Checkpointer(path, model, optimizer) as run:
+            model.head.bias.grad = torch.ones(1) if rank else None
+            run.step()
+            dist.barrier()
+            raise KeyError
+
+    def resume(rank):
+        model, optimizer = started("plain", sgd, seed=1)
+        assert dcpfast.Checkpointer(path, model, optimizer).resume() == 1
+        return model.head.bias.grad
+
+    run_ranks(2, job)
+    assert run_ranks(2, resume) == [None, 1]

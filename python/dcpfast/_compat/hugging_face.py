@@ -28,8 +28,10 @@ def _is_pretrained(module: nn.Module) -> bool:
 
 def pretrained_models(modules: Modules) -> dict[str, nn.Module]:
     """Returns those of transformers' models that lie in no other."""
-    found = {at: it for at, there in modules.items() for it in there if _is_pretrained(it)}
-    return {at: it for at, it in found.items() if found.keys().isdisjoint(_above(at))}
+    found = {
+        at: module for at, there in modules.items() for module in there if _is_pretrained(module)
+    }
+    return {at: module for at, module in found.items() if found.keys().isdisjoint(_above(at))}
 
 
 def _above(name: str) -> Iterator[str]:
@@ -62,14 +64,22 @@ class Rules:
     ) -> dict[str, tuple[str, bool]]:
         """For each key, the name that it goes to, and whether its tensor is changed on the way."""
         loading, prefix = self._loading, self._model.base_model_prefix
-        renamings = [it for it in self._transforms if isinstance(it, loading.WeightRenaming)]
-        converters = [it for it in self._transforms if isinstance(it, loading.WeightConverter)]
+        renamings = [
+            transform
+            for transform in self._transforms
+            if isinstance(transform, loading.WeightRenaming)
+        ]
+        converters = [
+            transform
+            for transform in self._transforms
+            if isinstance(transform, loading.WeightConverter)
+        ]
         # These change only a tensor whose shape does not fit, which is an error anyway.
         by_shape = {
             pattern
-            for it in converters
-            if all(getattr(operation, "check_dims", False) for operation in it.operations)
-            for pattern in it.source_patterns
+            for converter in converters
+            if all(getattr(operation, "check_dims", False) for operation in converter.operations)
+            for pattern in converter.source_patterns
         }
         found = {}
         # Some renamings depend on the keys that came before.
@@ -97,11 +107,13 @@ class Rules:
 def _under_own_classes(root: nn.Module) -> Iterator[None]:
     """FSDP2 gives a module a subclass, for which transformers would find no rules."""
     sharded = [
-        (it, type(it)) for it in root.modules() if isinstance(it, FSDPModule) and _is_pretrained(it)
+        (module, type(module))
+        for module in root.modules()
+        if isinstance(module, FSDPModule) and _is_pretrained(module)
     ]
     try:
         for module, kind in sharded:
-            module.__class__ = next(it for it in kind.__mro__[1:] if it is not FSDPModule)
+            module.__class__ = next(base for base in kind.__mro__[1:] if base is not FSDPModule)
         yield
     finally:
         for module, kind in sharded:
@@ -123,9 +135,9 @@ def initialize(modules: Modules, tensors: Mapping[str, torch.Tensor]) -> list[st
     for name in tensors:
         owned[name.rpartition(".")[0]].append(name)
     for at, names in owned.items():
-        around = [it for name in (at, *_above(at)) for it in modules.get(name, ())]
-        depth = next((n for n, it in enumerate(around) if _is_pretrained(it)), None)
-        if any(hasattr(it, "adapter_layer_names") for it in around[:depth]):
+        around = [module for name in (at, *_above(at)) for module in modules.get(name, ())]
+        depth = next((n for n, module in enumerate(around) if _is_pretrained(module)), None)
+        if any(hasattr(module, "adapter_layer_names") for module in around[:depth]):
             _initialize_lora(around, blank)
             continue
         # A class may initialize a tensor as a part of any module above it.
@@ -138,7 +150,9 @@ def initialize(modules: Modules, tensors: Mapping[str, torch.Tensor]) -> list[st
 
 def _initialize_within(model: Any, module: nn.Module, blank: set[int]) -> None:
     members = [*module.parameters(), *module.buffers()]
-    spared = [it for it in members if id(it) not in blank and not hasattr(it, _FLAG)]
+    spared = [
+        tensor for tensor in members if id(tensor) not in blank and not hasattr(tensor, _FLAG)
+    ]
     guard = importlib.import_module("transformers.initialization").guard_torch_init_functions
     try:
         for tensor in spared:
@@ -152,10 +166,14 @@ def _initialize_within(model: Any, module: nn.Module, blank: set[int]) -> None:
 
 def _initialize_lora(around: list[Any], blank: set[int]) -> None:
     """Only for the ways of initializing an adapter that need none of the base's weights."""
-    layer: Any = next((it for it in around if hasattr(it, "reset_lora_parameters")), None)
-    configs: Any = next((it.peft_config for it in around if hasattr(it, "peft_config")), {})
+    layer: Any = next(
+        (module for module in around if hasattr(module, "reset_lora_parameters")), None
+    )
+    configs: Any = next(
+        (module.peft_config for module in around if hasattr(module, "peft_config")), {}
+    )
     for name, config in configs.items() if layer is not None else ():
-        own = {id(it) for key, it in layer.named_parameters() if name in key.split(".")}
+        own = {id(weight) for key, weight in layer.named_parameters() if name in key.split(".")}
         how = getattr(config, "init_lora_weights", None)
         if own and own <= blank and how in (True, "gaussian"):
             layer.reset_lora_parameters(name, how)

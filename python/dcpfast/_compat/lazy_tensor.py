@@ -63,7 +63,8 @@ class LazyTensor(torch.Tensor):
 
 def replace_lazy_tensors(module: nn.Module) -> None:
     """Gives a module the values of those that its hooks have assigned to it."""
-    for table in (vars(module), module._buffers, module._parameters):
+    tables: list[dict[str, Any]] = [vars(module), module._buffers, module._parameters]
+    for table in tables:
         values = {name: own.value for name, own in table.items() if isinstance(own, LazyTensor)}
         for name, value in values.items():
             is_parameter = table is module._parameters

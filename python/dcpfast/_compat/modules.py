@@ -28,7 +28,7 @@ def has_load_post_hooks(module: nn.Module) -> bool:
 
 
 def _has_foreign(functions: Iterable[Any]) -> bool:
-    origins = (str(getattr(it, "__module__", "")) for it in functions)
+    origins = (str(getattr(function, "__module__", "")) for function in functions)
     return not all(origin.startswith("torch.distributed.") for origin in origins)
 
 
@@ -130,7 +130,7 @@ def version_of_module(module: nn.Module) -> int:
 
 def convert_in_place(root: nn.Module, convert: Callable[[torch.Tensor], torch.Tensor]) -> None:
     """Converts tensors as `Module.to` does, but each parameter stays the object that it was."""
-    attributes = [(it, dict(vars(it))) for it in root.parameters()]
+    attributes = [(parameter, dict(vars(parameter))) for parameter in root.parameters()]
     try:
         with _swapping(True):
             root._apply(convert)
@@ -154,7 +154,7 @@ def parameters_kept_equal(module: nn.Module) -> list[torch.Tensor]:
     if any("localSGD" in getattr(hook, "__name__", "") for hook, _ in module._comm_hooks):
         return []
     named = module.module.named_parameters()
-    return [it for name, it in named if name not in module.parameters_to_ignore]
+    return [weight for name, weight in named if name not in module.parameters_to_ignore]
 
 
 def regroups_buckets(module: nn.Module) -> bool:

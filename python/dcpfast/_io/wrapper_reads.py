@@ -67,7 +67,9 @@ class WrapperReader:
         except Exception:
             # The class needs its tensors' values to be rebuilt.
             return None
-        storages = {id(it.untyped_storage()): (n, it) for n, it in enumerate(stand_ins)}
+        storages = {
+            id(stand_in.untyped_storage()): (n, stand_in) for n, stand_in in enumerate(stand_ins)
+        }
         positions = {}
         for path, leaf in inner.items():
             if leaf.is_meta:

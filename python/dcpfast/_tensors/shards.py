@@ -67,7 +67,9 @@ class ShardFinder:
         if (local := sole_shard(tensor)) is not None:
             return tensor.shape, [Shard(box, local) for box in self.boxes(key, tensor)]
         if isinstance(tensor, _compat.Boxed):
-            return tensor.shape, [Shard(Box(at, it.shape), it) for at, it in tensor.boxes.items()]
+            return tensor.shape, [
+                Shard(Box(at, part.shape), part) for at, part in tensor.boxes.items()
+            ]
         if isinstance(tensor, _compat.DTensor) and not _is_here(key, tensor):
             return tensor.shape, []
         shape, parts = checkpointed_parts(key, tensor)

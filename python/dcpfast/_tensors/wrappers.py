@@ -214,8 +214,10 @@ def joined(key: str, shape: torch.Size, parts: Sequence[Part]) -> torch.Tensor |
         # A class may fail in any way on inner tensors of the wrong sizes.
         with contextlib.suppress(Exception):
             inner = {
-                name: _grown([piece[name] for piece in pieces], dims[0], len(shape)) if grow else it
-                for (name, it), grow in zip(pieces[0].items(), grows, strict=True)
+                name: _grown([piece[name] for piece in pieces], dims[0], len(shape))
+                if grow
+                else first
+                for (name, first), grow in zip(pieces[0].items(), grows, strict=True)
             }
             candidate = kinds.new_wrapper(type(first), inner, context, shape, strides)
             resharder = Resharder(key, candidate)

@@ -26,7 +26,7 @@ def loaders_in(*tables: Mapping[str, Any]) -> dict[str, Any]:
     if module is None:
         return {}
     found = {}
-    for path, stateful in (it for table in tables for it in statefuls(dict(table))):
+    for path, stateful in (pair for table in tables for pair in statefuls(dict(table))):
         is_holder = not isinstance(stateful, torch.nn.Module | module.StatefulDataLoader)
         for names, candidate in [((), stateful), *(_attributes(stateful) if is_holder else ())]:
             if isinstance(candidate, module.StatefulDataLoader):
@@ -36,17 +36,17 @@ def loaders_in(*tables: Mapping[str, Any]) -> dict[str, Any]:
 
 def _attributes(holder: object) -> Iterator[tuple[tuple[object, ...], Any]]:
     """Also yields the items of one that is a short list or dict, such as one loader per split."""
-    for name, it in getattr(holder, "__dict__", {}).items():
-        yield (name,), it
-        if isinstance(it, dict | list | tuple) and len(it) <= _MOST_LOADERS:
-            items = it.items() if isinstance(it, dict) else enumerate(it)
+    for name, attribute in getattr(holder, "__dict__", {}).items():
+        yield (name,), attribute
+        if isinstance(attribute, dict | list | tuple) and len(attribute) <= _MOST_LOADERS:
+            items = attribute.items() if isinstance(attribute, dict) else enumerate(attribute)
             yield from (((name, key), inner) for key, inner in items)
 
 
 @contextlib.contextmanager
 def left_unstarted(loaders: dict[str, Any]) -> Iterator[None]:
     """In the block, a loader with no iterator gives the state that it was loaded with, if any."""
-    idle = [it for it in loaders.values() if it._iterator is None]
+    idle = [loader for loader in loaders.values() if loader._iterator is None]
     for loader in idle:
         loader._iterator = types.SimpleNamespace(state_dict=(loader.next_iter_state or {}).copy)
     try:
@@ -61,10 +61,14 @@ def _sampler_of(loader: Any) -> Any:
 
 
 def _generators(loaders: dict[str, Any]) -> dict[str, torch.Generator]:
-    found = {name: it.generator for name, it in loaders.items()}
+    found = {name: loader.generator for name, loader in loaders.items()}
     for name, loader in loaders.items():
         found[f"{name}.sampler"] = getattr(_sampler_of(loader), "generator", None)
-    return {name: it for name, it in found.items() if isinstance(it, torch.Generator)}
+    return {
+        name: generator
+        for name, generator in found.items()
+        if isinstance(generator, torch.Generator)
+    }
 
 
 def generator_states(loaders: dict[str, Any]) -> dict[str, torch.Tensor]:
@@ -77,7 +81,9 @@ def resume(loaders: dict[str, Any], states: dict[str, torch.Tensor]) -> list[str
     for name, generator in _generators(loaders).items():
         if name in states:
             generator.set_state(states[name])
-    pending = {name: it for name, it in loaders.items() if it.next_iter_state is not None}
+    pending = {
+        name: loader for name, loader in loaders.items() if loader.next_iter_state is not None
+    }
     for loader in pending.values():
         vars(loader)["_get_iterator"] = functools.partial(_first_iterator, loader)
     return [
@@ -93,7 +99,11 @@ def resume(loaders: dict[str, Any], states: dict[str, torch.Tensor]) -> list[str
 def _first_iterator(loader: Any) -> Any:
     """It cannot be made at the load, since the job may still call `set_epoch` on the sampler."""
     del vars(loader)["_get_iterator"]
-    states = [(it, it.get_state()) for it in (torch.default_generator, loader.generator) if it]
+    states = [
+        (generator, generator.get_state())
+        for generator in (torch.default_generator, loader.generator)
+        if generator
+    ]
     iterator = loader._get_iterator()
     for generator, state in states:
         generator.set_state(state)

@@ -70,7 +70,9 @@ def replaced_in_group(defaults: Mapping[str, Any], live: Settings, saved: Settin
     """What a scheduler drives is expected to differ, so its starting point is compared."""
     names = dict.fromkeys(defaults)
     if "initial_lr" in live and "initial_lr" in saved:
-        live, saved = (it | {"lr": it.get("max_lr", it["initial_lr"])} for it in (live, saved))
+        live, saved = (
+            group | {"lr": group.get("max_lr", group["initial_lr"])} for group in (live, saved)
+        )
     if "max_momentum" in saved:
         names = {name: None for name in names if name not in ("momentum", "betas")}
     return replaced(names, live, saved)
@@ -81,11 +83,15 @@ def replaced_in_scheduler(scheduler: Any, live: Any, saved: Any) -> list[str]:
         return replaced(("growth_factor", "backoff_factor", "growth_interval"), live, saved)
     if not is_scheduler(scheduler) or not isinstance(saved, Mapping):
         return []
-    names = [it for name in _settings_of(scheduler) for it in (name, f"_{name}", f"{name}s")]
+    names = [
+        spelling for name in _settings_of(scheduler) for spelling in (name, f"_{name}", f"{name}s")
+    ]
     names.append("_schedule_phases")
     found = replaced((name for name in names if name != "_schedulers"), live, saved)
-    parts = (it.get("_schedulers", ()) for it in (vars(scheduler), live, saved))
-    return found + [it for part in zip(*parts, strict=False) for it in replaced_in_scheduler(*part)]
+    parts = (state.get("_schedulers", ()) for state in (vars(scheduler), live, saved))
+    return found + [
+        change for part in zip(*parts, strict=False) for change in replaced_in_scheduler(*part)
+    ]
 
 
 def replaced(names: Iterable[str], live: Mapping[str, Any], saved: Mapping[str, Any]) -> list[str]:

@@ -38,8 +38,8 @@ class GradientsLoad:
             return
         self._used = set(saved.value(copies.of_item(schema.USED_GRADIENTS)))
         self._saved = {key.removeprefix(_START) for key in saved.under(schema.GRADIENTS)}
-        key = copies.private(schema.GRADIENT_PLACEMENTS)
-        self._placements = saved.value(key) if key else {}
+        self._placements = self._own(schema.GRADIENT_PLACEMENTS) or {}
+        self._whole = set(self._own(schema.WHOLE_GRADIENTS) or ())
         members: dict[torch.Tensor, list[Parameter]] = {}
         for parameter in parameters_of(run, weights.model).values():
             members.setdefault(parameter.holder, []).append(parameter)
@@ -47,6 +47,21 @@ class GradientsLoad:
             self._gradients[holder] = self._plan(holder, parameters)
         context.misfits.unread.extend(context.unread_under(schema.GRADIENTS))
         self._warn_of_partial_sums()
+
+    def _own(self, name: str) -> Any:
+        key = self._context.copies.private(name)
+        return key and self._context.saved.value(key)
+
+    def _is_another_replicas(self, parameter: Parameter, name: str) -> bool:
+        """Whether other ranks had this gradient whole, and this rank had none."""
+        is_own = not self._context.copies.has_own or parameter.is_sharded or name in self._whole
+        return not is_own and name in self._whole_anywhere
+
+    @functools.cached_property
+    def _whole_anywhere(self) -> set[str]:
+        keys = self._context.copies.of_each_rank(schema.WHOLE_GRADIENTS)
+        self._context.saved.prefetch(keys)
+        return {name for key in keys for name in self._context.saved.value_or(key, ())}
 
     def _saved_name(self, parameter: Parameter, among: Collection[str]) -> str | None:
         weights = self._weights
@@ -66,7 +81,7 @@ class GradientsLoad:
         keys = {
             parameter: _START + name
             for parameter, name in names.items()
-            if name is not None and not context.copies.is_only_others(_START + name)
+            if name is not None and not self._is_another_replicas(parameter, name)
         }
         if not keys or (parameters[0].is_elsewhere and not parameters[0].is_flat):
             if live is None or not any(self._saved_name(p, self._used) for p in parameters):

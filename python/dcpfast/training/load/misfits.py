@@ -34,7 +34,11 @@ class Allowance:
                 if name != key or not model_key
                 else (key,)
             )
-            return any(it == p or fnmatch.fnmatchcase(it, p) for p in patterns for it in spellings)
+            return any(
+                spelling == p or fnmatch.fnmatchcase(spelling, p)
+                for p in patterns
+                for spelling in spellings
+            )
 
         return found._replace(
             missing=[key for key in found.missing if not allows(self._missing, key)],
@@ -51,7 +55,7 @@ def _patterns(given: object, argument: str) -> list[str]:
     patterns: list[Any] = [] if given is None else [given]
     if isinstance(given, Iterable) and not isinstance(given, str):
         patterns = [*given]
-    if not all(isinstance(it, str) for it in patterns):
+    if not all(isinstance(pattern, str) for pattern in patterns):
         raise CheckpointError(
             f"{argument} must be a list of patterns, such as ['head.*'], not {given!r:.80}"
         )
@@ -74,7 +78,9 @@ def misfit_warning(found: Misfits, has_loaded: bool) -> str:
         "unexpected": found.unexpected,
         "mismatched": found.mismatched,
     }
-    parts = (f"{len(it)} {what} ({_names.listed(it, 3)})" for what, it in lists.items() if it)
+    parts = (
+        f"{len(keys)} {what} ({_names.listed(keys, 3)})" for what, keys in lists.items() if keys
+    )
     outcome = "what does not fit was left unread" if has_loaded else "no weight was loaded at all"
     return f"with strict=False, {outcome}: {', '.join(parts)}"
 
@@ -85,8 +91,8 @@ def misfit_error(
     start, used = schema.joined(weights.prefix, ""), set(weights.keys.values())
     shapes = {start + name: tensor.shape for name, tensor in weights.tensors.items()}
     missing = {key: shapes[key] for key in found.missing if key in shapes}
-    tensors = ((key, it) for key, it in saved.entries.items() if it and key not in used)
-    unused = {key: it.shape for key, it in tensors if not key.startswith(f"{schema.OWN}.")}
+    tensors = ((key, entry) for key, entry in saved.entries.items() if entry and key not in used)
+    unused = {key: entry.shape for key, entry in tensors if not key.startswith(f"{schema.OWN}.")}
     rules, count = suggestions.renaming(missing, unused, used) if missing else ({}, 0)
     suggestion = ""
     if count * 2 > len(missing):

@@ -76,9 +76,8 @@ class RankCopies:
         return self._start + layout if is_own else layout
 
     def is_only_others(self, key: str) -> bool:
-        """Whether the key was kept by rank, and this rank had none."""
-        is_kept = self.has_own and key in self._of_any_rank
-        return is_kept and self._start + key not in self.saved.entries
+        """Whether the ranks each had other leaves of the item, and this rank had none."""
+        return self.has_own and self.was_divided(key) and self.layout_of(key) == schema.layout(key)
 
     def was_divided(self, key: str) -> bool:
         """Whether the saving ranks each had other leaves of the item."""

@@ -37,7 +37,9 @@ def renaming(missing: Shapes, unused: Shapes, used: Collection[str]) -> tuple[di
                 pairs[old, new].add(key)
     rules: dict[str, str] = {}
     fitted: set[str] = set()
-    for (old, new), keys in sorted(pairs.items(), key=lambda it: (-len(it[1]), len(it[0][0]))):
+    for (old, new), keys in sorted(
+        pairs.items(), key=lambda rule: (-len(rule[1]), len(rule[0][0]))
+    ):
         if len(rules) == _MAX_RULES:
             break
         if old in rules or keys <= fitted or any(key.startswith(old) for key in used):

@@ -187,7 +187,7 @@ def _compare_ranks(run_map: RunMap, ranks: Ranks) -> tuple[Differences, str | No
         if not model.is_kept_equal():
             return agreement.summary_of(structure), None
         weights = zip(snapshot.inventory.items, snapshot.inventory.leaves, strict=True)
-        trained = (param for one in optimizers for param in wrapping.holders_of(one.keeper))
+        trained = (param for one in optimizers for param in wrapping.holders_of(one.state_owner))
         holding = [
             [(item.path, own[0].boxes) for item, own in weights if item.role is Role.WEIGHT],
             digests_of(model.weight_memory()),

@@ -238,7 +238,7 @@ def _weights(
 
 
 def _gradients(params: dict[str, Parameter], volatile: Volatile, rank: int) -> Iterator[Item]:
-    used, placements = [], {}
+    used, whole, placements = [], [], {}
     for name, param in params.items() if volatile.have_gradients else ():
         gradient, key = volatile.gradients.get(id(param.holder)), f"{schema.GRADIENTS}.{name}"
         if gradient is None or param.is_elsewhere:
@@ -252,6 +252,10 @@ def _gradients(params: dict[str, Parameter], volatile: Volatile, rank: int) -> I
             yield own_item(schema.own_shard(rank, key, 0), local_tensor(gradient))
         else:
             yield Item(schema.path_of(key), Role.GRADIENT, trees.single(param.view_of(gradient)))
+            whole += [] if param.is_sharded else [name]
+    if whole:
+        # A replica that has no gradient must not be given this rank's.
+        yield own_item(schema.of_rank(rank, schema.WHOLE_GRADIENTS), whole)
     if placements:
         yield own_item(schema.of_rank(rank, schema.GRADIENT_PLACEMENTS), placements)
     yield Item(schema.path_of(schema.USED_GRADIENTS), Role.VARYING, trees.single(used))

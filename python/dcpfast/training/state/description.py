@@ -44,7 +44,7 @@ class Description:
     @classmethod
     def of(cls, run: Run, model: Model, optimizers: list[NamedOptimizer]) -> "Description":
         """Values that come from tensors are `Deferred`."""
-        entries = dict(run.state) | {schema.per_rank(n): it for n, it in run.per_rank.items()}
+        entries = dict(run.state) | {schema.per_rank(n): entry for n, entry in run.per_rank.items()}
         found = statefuls(entries)
         unsaved = model.unsaved_buffers()
         for path, stateful in found:
@@ -57,14 +57,14 @@ class Description:
             unset_buffers=list(model.unset_buffers),
             buffer_digests=_digests_of(unsaved),
             optimizers=[
-                (kind_of(named.keeper), [p.names[0] for group in named.groups for p in group])
+                (kind_of(named.state_owner), [p.names[0] for group in named.groups for p in group])
                 for named in optimizers
                 if named.groups
             ],
             kinds={
-                trees.key_of(path): kind_of(it)
-                for path, it in found
-                if is_scheduler(it) or isinstance(it, Optimizer)
+                trees.key_of(path): kind_of(entry)
+                for path, entry in found
+                if is_scheduler(entry) or isinstance(entry, Optimizer)
             },
             statefuls=list(dict.fromkeys(path[0] for path, _ in found)),
         )
@@ -74,7 +74,9 @@ class Description:
         return cls(**{f.name: saved[f.name] for f in dataclasses.fields(cls) if f.name in saved})
 
     def module_versions(self) -> dict[str, int]:
-        return {name: it for it, names in self.versions.items() for name in names.split("\n")}
+        return {
+            name: version for version, names in self.versions.items() for name in names.split("\n")
+        }
 
     def changed_buffers(self, buffers: dict[str, torch.Tensor]) -> list[str]:
         """Another dtype or kind of device computes a table differently, so those say nothing."""
@@ -123,10 +125,13 @@ def kind_of(instance: object) -> str:
     """
     if (algorithm := low_bit.algorithm_of(instance)) is not None:
         return algorithm
-    classes = [it for it in type(instance).__mro__[:-1] if it not in (Optimizer, LRScheduler)]
-    classes = [it for it in classes if not it.__name__.startswith("_")] or [type(instance)]
-    stock = (it.__name__ for it in classes if it.__module__.startswith("torch.optim."))
-    name = next((f"torch.optim.{it}" for it in stock), " < ".join(it.__name__ for it in classes))
+    classes = [base for base in type(instance).__mro__[:-1] if base not in (Optimizer, LRScheduler)]
+    classes = [base for base in classes if not base.__name__.startswith("_")] or [type(instance)]
+    stock = (base.__name__ for base in classes if base.__module__.startswith("torch.optim."))
+    name = next(
+        (f"torch.optim.{stock_name}" for stock_name in stock),
+        " < ".join(base.__name__ for base in classes),
+    )
     parts = vars(instance).get("_schedulers", ()) if is_scheduler(instance) else ()
     return f"{name}({', '.join(map(kind_of, parts))})" if parts else name
 

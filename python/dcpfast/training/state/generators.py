@@ -22,7 +22,7 @@ def named_devices(of_model: list[torch.device]) -> Devices:
     A model that is all on the CPU may still compute on the current device.
     """
     found = (of_model or [current]) if (current := accelerator()) is not None else []
-    return {f"{it.type}.{n}" if n else it.type: it for n, it in enumerate(found)}
+    return {f"{device.type}.{n}" if n else device.type: device for n, device in enumerate(found)}
 
 
 def capture(devices: Devices) -> dict[str, Any]:
@@ -43,7 +43,9 @@ def capture_quickly(devices: Devices) -> dict[str, Any]:
 
 def loadable(states: dict[str, Any]) -> dict[str, Any]:
     """Returns them in types that load with `weights_only=True`."""
-    return {name: _without_arrays(it) if name == "numpy" else it for name, it in states.items()}
+    return {
+        name: _without_arrays(state) if name == "numpy" else state for name, state in states.items()
+    }
 
 
 def _without_arrays(state: Any) -> Any:

@@ -68,7 +68,7 @@ class Taken:
                 self._take(it, settings or None)
         states = list(self._by_holder.values())
         is_flat = model.has_flat_parameters and any(
-            low_bit.quantizes_its_state(it.keeper, states) for it in named
+            low_bit.quantizes_its_state(it.state_owner, states) for it in named
         )
         for holder, state in self._by_holder.items():
             present = [p for p in model.held_by(holder) if not p.is_elsewhere]
@@ -90,21 +90,21 @@ class Taken:
         return tree
 
     def _take(self, named: NamedOptimizer, marked: list[Settings] | None) -> None:
-        keeper = named.keeper
-        packed = keeper.state_dict()
+        state_owner = named.state_owner
+        packed = state_owner.state_dict()
         if not isinstance(packed, Mapping) or not {"state", "param_groups"} <= packed.keys():
             raise CheckpointError(
-                f"the state dict of a {type(keeper).__name__} has no 'state' and 'param_groups', "
+                f"the state dict of a {type(state_owner).__name__} has no 'state' and 'param_groups', "
                 "and it holds no other optimizer. Pass it as an entry of `state` or `per_rank`"
             )
-        holders = dict(zip(members_of(packed), wrapping.holders_of(keeper), strict=True))
+        holders = dict(zip(members_of(packed), wrapping.holders_of(state_owner), strict=True))
         states = {holders[n]: it for n, it in packed["state"].items() if it and n in holders}
         self._by_holder |= {
             holder: states[holder] for holder in holders.values() if holder in states
         }
-        live = getattr(keeper, "state", {})
+        live = getattr(state_owner, "state", {})
         self.keeps_dtypes.append(all(_keeps_dtypes(live.get(h), it) for h, it in states.items()))
-        groups = packed["param_groups"] if keeper is named.optimizer else named.param_groups
+        groups = packed["param_groups"] if state_owner is named.optimizer else named.param_groups
         if marked is not None:
             # The state dict decides which settings there are, and the mark what they were.
             groups = [

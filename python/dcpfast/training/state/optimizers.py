@@ -27,7 +27,7 @@ class NamedOptimizer:
     """
 
     optimizer: Any
-    keeper: Any
+    state_owner: Any
     """The one that has the state: `optimizer`, or this rank's partition of it under ZeRO."""
     inner: list[Any]
     """The optimizers within it, if it is a wrapper."""
@@ -81,16 +81,16 @@ def name_optimizers(
     model.adopt_masters(holders_in(named))
     counters = itertools.count(), itertools.count()
     owners: dict[str, tuple[NamedOptimizer, Parameter]] = {}
-    for it in named:
-        _check_no_strangers(holders_in([it]), model)
-        it.number = next(counters[bool(it.inner)])
-        it.groups = [
+    for part in named:
+        _check_none_is_foreign(holders_in([part]), model)
+        part.number = next(counters[bool(part.inner)])
+        part.groups = [
             [parameter for holder in holders for parameter in model.held_by(holder)]
-            for holders in it.holders.values()
+            for holders in part.holders.values()
         ]
-        for parameter in itertools.chain(*it.groups):
+        for parameter in itertools.chain(*part.groups):
             name = parameter.names[0]
-            if owners.setdefault(name, (it, parameter)) != (it, parameter):
+            if owners.setdefault(name, (part, parameter)) != (part, parameter):
                 raise CheckpointError(
                     f"two optimizers train {name!r}, but a checkpoint has one state for each "
                     "parameter. Save each optimizer in a checkpoint of its own",
@@ -103,7 +103,9 @@ def _parts_of(outermost: Any) -> list[NamedOptimizer]:
     parts: list[NamedOptimizer] = []
     for optimizer in wrapping.all_within(outermost):
         inner = [
-            p for p in parts if any(p.optimizer is it for it in wrapping.all_within(optimizer))
+            p
+            for p in parts
+            if any(p.optimizer is inner for inner in wrapping.all_within(optimizer))
         ]
         if (partition := wrapping.partition_of(optimizer)) is not None or not inner:
             parts = [part for part in parts if part not in inner]
@@ -118,13 +120,13 @@ def _parts_of(outermost: Any) -> list[NamedOptimizer]:
     return parts
 
 
-def _whole(optimizer: Any, keeper: Any) -> NamedOptimizer:
+def _whole(optimizer: Any, state_owner: Any) -> NamedOptimizer:
     holders = {n: list(group["params"]) for n, group in enumerate(optimizer.param_groups)}
-    return NamedOptimizer(optimizer, keeper, [], 0, holders)
+    return NamedOptimizer(optimizer, state_owner, [], 0, holders)
 
 
 def holders_in(named: list[NamedOptimizer]) -> list[torch.Tensor]:
-    return [holder for it in named for holders in it.holders.values() for holder in holders]
+    return [holder for part in named for holders in part.holders.values() for holder in holders]
 
 
 def _can_name(parts: list[NamedOptimizer], model: Model) -> bool:
@@ -133,11 +135,11 @@ def _can_name(parts: list[NamedOptimizer], model: Model) -> bool:
     return is_known and len(set(holders)) == len(holders)
 
 
-def _check_no_strangers(holders: list[torch.Tensor], model: Model) -> None:
-    if strangers := [holder for holder in holders if not model.held_by(holder)]:
+def _check_none_is_foreign(holders: list[torch.Tensor], model: Model) -> None:
+    if foreign_params := [holder for holder in holders if not model.held_by(holder)]:
         raise CheckpointError(
-            f"{len(strangers)} of the optimizer's {len(holders)} parameters are not the model's "
-            f"(the first has shape {list(strangers[0].shape)}), nor master copies in a wider "
+            f"{len(foreign_params)} of the optimizer's {len(holders)} parameters are not the model's "
+            f"(the first has shape {list(foreign_params[0].shape)}), nor master copies in a wider "
             "dtype. Wrapping a model, or to_empty, can replace its parameters: build the optimizer "
             "after that. If it also trains another module, pass both as the model, in one "
             "nn.ModuleDict"

@@ -32,7 +32,7 @@ def all_within(optimizer: Any, seen: set[int] | None = None) -> list[Any]:
     if id(optimizer) in seen:
         return []
     seen.add(id(optimizer))
-    inner = (it for child in inner_optimizers(optimizer) for it in all_within(child, seen))
+    inner = (inner for child in inner_optimizers(optimizer) for inner in all_within(child, seen))
     return [*inner, optimizer]
 
 
@@ -50,7 +50,7 @@ def list_optimizers(given: Any) -> list[Any]:
 
 def all_optimizers(given: Any) -> list[Any]:
     """Returns those at any depth of the `optimizer` argument."""
-    return [it for outermost in list_optimizers(given) for it in all_within(outermost)]
+    return [inner for outermost in list_optimizers(given) for inner in all_within(outermost)]
 
 
 def groups_of(optimizer: Any) -> list[dict[str, Any]]:
@@ -91,7 +91,7 @@ def _are_groups(value: Any) -> bool:
 
 def numbers_of(wrapper: Any) -> dict[str, int | float]:
     """Returns its numeric attributes. Many wrappers count their steps in one, and never save it."""
-    return {name: it for name, it in vars(wrapper).items() if type(it) in (int, float)}
+    return {name: value for name, value in vars(wrapper).items() if type(value) in (int, float)}
 
 
 def own_state_dict(wrapper: Any) -> Any:
@@ -132,7 +132,7 @@ def overlaid(live: Any, saved: Any) -> Any:
         return live | {key: overlaid(live.get(key), inner) for key, inner in saved.items()}
     if isinstance(live, list) and isinstance(saved, dict | list) and len(saved) <= len(live):
         parts = saved if isinstance(saved, dict) else dict(enumerate(saved))
-        whole = [overlaid(it, parts[n]) if n in parts else it for n, it in enumerate(live)]
+        whole = [overlaid(own, parts[n]) if n in parts else own for n, own in enumerate(live)]
         return whole if isinstance(saved, dict) else whole[: len(saved)]
     return saved
 

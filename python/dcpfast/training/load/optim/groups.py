@@ -56,7 +56,7 @@ class SavedGroups:
         aliases = {
             name: parameter for parameter in weights.model.parameters for name in parameter.names
         }
-        spelled = {name: it for name, it in weights.spelled.items() if it in self.names}
+        spelled = {name: key for name, key in weights.spelled.items() if key in self.names}
         renames = spelled | _names.renames(aliases, self.names)
         self.members: dict[Parameter, str] = {}
         for name, parameter in aliases.items():
@@ -105,8 +105,10 @@ class SavedGroups:
             return schema.joined(model_prefix, parameter.names[0])
 
         if self._context.saved.is_renamed:
-            keys = ([_names.bare(key_of(p)) for p in it if not p.is_flat] for it in groups)
-            if any(it != sorted(it, key=lambda key: order.get(key, -1)) for it in keys):
+            keys = (
+                [_names.bare(key_of(p)) for p in members if not p.is_flat] for members in groups
+            )
+            if any(names != sorted(names, key=lambda key: order.get(key, -1)) for names in keys):
                 self._context.warn(
                     "the optimizer has no parameter names, so its state was matched by position. "
                     "After the renaming the weights are not in their saved order, so some may have "
@@ -148,7 +150,9 @@ class SavedGroups:
         conflicts = []
         for setting in dict.fromkeys(key for _, settings in sources.values() for key in settings):
             values = [(name, saved.get(setting)) for name, saved in reversed(sources.values())]
-            versions = {digest_of(as_float(it)): f"{it!r} for {name!r}" for name, it in values}
+            versions = {
+                digest_of(as_float(value)): f"{value!r} for {name!r}" for name, value in values
+            }
             if len(versions) > 1:
                 conflicts.append(f"\n  {setting}: {', '.join(reversed(versions.values()))}")
         if conflicts:

@@ -56,9 +56,11 @@ def _form(tensor: torch.Tensor) -> object:
 
 def _device_tensors(named: NamedOptimizer) -> dict[tuple[Any, Any], tuple[Any, torch.Tensor]]:
     """Returns the plain tensors of the groups and the states, each with the dict that holds it."""
-    states = getattr(named.keeper, "state", None)
-    tables: dict[Any, Any] = {("group", n): it for n, it in enumerate(named.param_groups)}
-    tables |= {id(holder): it for holder, it in states.items()} if isinstance(states, dict) else {}
+    states = getattr(named.state_owner, "state", None)
+    tables: dict[Any, Any] = {("group", n): group for n, group in enumerate(named.param_groups)}
+    tables |= (
+        {id(holder): state for holder, state in states.items()} if isinstance(states, dict) else {}
+    )
     return {
         (owner, name): (table, value)
         for owner, table in tables.items()
@@ -82,10 +84,12 @@ def _install_all(all_loaded: list[Loaded]) -> None:
         if named.inner:
             _install_in_wrapper(loaded)
             continue
-        if named.keeper is not named.optimizer:
-            for group, settings in zip(named.keeper.param_groups, loaded.settings, strict=True):
+        if named.state_owner is not named.optimizer:
+            for group, settings in zip(
+                named.state_owner.param_groups, loaded.settings, strict=True
+            ):
                 _apply(group, settings)
-        if is_customized(named.keeper):
+        if is_customized(named.state_owner):
             _install_by_state_dict(loaded)
         else:
             _install_directly(loaded)
@@ -94,7 +98,7 @@ def _install_all(all_loaded: list[Loaded]) -> None:
 def _install_directly(loaded: Loaded) -> None:
     """Not by `load_state_dict`, which casts every tensor to its parameter's dtype, garbles
     strings, and replaces the groups that others refer to."""
-    optimizer = loaded.named.keeper
+    optimizer = loaded.named.state_owner
     optimizer.state.clear()
     optimizer.state.update(loaded.states | loaded.extras.get("state", {}))
     # This is where an optimizer upgrades the state of its older versions.
@@ -114,10 +118,10 @@ def _install_in_wrapper(loaded: Loaded) -> None:
 
 
 def _install_by_state_dict(loaded: Loaded) -> None:
-    optimizer = loaded.named.keeper
+    optimizer = loaded.named.state_owner
     numbers = {holder: n for n, holder in enumerate(wrapping.holders_of(optimizer))}
     before = list(optimizer.param_groups)
-    groups = [group | {"params": [numbers[it] for it in group["params"]]} for group in before]
+    groups = [group | {"params": [numbers[param] for param in group["params"]]} for group in before]
     states = {numbers[holder]: state for holder, state in loaded.states.items()}
     states |= loaded.extras.get("state", {})
     with contextlib.ExitStack() as stack:

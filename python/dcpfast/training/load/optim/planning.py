@@ -38,8 +38,10 @@ class OptimizerLoad:
         self._groups = SavedGroups(context, key, weights, optimizers)
         self._check_names()
         self._states = StatePlanner(context, weights.model, elementwise, self._groups, key)
-        self._kinds = {name: it for it, names in context.description.optimizers for name in names}
-        planned = [self._plan(position, it) for position, it in enumerate(optimizers)]
+        self._kinds = {
+            name: kind for kind, names in context.description.optimizers for name in names
+        }
+        planned = [self._plan(position, named) for position, named in enumerate(optimizers)]
         self._loaded = [*filter(None, planned)]
         self._hand_over_to_wrappers()
         if all(planned):
@@ -58,16 +60,16 @@ class OptimizerLoad:
 
     def _plan(self, position: int, named: NamedOptimizer) -> Loaded | None:
         """Returns None if it does not fit, and is to be left as it is."""
-        context, keeper = self._context, named.keeper
+        context, state_owner = self._context, named.state_owner
         loaded = Loaded(named, self._groups.settings_of(named))
         if any(named.groups) and not any(loaded.settings):
             context.warn(f"optimizer {position} has no parameter that a saved optimizer had")
         members = (self._groups.members.get(p) for group in named.groups for p in group)
         saved_kinds = {self._kinds[member] for member in members if member in self._kinds}
-        if misfit := changes.optimizer_misfit(keeper, saved_kinds, loaded.settings):
+        if misfit := changes.optimizer_misfit(state_owner, saved_kinds, loaded.settings):
             context.misfits.mismatched[f"{self._key}.param_groups"] = misfit
             return None
-        local, table = set(wrapping.holders_of(keeper)), _live_states(named)
+        local, table = set(wrapping.holders_of(state_owner)), _live_states(named)
         for (number, holders), saved in zip(named.holders.items(), loaded.settings, strict=True):
             group = named.optimizer.param_groups[number]
             settings = group | (saved or {})
@@ -75,10 +77,10 @@ class OptimizerLoad:
             for holder in filter(local.__contains__, holders):
                 if state := self._states.plan(holder, table.get(holder), on_device):
                     loaded.states[holder] = state
-            defaults = getattr(keeper, "defaults", {})
+            defaults = getattr(state_owner, "defaults", {})
             if replaced := changes.replaced_in_group(defaults, group, saved or {}):
                 context.report.notes.append(
-                    f"in group {number} of the {type(keeper).__name__}, the checkpoint replaced "
+                    f"in group {number} of the {type(state_owner).__name__}, the checkpoint replaced "
                     f"{', '.join(replaced)}"
                 )
         self._plan_extras(loaded)
@@ -87,20 +89,20 @@ class OptimizerLoad:
     def _plan_extras(self, loaded: Loaded) -> None:
         context, named = self._context, loaded.named
         key = context.copies.of_item(named.extras_key)
-        is_custom = bool(named.inner) or is_customized(named.keeper)
+        is_custom = bool(named.inner) or is_customized(named.state_owner)
         if not named.inner and named.number < len(context.description.keeps_dtypes):
             loaded.keeps_dtypes = context.description.keeps_dtypes[named.number]
         if context.saved.has(key):
             live = {"state_dict": wrapping.own_state_dict(named.optimizer)} if named.inner else None
             loaded.extras = context.tree(key, live)
         elif context.report.saved_world_size is None and is_custom and not named.inner:
-            loaded.extras = self._plan_foreign_extras(named.keeper)
+            loaded.extras = self._plan_foreign_extras(named.state_owner)
         if named.inner:
             self._note_numbers(named.optimizer, loaded.extras.get("numbers", {}))
         if not is_custom and (dropped := [name for name in loaded.extras if name != "state"]):
             context.warn(
                 f"the saved optimizer's state dict also had {_names.listed(dropped)}, which this "
-                f"{type(named.keeper).__name__} does not take"
+                f"{type(named.state_owner).__name__} does not take"
             )
 
     def _note_numbers(self, wrapper: Any, saved: dict[str, Any]) -> None:
@@ -122,15 +124,17 @@ class OptimizerLoad:
     def _hand_over_to_wrappers(self) -> None:
         """A wrapper's state of a parameter was saved as a field of the inner optimizer's."""
         wrappers = {
-            it.named.field: it
-            for it in self._loaded
-            if it.named.inner and it.named.own_table() is not None
+            loaded.named.field: loaded
+            for loaded in self._loaded
+            if loaded.named.inner and loaded.named.own_table() is not None
         }
         dropped = False
         for loaded in self._loaded:
             for holder, state in list(loaded.states.items()):
                 fields = state if type(state) is dict else ()
-                for field in [it for it in fields if str(it).startswith(schema.WRAPPER_FIELD)]:
+                for field in [
+                    field for field in fields if str(field).startswith(schema.WRAPPER_FIELD)
+                ]:
                     own, dropped = state.pop(field), dropped or field not in wrappers
                     if field in wrappers:
                         wrappers[field].states[holder] = own
@@ -172,9 +176,10 @@ class OptimizerLoad:
     def keep_rates(self, optimizer: Any) -> None:
         """A new schedule starts from the script's rates, and not from where the old one ended."""
         for loaded in self._loaded:
-            if any(loaded.named.optimizer is it for it in wrapping.all_within(optimizer)):
+            if any(loaded.named.optimizer is inner for inner in wrapping.all_within(optimizer)):
                 loaded.settings = [
-                    saved and {name: it for name, it in saved.items() if name not in _SCHEDULED}
+                    saved
+                    and {name: value for name, value in saved.items() if name not in _SCHEDULED}
                     for saved in loaded.settings
                 ]
 
@@ -207,9 +212,9 @@ class OptimizerLoad:
 
 def _live_states(named: NamedOptimizer) -> Mapping[torch.Tensor, Any]:
     """Returns each parameter's state in the form in which a save would take it."""
-    keeper, table = named.keeper, getattr(named.keeper, "state", {})
-    if not table or named.inner or not is_customized(keeper):
+    state_owner, table = named.state_owner, getattr(named.state_owner, "state", {})
+    if not table or named.inner or not is_customized(state_owner):
         return table
-    packed = keeper.state_dict()
-    holders = dict(zip(members_of(packed), wrapping.holders_of(keeper), strict=True))
+    packed = state_owner.state_dict()
+    holders = dict(zip(members_of(packed), wrapping.holders_of(state_owner), strict=True))
     return {holders[member]: own for member, own in packed["state"].items() if member in holders}

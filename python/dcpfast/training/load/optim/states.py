@@ -6,7 +6,6 @@ from typing import Any
 import torch
 
 from dcpfast._compat import DTensor
-from dcpfast._tensors import kinds
 from dcpfast._tensors.digest import digest_of
 from dcpfast.errors import CheckpointError
 from dcpfast.training.adapters import low_bit
@@ -37,9 +36,8 @@ class StatePlanner:
         saved, copies = context.saved, context.copies
         self._keys: dict[Parameter, str] = {}
         for parameter, member in groups.members.items():
-            is_sharded = parameter.member is not None or kinds.is_distributed(parameter.holder)
-            source = copies.of_item(f"{key}.state.{member}", is_sharded)
-            if saved.leaves(source) and not copies.is_only_others(schema.layout(source)):
+            source = copies.of_item(f"{key}.state.{member}", parameter.is_sharded)
+            if saved.leaves(source) and not copies.is_only_others(source):
                 self._keys[parameter] = source
         usual = f"{key}.state"
         own = (source for source in self._keys.values() if not source.startswith(usual))

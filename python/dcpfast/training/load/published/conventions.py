@@ -79,7 +79,7 @@ class Conventions:
         spellings = {}
         for name, key in own.items():
             # transformers' own `add_adapter` puts no peft model around the base.
-            found = [it for it in (key, f"{_UNDER_PEFT}.{key}") if it in keys]
+            found = [spelling for spelling in (key, f"{_UNDER_PEFT}.{key}") if spelling in keys]
             if name not in keys and found:
                 spellings[name] = found[0]
         if spellings:
@@ -95,7 +95,9 @@ class Conventions:
         is_published: bool,
     ) -> None:
         start, taken = schema.joined(at, ""), set(self.spellings.values())
-        own = {_under_no_adapter(it[len(start) :]): it for it in names if it.startswith(start)}
+        own = {
+            _under_no_adapter(name[len(start) :]): name for name in names if name.startswith(start)
+        }
         # The base model's file is loaded into a model that peft has wrapped.
         inner = {
             key.removeprefix(start): key
@@ -112,8 +114,10 @@ class Conventions:
         self.converted |= converted
         self.ignored |= {inner[key] for key in rules.ignored(inner)}
         for group in rules.ties():
-            members = [own.get(it, start + it) for it in group]
-            if kept := next((it for it in members if self.spellings.get(it, it) in keys), None):
+            members = [own.get(member, start + member) for member in group]
+            if kept := next(
+                (member for member in members if self.spellings.get(member, member) in keys), None
+            ):
                 self.tied |= {name: kept for name in members if name != kept}
 
 

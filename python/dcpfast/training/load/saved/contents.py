@@ -78,7 +78,9 @@ class Saved:
             self._prefixes = renaming.apply(source.rename, opened)
             self.load = Load(self.path, opened.checkpoint(), options, stats, weights_only)
             self._dicts_as_saved, self._scalars = opened.dicts(), opened.scalars()
-            self._dicts = {self._prefixes.of(at): it for at, it in self._dicts_as_saved.items()}
+            self._dicts = {
+                self._prefixes.of(at): saved for at, saved in self._dicts_as_saved.items()
+            }
             self.entries = _entries_of(self.load.checkpoint.table)
         self.has_own_copies = bool(self.load.checkpoint.kept_by_rank()[0])
         self.is_ours = self.load.checkpoint.is_ours
@@ -90,8 +92,8 @@ class Saved:
         # As in DCP, an empty dict has no key.
         self._empty = sorted(
             key
-            for key, it in self._dicts.items()
-            if it.is_empty and self.entries.get(key, ()) is None
+            for key, saved in self._dicts.items()
+            if saved.is_empty and self.entries.get(key, ()) is None
         )
         for key in self._empty:
             del self.entries[key]
@@ -109,7 +111,7 @@ class Saved:
         """For a rank-local save, the keys of which the ranks' copies are known to differ."""
         keys = self.load.checkpoint.differing_keys()
         own = f"{schema.OWN}."
-        return keys and {it if it.startswith(own) else self.new_key(it) for it in keys}
+        return keys and {key if key.startswith(own) else self.new_key(key) for key in keys}
 
     @property
     def first_rank(self) -> int:
@@ -150,7 +152,7 @@ class Saved:
                 now = self._prefixes.of(schema.joined(at, module).rstrip("."), is_module=True)
                 if f"{now}.".startswith(start):
                     versions[now[len(start) :]] = version
-        return {_names.bare(f"{at}.x")[:-2]: it for at, it in versions.items()}
+        return {_names.bare(f"{at}.x")[:-2]: version for at, version in versions.items()}
 
     def prefetch(self, keys: Iterable[str]) -> None:
         """Read in one go the non-tensor values at and under these keys."""
@@ -237,7 +239,8 @@ class Saved:
         reads, reader = self._reads(key, shards), self.load.wrappers
         reader.examine(reads)
         return [
-            None if reader.is_plain(it) else part_of(it, reader.likeness_of(it)) for it in reads
+            None if reader.is_plain(read) else part_of(read, reader.likeness_of(read))
+            for read in reads
         ]
 
     def _entry(self, key: str) -> SavedTensor:

@@ -40,13 +40,15 @@ class Nesting:
             return tuple(path)
         places = (trees.key_of((key, *path[:end])) for end in range(1, len(path) + 1))
         parts = zip(path, places, strict=True)
-        return tuple(layouts.DictKey(it) if at in self._numbered else it for it, at in parts)
+        return tuple(layouts.DictKey(part) if at in self._numbered else part for part, at in parts)
 
     def _with_kinds(self, key: str, layout: Layout) -> Layout:
         match layout:
             case ("list", parts):
-                return "list", [self._with_kinds(f"{key}.{n}", it) for n, it in enumerate(parts)]
+                return "list", [
+                    self._with_kinds(f"{key}.{n}", inner) for n, inner in enumerate(parts)
+                ]
             case ("dict", kind, items):
-                items = [(name, self._with_kinds(f"{key}.{name}", it)) for name, it in items]
+                items = [(name, self._with_kinds(f"{key}.{name}", inner)) for name, inner in items]
                 return "dict", self._dicts[key].kind if key in self._dicts else kind, items
         return layout

@@ -50,7 +50,7 @@ def apply(rename: Rename, source: _native.Source) -> Prefixes:
                 )
         source.rename_keys(new_keys)
     elif isinstance(rename, Mapping) and all(
-        isinstance(s, str) for it in rename.items() for s in it
+        isinstance(text, str) for rule in rename.items() for text in rule
     ):
         source.rename_prefixes([*rename.items()])
     else:

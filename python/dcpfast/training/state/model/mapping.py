@@ -101,13 +101,15 @@ class Model:
         Those are wider than a parameter that no optimizer has. The parameters that an optimizer is
         left with when a wrapper replaces the model's are not.
         """
-        strangers = [holder for holder in dict.fromkeys(trained) if not self.held_by(holder)]
+        foreign_params = [holder for holder in dict.fromkeys(trained) if not self.held_by(holder)]
         known = set(map(id, trained))
         idle = (p.holder for p in self.parameters if id(p.holder) not in known)
-        widths = (it.itemsize for it in idle if it.requires_grad)
-        narrowest = min(widths, default=None) if strangers else None
-        are_wider = narrowest is not None and all(it.itemsize > narrowest for it in strangers)
-        return strangers if are_wider else []
+        widths = (param.itemsize for param in idle if param.requires_grad)
+        narrowest = min(widths, default=None) if foreign_params else None
+        are_wider = narrowest is not None and all(
+            param.itemsize > narrowest for param in foreign_params
+        )
+        return foreign_params if are_wider else []
 
     def adopt_masters(self, trained: list[torch.Tensor]) -> None:
         if not (masters := self.masters_among(trained)):
@@ -132,8 +134,12 @@ class Model:
 
     def is_kept_equal(self) -> bool:
         """Whether a wrapper keeps the replicas of every trained parameter equal."""
-        kept = {id(it) for module in self._modules for it in parameters_kept_equal(module)}
-        plain = (it.holder for it in self.weights.values() if not kinds.is_distributed(it.tensor()))
+        kept = {id(param) for module in self._modules for param in parameters_kept_equal(module)}
+        plain = (
+            weight.holder
+            for weight in self.weights.values()
+            if not kinds.is_distributed(weight.tensor())
+        )
         return all(id(holder) in kept or not holder.requires_grad for holder in plain)
 
     def regroups_buckets(self) -> bool:
@@ -198,7 +204,7 @@ class Model:
         members = [table for module in self._modules for table in compat.member_tables(module)]
         buffers = [compat.own_buffers(module) for module in self._modules]
         # FSDP1 points its parameters elsewhere whenever it gathers them.
-        self._holders = [it.holder for it in self.parameters if it.unit is None]
+        self._holders = [param.holder for param in self.parameters if param.unit is None]
         self._tables = [*members, *buffers]
         self._size = sum(map(len, self._tables))
         self._live_members = [table.values() for table in members if table]
@@ -376,13 +382,16 @@ def _load_state_dict(module: nn.Module, state: dict[str, Any]) -> list[str]:
 def _taken(method: Callable[..., Any], **options: Any) -> dict[str, Any]:
     """Returns the options that a method takes, which for an override may be none."""
     parameters = inspect.signature(method).parameters
-    takes_any = any(it.kind is it.VAR_KEYWORD for it in parameters.values())
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     return {name: value for name, value in options.items() if takes_any or name in parameters}
 
 
 def is_alias(first: torch.Tensor, second: torch.Tensor) -> bool:
     ours, theirs = (
-        [kinds.is_array(it) and (it.data_ptr(), it.dtype, it.shape, it.stride()) for it in leaves]
+        [
+            kinds.is_array(leaf) and (leaf.data_ptr(), leaf.dtype, leaf.shape, leaf.stride())
+            for leaf in leaves
+        ]
         for leaves in map(kinds.leaves, (first, second))
     )
     return first.shape == second.shape and all(ours) and ours == theirs

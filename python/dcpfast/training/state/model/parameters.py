@@ -27,6 +27,10 @@ class Parameter:
         return self.member is not None and self.member.original is None
 
     @property
+    def is_sharded(self) -> bool:
+        return self.member is not None or kinds.is_distributed(self.holder)
+
+    @property
     def is_elsewhere(self) -> bool:
         """Whether FSDP1 has put all of it on other ranks."""
         return self.member is not None and not self.member.elements and self.shape.numel() > 0
