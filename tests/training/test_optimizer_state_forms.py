@@ -108,7 +108,8 @@ def test_a_rescue_keeps_each_ranks_own_blocks(path):
         return described(saved[1])
 
     def resume(rank):
-        assert dcpfast.Checkpointer(path, *(resumed := divided_run("ddp", 0.0))).resume() == 1
+        resumed = divided_run("ddp", 0.0)
+        assert dcpfast.Checkpointer(path, *resumed).resume() == 1
         return described(resumed[1])
 
     for expected, found in zip(run_ranks(2, job), run_ranks(2, resume), strict=True):

@@ -128,10 +128,7 @@ class RankReader:
 
     def read_tensors(self, reads: list[Read]) -> None:
         direct, targets, staged = _sorted(reads)
-        # Their memory stays, even if another thread points the tensors elsewhere.
-        storages = arrays.checked_storages(targets, map(_KEY, direct))
         foreign = set(self._core.read(_requests(direct, targets)))
-        del storages
         for read, target in zip(direct, targets, strict=True) if foreign else ():
             if read.row.number in foreign:
                 self._casts.copy(read.key, target, self._records.chunk_of(read), read.offsets)
@@ -241,8 +238,11 @@ def _sorted(reads: list[Read]) -> tuple[list[Read], list[torch.Tensor], list[_St
     """Returns the reads that need no copy, their targets, and the other reads."""
     targets: list[Any] = [read.target for read in reads]
     if kinds.are_arrays(targets) and arrays.are_plain_on_host(targets):
+        # Aliases stay where they are, even if another thread points the tensors elsewhere.
+        targets = [*map(torch.Tensor.detach, targets)]
         forms = [(arrays.DTYPES.get(read.row.dtype or ""), tuple(read.sizes)) for read in reads]
         if forms == [*map(_FORM, targets)]:
+            arrays.checked_storages(targets, map(_KEY, reads))
             return reads, targets, []
     direct, targets, staged = [], [], []
     # Staged reads are filled last, so a later key that shares memory with one must be too.

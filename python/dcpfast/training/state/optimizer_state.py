@@ -94,8 +94,9 @@ class Taken:
         packed = state_owner.state_dict()
         if not isinstance(packed, Mapping) or not {"state", "param_groups"} <= packed.keys():
             raise CheckpointError(
-                f"the state dict of a {type(state_owner).__name__} has no 'state' and 'param_groups', "
-                "and it holds no other optimizer. Pass it as an entry of `state` or `per_rank`"
+                f"the state dict of a {type(state_owner).__name__} has no 'state' and "
+                "'param_groups', and it holds no other optimizer. Pass it as an entry of `state` "
+                "or `per_rank`"
             )
         holders = dict(zip(members_of(packed), wrapping.holders_of(state_owner), strict=True))
         states = {holders[n]: it for n, it in packed["state"].items() if it and n in holders}

@@ -138,11 +138,11 @@ def _can_name(parts: list[NamedOptimizer], model: Model) -> bool:
 def _check_none_is_foreign(holders: list[torch.Tensor], model: Model) -> None:
     if foreign_params := [holder for holder in holders if not model.held_by(holder)]:
         raise CheckpointError(
-            f"{len(foreign_params)} of the optimizer's {len(holders)} parameters are not the model's "
-            f"(the first has shape {list(foreign_params[0].shape)}), nor master copies in a wider "
-            "dtype. Wrapping a model, or to_empty, can replace its parameters: build the optimizer "
-            "after that. If it also trains another module, pass both as the model, in one "
-            "nn.ModuleDict"
+            f"{len(foreign_params)} of the optimizer's {len(holders)} parameters are not the "
+            f"model's (the first has shape {list(foreign_params[0].shape)}), nor master copies in "
+            "a wider dtype. Wrapping a model, or to_empty, can replace its parameters: build the "
+            "optimizer after that. If it also trains another module, pass both as the model, in "
+            "one nn.ModuleDict"
         )
 
 

@@ -79,9 +79,9 @@ class OptimizerLoad:
                     loaded.states[holder] = state
             defaults = getattr(state_owner, "defaults", {})
             if replaced := changes.replaced_in_group(defaults, group, saved or {}):
-                context.report.notes.append(
-                    f"in group {number} of the {type(state_owner).__name__}, the checkpoint replaced "
-                    f"{', '.join(replaced)}"
+                context.note(
+                    f"in group {number} of the {type(state_owner).__name__}, the checkpoint "
+                    f"replaced {', '.join(replaced)}"
                 )
         self._plan_extras(loaded)
         return loaded
