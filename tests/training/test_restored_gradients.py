@@ -133,6 +133,12 @@ def test_those_that_were_kept_by_rank(tmp_path):
             assert resumed.gain.grad.placements == (Partial(),)
             assert resumed.gain.grad.to_local().tolist() == [rank + 1] * 3
             assert_same([resumed.bias.grad, resumed.rare.grad], [model.bias.grad, model.rare.grad])
+        renamed = nn.ModuleDict({"inner": replicated()[0]})
+        dcpfast.load(
+            tmp_path, renamed, sgd(renamed.parameters()), rename={"model.": "model.inner."}
+        )
+        assert_same(renamed.inner.rare.grad, model.rare.grad)
+        assert renamed.inner.gain.grad.to_local().tolist() == [rank + 1] * 3
 
     def elsewhere(rank):
         with warns_only("gradient of 'gain' was saved by rank", r"gradients\.bias.* saved by rank"):

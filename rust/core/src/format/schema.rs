@@ -32,6 +32,7 @@ keys! {
     STEP = "dcpfast.step";
     USED_GRADIENTS = "dcpfast.used_gradients";
     VERSION = "dcpfast.version";
+    WHOLE_GRADIENTS = "dcpfast.whole_gradients";
     WORLD_SIZE = "dcpfast.world_size";
     WRAPPERS = "dcpfast.wrappers.";
 

@@ -9,7 +9,7 @@ use crate::format::Entry;
 use crate::format::saved::{self, Shape};
 use crate::format::schema::{
     DESCRIPTION, FLAT_STATES, GRADIENT_PLACEMENTS, GRADIENTS, LAYOUTS, MODEL, USED_GRADIENTS,
-    as_own_copy,
+    WHOLE_GRADIENTS, as_own_copy,
 };
 use crate::ops::optimizer::splits;
 use crate::ops::some_of;
@@ -41,8 +41,10 @@ pub(super) fn follow(moves: &mut Moves, parameters: &Names) -> Result<()> {
             moves.move_to(entry, format!("{before}{new}{after}"));
         }
     }
-    let lists_weights =
-        |key| [DESCRIPTION, GRADIENT_PLACEMENTS, USED_GRADIENTS].contains(&parts_of(key)[1]);
+    let lists_weights = |key| {
+        [DESCRIPTION, GRADIENT_PLACEMENTS, USED_GRADIENTS, WHOLE_GRADIENTS]
+            .contains(&parts_of(key)[1])
+    };
     let taken =
         moves.taken().into_iter().filter(|&(_, key)| lists_weights(key) && !weights.is_empty());
     let entries = taken.map(|(entry, _)| &moves.manifest().entries()[entry]);
