@@ -242,7 +242,7 @@ def _sorted(reads: list[Read]) -> tuple[list[Read], list[torch.Tensor], list[_St
         targets = [*map(torch.Tensor.detach, targets)]
         forms = [(arrays.DTYPES.get(read.row.dtype or ""), tuple(read.sizes)) for read in reads]
         if forms == [*map(_FORM, targets)]:
-            arrays.checked_storages(targets, map(_KEY, reads))
+            arrays.checked_spans(targets, map(_KEY, reads), are_contiguous=True)
             return reads, targets, []
     direct, targets, staged = [], [], []
     # Staged reads are filled last, so a later key that shares memory with one must be too.
