@@ -1,5 +1,8 @@
 """The kit calls a job passed only if it met its fault and then resumed exactly."""
 
+import os
+import sys
+
 import pytest
 from gpu_kit.jobs import part
 from gpu_kit.jobs.catalog import JOBS
@@ -36,9 +39,9 @@ def test_a_job_must_resume_at_its_step_and_end_on_the_same_bits(statuses, said, 
     assert problem in problem_of_resumed(JOBS["ddp-oom-one"], statuses, said)
 
 
-def test_a_job_with_no_card_is_skipped_and_the_part_does_not_pass(tmp_path, request):
-    paths = ":".join(str(request.config.rootpath / name) for name in ("tools", "tests"))
-    launcher = Launcher(tmp_path, {"PYTHONPATH": paths, "CUDA_VISIBLE_DEVICES": ""})
+def test_a_job_with_no_card_is_skipped_and_the_part_does_not_pass(tmp_path):
+    paths = os.pathsep.join(map(os.path.abspath, sys.path))
+    launcher = Launcher(tmp_path, os.environ | {"PYTHONPATH": paths, "CUDA_VISIBLE_DEVICES": ""})
     report = Report(tmp_path / "report.md", is_simulated=False)
     part.run(["hsdp-kill"], "cuda", launcher, report, seconds=200)
     report.finish()
