@@ -9,7 +9,17 @@ import torch.distributed as dist
 from support import checkpoints
 from support.checkpoints import assert_same
 from support.ranks import run_ranks
-from support.training import FAMILIES, WIDTH, build, mesh, recipe_state, sgd, started, weights
+from support.training import (
+    FAMILIES,
+    OLD_FSDP2,
+    WIDTH,
+    build,
+    mesh,
+    recipe_state,
+    sgd,
+    started,
+    weights,
+)
 from support.warned import warns_only
 from torch import nn
 from torch.distributed.tensor import DTensor, Partial, Replicate, distribute_tensor
@@ -43,7 +53,9 @@ def test_they_move_to_another_world_size_and_wrapper(kind, tmp_path):
     assert_same(gradients(back[0]), gradients(model))
     backward(model, 1)
     optimizer.step()
-    torch.testing.assert_close(found, weights(model))
+    # On the CPU, an old FSDP2 does not sum as a plain model does, even with no checkpoint.
+    if not (OLD_FSDP2 and kind == "fsdp2"):
+        torch.testing.assert_close(found, weights(model))
 
 
 def test_a_live_gradient_is_filled_or_zeroed_in_place_or_dropped(path):

@@ -28,6 +28,7 @@ class Restorer:
         # Two entries may start out as one object, or as views of one tensor.
         self._refilled: dict[int, Any] = {}
         self._written: dict[int, list[torch.Tensor]] = collections.defaultdict(list)
+        self._filled_views: dict[int, list[Any]] = collections.defaultdict(list)
 
     @functools.cached_property
     def _off_limits(self) -> set[int]:
@@ -82,15 +83,8 @@ class Restorer:
         """Returns whether `entry`, which is of the saved class, could be given the saved value."""
         numpy = sys.modules.get("numpy")
         if numpy is not None and isinstance(entry, numpy.ndarray):
-            fits = (entry.shape, entry.dtype) == (
-                saved.shape,
-                saved.dtype,
-            ) and entry.flags.writeable
-            others = (other for other in self._refilled.values() if type(other) is type(entry))
-            if not fits or any(o is not entry and numpy.shares_memory(o, entry) for o in others):
-                return False
-            entry[...] = saved
-        elif numpy is not None and hasattr(entry, "bit_generator"):
+            return self._fill_array(numpy, entry, saved)
+        if numpy is not None and hasattr(entry, "bit_generator"):
             entry.bit_generator.state = saved.bit_generator.state
         elif isinstance(entry, MutableSet):
             entry.clear()
@@ -106,6 +100,16 @@ class Restorer:
             entry.extend(saved)
         else:
             return self._set_state(key, entry, saved)
+        return True
+
+    def _fill_array(self, numpy: Any, entry: Any, saved: Any) -> bool:
+        if (entry.shape, entry.dtype) != (saved.shape, saved.dtype) or not entry.flags.writeable:
+            return False
+        filled = self._filled_views[id(entry if entry.base is None else entry.base)]
+        if any(numpy.shares_memory(entry, other) for other in filled):
+            return False
+        filled.append(entry)
+        entry[...] = saved
         return True
 
     def _set_state(self, key: str, entry: Any, saved: Any) -> bool:
