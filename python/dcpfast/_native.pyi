@@ -462,6 +462,9 @@ class Deadline:
         """Returns the numbers of all signals that have arrived since the last call."""
     def close(self) -> None: ...
 
+def fail_after_shutdown() -> bool:
+    """Makes the exit status 1. Returns False if the interpreter has no room for that."""
+
 def completed_writes() -> int:
     """Grows while any save of this process makes progress."""
 

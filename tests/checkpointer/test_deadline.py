@@ -112,13 +112,13 @@ def test_the_others_exit_when_a_host_freezes(tmp_path, frozen):
 
 @pytest.mark.parametrize("step_hangs", [False, True], ids=["save", "rescue"])
 def test_no_rank_exits_while_one_is_still_writing(tmp_path, step_hangs):
-    def slowly(save, rank, token, writes, fetch):
+    def slowly(save, *arguments):
         for _ in range(12):
             time.sleep(PATIENCE / 5)
-            write(save, rank, token, writes, fetch)
+            write(save, *arguments)
             for file in data_files(save.path):
                 file.name.startswith("__1_") and file.unlink()
-        return write(save, rank, token, writes, fetch)
+        return write(save, *arguments)
 
     def preempted(rank):
         Save.write = slowly if rank else write

@@ -110,10 +110,12 @@ def test_any_loop_resumes_exactly(tmp_path, loop, way, is_in_state):
     assert_same(resumed.train(20, 35), expected)
 
 
-def test_gradients_that_an_update_has_used_take_no_room(tmp_path):
+@pytest.mark.parametrize("is_in_a_block", [True, False])
+def test_gradients_that_an_update_has_used_take_no_room(tmp_path, is_in_a_block):
     run = TwoOptimizers(tmp_path, used_and_left, every=1)
-    with run.checkpointer:
+    with run.checkpointer if is_in_a_block else contextlib.nullcontext():
         run.train(0, 1)
+    run.checkpointer.wait()
     keys = stock_metadata(tmp_path / "step-000001").state_dict_metadata
     assert not [key for key in keys if key.startswith("dcpfast.gradients")]
 

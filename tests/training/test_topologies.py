@@ -265,16 +265,18 @@ def test_pipeline_stages_can_move_between_ranks(path):
     assert_same(train_stages(models, optimizers)["c.weight"], second["c.weight"])
 
 
-def test_stages_that_share_names_are_refused(path):
+def test_stages_that_share_names_are_kept_by_rank(path):
     def job(rank):
         alone = [dist.new_group([other]) for other in range(2)][rank]
-        torch.manual_seed(rank)
-        stage = nn.Sequential(nn.Linear(6, 6))
-        with pytest.raises(CheckpointError, match=r"different weights under one name.*0.weight"):
-            dcpfast.save(path, stage)
-        fully_shard(stage, mesh=mesh(2, 1, names=("pp", "dp"))["dp"])
-        with pytest.raises(CheckpointError, match="different weights under one name"):
-            dcpfast.save(path, stage)
+        for is_sharded in (False, True):
+            torch.manual_seed(rank)
+            stage, fresh = (nn.Sequential(nn.Linear(6, 6)) for _ in range(2))
+            for module in (stage, fresh) if is_sharded else ():
+                fully_shard(module, mesh=mesh(2, 1, names=("pp", "dp"))["dp"])
+            with pytest.warns(dcpfast.ResumeWarning, match="different values for '0.weight'"):
+                dcpfast.save(path.with_name("stages"), stage)
+            dcpfast.load(path.with_name("stages"), fresh)
+            assert_same(weights(fresh), weights(stage))
         with pytest.raises(CheckpointError, match="two of the models have a 'weight'"):
             dcpfast.save(path, [nn.Linear(1, 1), nn.Linear(1, 1)])
         assert not path.exists()

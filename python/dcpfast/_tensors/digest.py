@@ -37,6 +37,7 @@ class Digests:
     """
 
     def __init__(self, tensors: Sequence[torch.Tensor], are_arrays: bool = False) -> None:
+        self._counts: list[int] | None
         found, self._counts = (tensors, None) if are_arrays else arrays_of_all(tensors)
         self._values = [0] * len(found)
         self._sums: list[_BlockSums] = []

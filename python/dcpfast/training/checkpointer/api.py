@@ -17,7 +17,6 @@ from dcpfast.training.checkpointer import options
 from dcpfast.training.checkpointer.background import BackgroundSaver, OnCommit
 from dcpfast.training.checkpointer.block import Block
 from dcpfast.training.checkpointer.job import Job
-from dcpfast.training.checkpointer.overlap import Overlap
 from dcpfast.training.checkpointer.resuming import Resumption
 from dcpfast.training.checkpointer.schedule import Schedule
 from dcpfast.training.checkpointer.states import State, StateMachine
@@ -121,10 +120,8 @@ class Checkpointer:
         search = ranks.run_on_first(lambda: folder.catalog.search(None, set()))
         folder.line = search["line"]
         machine = StateMachine(str(folder.path), search["found"] is not None)
-        updates = Updates(run_map := RunMap(run), machine.note_update)
-        saves = BackgroundSaver(
-            folder, ranks, writers, on_commit, Overlap(run) if overlap else None
-        )
+        updates = Updates(run_map := RunMap(run))
+        saves = BackgroundSaver(folder, ranks, writers, on_commit, updates if overlap else None)
         marker = Marker(run_map, updates) if rescues else None
         schedule = Schedule(every, keep_every)
         self._job = Job(
@@ -252,6 +249,7 @@ class Checkpointer:
             if job.saves.close():
                 job.machine.state = State.CLOSED
                 job.forget_mark()
+                job.updates.close()
                 job.ranks.close()
 
     def __enter__(self) -> "Checkpointer":

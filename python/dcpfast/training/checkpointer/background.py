@@ -15,9 +15,9 @@ from dcpfast._tensors.staging import Stager
 from dcpfast.errors import CheckpointError, ResumeWarning
 from dcpfast.stats import SaveStats, logger
 from dcpfast.training.checkpointer.exiting import AtExit
-from dcpfast.training.checkpointer.overlap import Overlap
 from dcpfast.training.checkpointer.staged import StagedSave
 from dcpfast.training.folder import RunFolder
+from dcpfast.training.rescue.updates import Updates
 from dcpfast.training.save.listing import Differences
 from dcpfast.training.save.plan import Planner
 from dcpfast.training.save.sharing import History
@@ -84,11 +84,12 @@ class BackgroundSaver:
         control: Ranks,
         writers: Ranks,
         on_commit: OnCommit | None,
-        overlap: Overlap | None,
+        overlapped: Updates | None,
     ) -> None:
+        """With `overlapped`, only those updates wait for the copy of what they change."""
         self._folder, self._control, self._writers = folder, control, writers
         self._on_commit = on_commit if control.rank == 0 else None
-        self._stager, self.overlap = Stager(is_one_at_a_time=True), overlap
+        self._stager, self._overlapped = Stager(is_one_at_a_time=True), overlapped
         self._job: _Job | None = None
         self._thread: threading.Thread | None = None
         self._warned: set[str] = set()
@@ -118,11 +119,11 @@ class BackgroundSaver:
         self.is_uncollected = False
         if (planned := self._planner.plan(wait_and_take, control, step, tag)) is None:
             return False
-        overlaps = self.overlap is not None and self.overlap.is_safe
+        overlaps = self._overlapped is not None and self._overlapped.can_wait
         staged = StagedSave(planned, control, self._stager, overlaps, step, tag)
         del planned
-        if self.overlap is not None:
-            self.overlap.late = staged.late
+        if self._overlapped is not None:
+            self._overlapped.late = staged.late
         if not self._folder.options.cache_staged_state_dict:
             self._stager.release()
         last, job = self._job, _Job(staged, started)
@@ -211,8 +212,8 @@ class BackgroundSaver:
             self._writers.close()
         elif self._job is not None and not self._job.is_abandoned:
             return False
-        if self.overlap is not None:
-            self.overlap.close()
+        if self._overlapped is not None:
+            self._overlapped.late = None
         self._stager.close()
         return True
 

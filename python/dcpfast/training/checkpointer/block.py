@@ -36,8 +36,8 @@ class Block:
         job.ranks.run_on_each(job.run_map.remapped)
         job.folder.rescue_id = token = job.ranks.run_on_first(lambda: secrets.token_hex(4))
         undo.callback(setattr, job.folder, "rescue_id", None)
-        job.updates.attach(self._wait_for_rescue)
-        undo.callback(job.updates.detach)
+        job.updates.begin_block(self._before_update)
+        undo.callback(job.updates.end_block)
         rescue = None
         if job.marker is not None:
             job.marker.begin_block()
@@ -48,9 +48,10 @@ class Block:
         self._supervisor = Supervisor(job.ranks, token, self._listener, rescue, job.saves, job.step)
         undo.callback(self._supervisor.close)
 
-    def _wait_for_rescue(self) -> None:
+    def _before_update(self) -> None:
         """Holds an update back while a rescue reads the weights."""
         self._supervisor.hold_until(lambda: not self._job.updates.gate.locked())
+        self._job.machine.note_update()
 
     def note_step(self, can_be_saved: bool) -> None:
         self._has_stepped = True

@@ -49,8 +49,7 @@ class Job:
         """Counts and marks a step. Returns whether this rank could save it."""
         self.step += 1
         self.machine.state = State.READY
-        if self.saves.overlap is not None:
-            self.saves.overlap.end_step(self.updates.has_captured)
+        self.updates.end_step()
         if is_hidden := is_watched and self.run_map.hides_gradients():
             # With no update since, the last mark still holds.
             self.note_gradients()

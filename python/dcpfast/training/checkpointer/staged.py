@@ -2,19 +2,19 @@
 
 from collections.abc import Callable
 
-from dcpfast import _native
+from dcpfast import _names, _native
 from dcpfast._io.garbage import collector_paused
 from dcpfast._io.ranks import Ranks
 from dcpfast._io.save import Save
 from dcpfast._tensors import devices
 from dcpfast._tensors.staging import Stager
 from dcpfast._tensors.staging.late import STREAM, LateCopies
-from dcpfast.training.checkpointer.overlap import check_whole
+from dcpfast.errors import CheckpointError
 from dcpfast.training.folder import RunFolder
 from dcpfast.training.save import writing
 from dcpfast.training.save.plan import Planned
 from dcpfast.training.save.sharing import History, Offer, Shares
-from dcpfast.training.save.unchanged import count_of_keys_if_stored
+from dcpfast.training.save.unchanged import count_of_keys_if_stored, count_of_state
 from dcpfast.training.state.inventory import Snapshot
 
 
@@ -59,8 +59,13 @@ class StagedSave:
         if self._failure is not None:
             raise self._failure
         if self._snapshot is None:
-            if self.late is not None:
-                check_whole(self.late, self._keys)
+            if self.late and (torn := dict.fromkeys(self._keys[n] for n in self.late.torn())):
+                raise CheckpointError(
+                    f"nothing was saved: {_names.listed(torn, 3)} changed while the snapshot was "
+                    "being copied. With overlap=True, only optimizer.step() may change the weights "
+                    "and the optimizer's state after a save has begun. Pass overlap=False, or call "
+                    "wait() before changing them"
+                )
             self._copied.wait_on_host()
             self._snapshot = self._staged.resolved()
         return self._snapshot
@@ -106,7 +111,7 @@ class StagedSave:
         step, tag, location = self.step, self._tag, folder.catalog.location(twin)
 
         def reduce(counts: list[int | None]) -> _native.Line | None:
-            if set(counts) == {len(self.plan.entries)}:
+            if set(counts) == {count_of_state(entry.key for entry in self.plan.entries)}:
                 folder.end_save(twin, step, tag)
                 return None
             if twin == folder.line.step_name(step):

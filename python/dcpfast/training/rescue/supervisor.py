@@ -258,7 +258,9 @@ class Supervisor:
 
     def _is_kept(self, outcome: Outcome | None) -> bool:
         rescue = self._rescue
-        return rescue is not None and (outcome is None or rescue.is_whole(outcome.step))
+        if rescue is None or outcome is None:
+            return rescue is not None
+        return not outcome.refusal and rescue.is_whole(outcome.step)
 
     def _conclude(self, outcome: Outcome | None) -> None:
         if self._rescue is None or outcome is None or outcome.refusal or self._closed.is_set():

@@ -1,7 +1,7 @@
 """Compares what a rank is about to save with a checkpoint, bit for bit and in bounded memory."""
 
 import collections
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from dcpfast._tensors import arrays, kinds
 from dcpfast._tensors.digest import digest_of
 from dcpfast._tensors.shards import Box, Shard
 from dcpfast.stats import ReadStats, logger
+from dcpfast.training.state import schema
 
 _BATCH_BYTES = 32 << 20
 
@@ -30,14 +31,23 @@ def count_of_keys_if_stored(
         checkpoint = open_checkpoint(location, reading, ranks.rank, ranks.size)
         load = Load(location.path, checkpoint, reading, ReadStats())
         stored = _Stored(load)
-        values = [write for write in writes if write.box is None]
+        values = [write for write in writes if write.box is None and _is_state(write.key)]
         tensors = [write for write in writes if write.box is not None]
         # A change usually shows in the values, which are quick to read.
         is_same = stored.has_values(values) and stored.has_tensors(tensors)
     except Exception as error:
         logger.debug("%s is saved again, since it cannot be compared: %r", location, error)
         return None
-    return len(stored.entries) if is_same else None
+    return count_of_state(stored.entries) if is_same else None
+
+
+def count_of_state(keys: Iterable[str]) -> int:
+    return sum(map(_is_state, keys))
+
+
+def _is_state(key: str) -> bool:
+    """A resume does not bring used gradients back, and the run is the same without them."""
+    return not key.endswith(schema.USED_GRADIENTS)
 
 
 class _Stored:
