@@ -231,7 +231,7 @@ def test_a_rescue_follows_a_save_in_flight_onto_its_new_line(tmp_path, monkeypat
     job = Job(tmp_path).train(2)
     job.checkpointer.save(tag="best")
     job.checkpointer.wait()
-    monkeypatch.setattr(staged, "count_of_keys_if_stored", lambda *_: time.sleep(0.2))
+    monkeypatch.setattr(staged, "forms_if_stored", lambda *_: time.sleep(0.2))
     job.checkpointer.save()
     assert "step 3 was rescued" in job.notes_after(1)
     assert resumed(tmp_path) == (3, job.weights())

@@ -14,7 +14,7 @@ from dcpfast.training.folder import RunFolder
 from dcpfast.training.save import writing
 from dcpfast.training.save.plan import Planned
 from dcpfast.training.save.sharing import History, Offer, Shares
-from dcpfast.training.save.unchanged import count_of_keys_if_stored, count_of_state
+from dcpfast.training.save.unchanged import forms_if_stored, forms_of
 from dcpfast.training.state.inventory import Snapshot
 
 
@@ -110,8 +110,8 @@ class StagedSave:
         """Each rank reads back what it would write. If that differs, a tag keeps its checkpoint."""
         step, tag, location = self.step, self._tag, folder.catalog.location(twin)
 
-        def reduce(counts: list[int | None]) -> _native.Line | None:
-            if set(counts) == {count_of_state(entry.key for entry in self.plan.entries)}:
+        def reduce(forms: list[bytes | None]) -> _native.Line | None:
+            if set(forms) == {forms_of(self.plan.table)}:
                 folder.end_save(twin, step, tag)
                 return None
             if twin == folder.line.step_name(step):
@@ -119,7 +119,7 @@ class StagedSave:
             return folder.line
 
         line = ranks.decide(
-            lambda: count_of_keys_if_stored(location, folder.options, ranks, shares.writes), reduce
+            lambda: forms_if_stored(location, folder.options, ranks, shares.writes), reduce
         )
         folder.line = line or folder.line
         return line is None

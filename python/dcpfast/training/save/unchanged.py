@@ -1,7 +1,7 @@
 """Compares what a rank is about to save with a checkpoint, bit for bit and in bounded memory."""
 
 import collections
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -22,10 +22,10 @@ from dcpfast.training.state import schema
 _BATCH_BYTES = 32 << 20
 
 
-def count_of_keys_if_stored(
+def forms_if_stored(
     location: _native.Location, options: WriterOptions, ranks: Ranks, writes: list[Write]
-) -> int | None:
-    """Returns how many keys the checkpoint has, if it holds all of `writes` exactly."""
+) -> bytes | None:
+    """Returns the `forms_of` the checkpoint, if it holds all of `writes` exactly."""
     reading = ReaderOptions(thread_count=options.thread_count, direct_io=options.direct_io)
     try:
         checkpoint = open_checkpoint(location, reading, ranks.rank, ranks.size)
@@ -38,11 +38,13 @@ def count_of_keys_if_stored(
     except Exception as error:
         logger.debug("%s is saved again, since it cannot be compared: %r", location, error)
         return None
-    return count_of_state(stored.entries) if is_same else None
+    return forms_of(checkpoint.table) if is_same else None
 
 
-def count_of_state(keys: Iterable[str]) -> int:
-    return sum(map(_is_state, keys))
+def forms_of(table: _native.Table) -> bytes:
+    """Returns a digest of its keys, with their dtypes and shapes."""
+    entries = (entry for entry in table.entries() if _is_state(entry.key))
+    return digest_of({e.key: repr(e.properties and (e.properties.dtype, e.shape)) for e in entries})
 
 
 def _is_state(key: str) -> bool:
@@ -74,11 +76,8 @@ class _Stored:
         pairs: list[tuple[torch.Tensor, torch.Tensor]] = []
         size, not_plain = 0, self._load.checkpoint.archived_keys()
         for write in writes:
-            assert write.owner is not None and write.tensor is not None and write.box is not None
-            number, entry = self.entries[write.key]
-            kind = entry.properties and entry.properties.dtype, tuple(entry.shape)
-            if kind != (arrays.short_name(write.owner.dtype), tuple(write.owner.shape)):
-                return False
+            assert write.tensor is not None and write.box is not None
+            number, _ = self.entries[write.key]
             tensor = kinds.unwrapped(write.tensor)
             if not kinds.is_array(tensor):
                 row = self._load.checkpoint.find(write.key, write.box.offsets, None)

@@ -9,7 +9,6 @@ from torch import nn
 
 from dcpfast._compat import DTensor
 from dcpfast._compat import training as compat
-from dcpfast._compat.dtensor import local_tensor
 from dcpfast._tensors import kinds
 from dcpfast.training.state import generators, gradients, schema, trees, wrapping
 from dcpfast.training.state.description import Description
@@ -241,15 +240,13 @@ def _gradients(params: dict[str, Parameter], volatile: Volatile, rank: int) -> I
     used, whole, placements = [], [], {}
     for name, param in params.items() if volatile.have_gradients else ():
         gradient, key = volatile.gradients.get(id(param.holder)), f"{schema.GRADIENTS}.{name}"
-        if gradient is None or param.is_elsewhere:
-            used += (
-                [name] if gradient is None and id(param.holder) in volatile.have_gradients else []
-            )
-        elif isinstance(gradient, DTensor) and gradient.placements != getattr(
-            param.holder, "placements", None
-        ):
-            placements[name] = [*map(_described, gradient.placements)]
-            yield own_item(schema.own_shard(rank, key, 0), local_tensor(gradient))
+        if gradient is None:
+            used += [name] if id(param.holder) in volatile.have_gradients else []
+        elif param.is_elsewhere:
+            continue
+        elif _placements_of(gradient) != _placements_of(param.holder):
+            placements[name] = [*map(_described, _placements_of(gradient))]
+            yield own_item(schema.own_shard(rank, key, 0), kinds.local_tensors(gradient)[0])
         else:
             yield Item(schema.path_of(key), Role.GRADIENT, trees.single(param.view_of(gradient)))
             whole += [] if param.is_sharded else [name]
@@ -259,6 +256,10 @@ def _gradients(params: dict[str, Parameter], volatile: Volatile, rank: int) -> I
     if placements:
         yield own_item(schema.of_rank(rank, schema.GRADIENT_PLACEMENTS), placements)
     yield Item(schema.path_of(schema.USED_GRADIENTS), Role.VARYING, trees.single(used))
+
+
+def _placements_of(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return tuple(tensor.placements) if isinstance(tensor, DTensor) else ()
 
 
 def _described(placement: Any) -> tuple[Any, ...]:
