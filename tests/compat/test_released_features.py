@@ -119,13 +119,14 @@ def test_a_released_fingerprint_refuses_another_base():
     run_ranks(2, job)
 
 
-def test_a_released_description_shows_a_lost_tie_and_its_samples_are_passed_over():
+def test_a_released_description_shows_a_lost_tie_and_an_unfilled_buffer():
     def job(rank):
         run = Described(seed=1)
         run.model.rotary.zero_()
         run.model.tied.weight = torch.nn.Parameter(torch.zeros(4, 3))
-        with warns_only(r"tied\.weight"):
-            report = dcpfast.load(checkpoints_of("described")[0][0], run.model)
-        assert "'rotary' are not persistent, and were left as they were" in str(report)
+        with warns_only(r"tied\.weight", "'rotary' are not persistent"):
+            dcpfast.load(checkpoints_of("described")[0][0], run.model)
+        with warns_only():
+            dcpfast.load(checkpoints_of("described")[0][0], Described(seed=1).model)
 
     run_ranks(1, job)

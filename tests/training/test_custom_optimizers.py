@@ -150,8 +150,11 @@ def test_masters_in_another_order_are_refused(path):
     model = build("plain", 1, outputs=2).bfloat16()
     first, second = model.blocks
     swapped = [model.first, second, first, model.last, model.head]
-    with pytest.raises(CheckpointError, match=r"master copy of 'blocks\.0\.up\.weight', but is"):
-        dcpfast.load(path, model, OverMasters(p for it in swapped for p in it.parameters()))
+    optimizer = OverMasters(param for module in swapped for param in module.parameters())
+    for _ in range(2):
+        with pytest.raises(CheckpointError, match=r"copy of 'blocks\.0\.up\.weight', but is"):
+            dcpfast.load(path, model, optimizer)
+    dcpfast.load(path, model, OverMasters(model.parameters()))
 
 
 def test_parameters_of_another_model_are_not_taken_for_masters(path):

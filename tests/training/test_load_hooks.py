@@ -118,6 +118,13 @@ def test_loading_code_that_does_more_than_copy(kind, path):
     assert (type(model.weight), type(model.doubled)) == (nn.Parameter, torch.Tensor)
 
 
+def test_a_refusal_does_not_deny_what_hooks_have_changed(path):
+    checkpoints.save({"model": {"old": torch.ones(2, 2), "bias": torch.ones(2), "spare": 0}}, path)
+    with pytest.raises(CheckpointError, match="changed but the modules whose load hooks have run"):
+        dcpfast.load(path, model := Cached(2, 2))
+    assert_same(model.doubled, 2 * model.weight.detach())
+
+
 class Strict(nn.Linear):
     _version = 2
 

@@ -293,6 +293,27 @@ def test_one_changed_element_of_a_buffer_that_is_not_persistent_shows(path):
         dcpfast.load(path, model)
 
 
+@pytest.mark.parametrize("raw", [0, torch.nan, 1e-41])
+def test_raw_memory_shows_where_the_checkpoint_has_no_digest_to_compare(tmp_path, raw):
+    checkpoints.save(rotary().state_dict(), tmp_path / "foreign")
+    dcpfast.save(tmp_path / "renamed", rotary())
+    for source, rename in {"foreign": {"": "0."}, "renamed": {"model.": "model.0."}}.items():
+        with torch.device("meta"):
+            model = nn.Sequential(rotary(), nn.Linear(4, 4, bias=False))
+        # Through `data`, as what was in the memory before, this does not count as a write.
+        for tensor in (model.to_empty(device="cpu")[0].frequencies, model[1].weight):
+            tensor.data.fill_(raw)
+        with warns_only("'0.frequencies' are not persistent", "'1.weight' was not loaded"):
+            dcpfast.load(tmp_path / source, model, rename=rename, allow_missing="1.weight")
+
+
+def test_a_buffer_of_another_dtype_is_not_passed_over_in_silence(path):
+    dcpfast.save(path, rotary())
+    with warns_only():
+        (note,) = dcpfast.load(path, rotary().double()).notes
+    assert "'frequencies' are not persistent, and were left as they were" in note
+
+
 def test_buffers_of_which_the_checkpoint_knows_nothing_are_noted(path):
     checkpoints.save(rotary().state_dict(), path)
     with warns_only():

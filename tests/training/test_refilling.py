@@ -168,3 +168,59 @@ def test_shards_are_refilled_from_a_whole_tensor_of_another_dtype(path):
 
     dcpfast.save(path, nn.Identity(), state={"table": torch.eye(4, 2).half()})
     run_ranks(2, job)
+
+
+def test_nothing_is_refilled_through_the_memory_of_a_module(path):
+    def run(value):
+        model, own = nn.Linear(2, 2), nn.Linear(2, 2)
+        model.register_buffer("table", torch.ones(2), persistent=False)
+        per_rank = {"own": own, "of own": own.weight.detach()}
+        state = {"array": model.weight.detach().numpy()[::-1], "table": model.table[:]}
+        state["view"] = torch.from_numpy(model.weight.detach().numpy()[1])
+        if value is not None:
+            per_rank["of own"] = torch.full((2, 2), value)
+            state = {name: entry * 0 + value for name, entry in state.items()}
+        return model, state, per_rank
+
+    (saved, state, per_rank), (model, loaded, own) = run(7.0), run(None)
+    dcpfast.save(path, saved, state=state, per_rank=per_rank)
+    dcpfast.load(path, model, state=loaded, per_rank=own)
+    assert_same(model.state_dict(), saved.state_dict())
+    assert_same(own["own"].state_dict(), per_rank["own"].state_dict())
+    assert model.table.tolist() == [1, 1]
+    assert all((entry == 7).all() for entry in (*loaded.values(), own["of own"]))
+
+
+def test_an_array_and_a_tensor_that_share_memory_each_get_their_own_values(path):
+    saved = {"a": torch.ones(2), "b": torch.full([2], 2.0).numpy(), "c": torch.zeros(2).numpy()}
+    dcpfast.save(path, nn.Identity(), state=saved)
+    memory = torch.zeros(2)
+    state = {"a": memory, "b": memory.numpy(), "c": memory.numpy()}
+    dcpfast.load(path, nn.Identity(), state=state)
+    assert [entry.tolist() for entry in state.values()] == [[1, 1], [2, 2], [0, 0]]
+
+
+class Replay(collections.deque):
+    position = 0
+
+
+class Seen(set):
+    position = 0
+
+
+@pytest.mark.parametrize("kind", [Log, Replay, Seen])
+def test_a_container_gets_its_attributes_with_its_items(path, kind):
+    saved, held = kind([1, 2]), kind()
+    saved.position, held.position = 5, 0
+    dcpfast.save(path, nn.Identity(), state={"log": saved})
+    dcpfast.load(path, nn.Identity(), state={"log": held}, weights_only=False)
+    assert ([*held], held.position) == ([1, 2], 5)
+
+
+def test_an_object_whose_state_is_not_all_of_it_is_replaced(path):
+    next(order := iter([3, 1, 2]))
+    dcpfast.save(path, nn.Identity(), state={"order": order})
+    dcpfast.load(
+        path, nn.Identity(), state=(state := {"order": iter([7, 8, 9])}), weights_only=False
+    )
+    assert [*state["order"]] == [1, 2]

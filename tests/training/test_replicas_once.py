@@ -148,3 +148,16 @@ def test_ranks_that_open_other_files_with_equal_metadata_each_get_their_own(form
             checkpoints.save(state, base, dcp.FileSystemWriter)
             (base / ".metadata").write_bytes((tmp_path / "0/base/.metadata").read_bytes())
     assert run_ranks(2, job) == [{0}, {1}]
+
+
+def test_ranks_that_rename_other_keys_to_one_name_each_get_their_own(path):
+    def experts():
+        return nn.ModuleList(nn.Linear(512, 512) for _ in range(2))
+
+    def job(rank):
+        expert = experts()[0]
+        dcpfast.load(path, expert, rename={f"model.{rank}.": "model."}, allow_unexpected="*")
+        assert_same(expert.state_dict(), saved[rank].state_dict())
+
+    dcpfast.save(path, saved := experts())
+    run_ranks(2, job)

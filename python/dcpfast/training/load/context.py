@@ -44,6 +44,7 @@ class LoadContext:
         self.misfits = self.keymap.misfits
         self.report = LoadReport(saved.path, copies.saved_size, saved.value_or(schema.STEP, None))
         self.warnings: list[str] = []
+        self.has_run_hooks = False
         self._lost_classes: dict[str, list[str]] = collections.defaultdict(list)
         for doubt in saved.doubts:
             self.warn(doubt)
@@ -56,20 +57,6 @@ class LoadContext:
 
     def note(self, message: str) -> None:
         self.report.notes.append(message)
-
-    def check_unsaved_buffers(self, buffers: dict[str, torch.Tensor], blank: list[str]) -> None:
-        """Warns of those that are `blank`, or that differ from the saved run's."""
-        on_meta = [name for name, buffer in buffers.items() if buffer.is_meta]
-        if unfilled := {*blank, *on_meta, *self.description.changed_buffers(buffers)}:
-            self.warn(
-                f"the buffers {_names.listed(sorted(unfilled))} are not persistent, so no "
-                "checkpoint has them, and they do not hold what the saved run's did. If the model "
-                "was built on the meta device, compute them again after to_empty. If training "
-                "changes them, make them persistent"
-            )
-        if unknown := buffers.keys() - unfilled - self.description.buffer_digests.keys():
-            listed = _names.listed(sorted(unknown), 3)
-            self.note(f"the buffers {listed} are not persistent, and were left as they were")
 
     def unread_under(self, *prefixes: str) -> list[str]:
         taken = self.keymap.taken | self.copies.superseded

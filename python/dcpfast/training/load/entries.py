@@ -2,7 +2,7 @@
 
 import copy
 import itertools
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any, Literal
 
 import torch
@@ -18,6 +18,7 @@ from dcpfast.training.load.context import LoadContext, like_live
 from dcpfast.training.load.model import ModelLoad
 from dcpfast.training.load.optim.planning import OptimizerLoad
 from dcpfast.training.load.restorer import Restorer
+from dcpfast.training.load.unfilled import check_unsaved_buffers
 from dcpfast.training.state import generators, schema, trees, user_state
 from dcpfast.training.state.description import is_scheduler, unsaved_buffers_of
 from dcpfast.training.state.model.mapping import Model, loads_as_torch_does
@@ -157,7 +158,8 @@ class EntriesLoad:
         """Finds what has changed, in the classes whose state we know."""
         context = self._context
         if isinstance(stateful, nn.Module):
-            context.check_unsaved_buffers(unsaved_buffers_of(stateful, key), blank=[])
+            buffers = unsaved_buffers_of(stateful, key)
+            check_unsaved_buffers(context, buffers, blank=[], is_unwritten=False)
             return
         if isinstance(stateful, torch.optim.Optimizer):
             misfit = changes.stateful_misfit(
@@ -234,9 +236,7 @@ class EntriesLoad:
                 self._load_stateful(stateful, saved)
 
         context = self._context
-        restorer = Restorer(
-            itertools.chain(context.keymap.tensors.values(), self._of_statefuls), load
-        )
+        restorer = Restorer(self._tensors_of_others(), load)
         for entries, name, saved in self._loaded:
             value = restorer.restored(name, entries.get(name), saved)
             if name not in entries or value is not entries[name]:
@@ -246,6 +246,17 @@ class EntriesLoad:
             self._context.warn(warning)
         # Last, since an entry may draw numbers as it loads.
         self._restore_generators()
+
+    def _tensors_of_others(self) -> Iterator[torch.Tensor]:
+        """No plain entry may be refilled through these, whether or not the load has filled them."""
+        yield from self._context.keymap.tensors.values()
+        yield from self._of_statefuls
+        yield from self._model.tensors().values()
+        yield from self._model.unsaved_buffers().values()
+        for _, stateful in user_state.statefuls([dict(self._run.state), dict(self._run.per_rank)]):
+            if isinstance(stateful, nn.Module):
+                tensors = itertools.chain(stateful.parameters(), stateful.buffers())
+                yield from itertools.filterfalse(nn.parameter.is_lazy, tensors)
 
     def _load_stateful(self, stateful: Any, saved: Any) -> None:
         try:

@@ -2,7 +2,8 @@
 
 They run once, on the modules themselves, while the load is planned. A saved tensor is read only if
 a hook computes with it, and torch's copies into the weights are noted instead of made. So a key
-that a hook only renames is read in place later, and a load that is refused has filled no weight.
+that a hook only renames is read in place later. A weight is filled early only if its module's code
+goes on to compute after the copy.
 """
 
 import dataclasses

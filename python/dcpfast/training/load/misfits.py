@@ -86,7 +86,7 @@ def misfit_warning(found: Misfits, has_loaded: bool) -> str:
 
 
 def misfit_error(
-    found: Misfits, saved: Saved, weights: ModelLoad, optim_key: str
+    found: Misfits, saved: Saved, weights: ModelLoad, optim_key: str, outcome: str
 ) -> CheckpointError:
     start, used = schema.joined(weights.prefix, ""), set(weights.keys.values())
     shapes = {start + name: tensor.shape for name, tensor in weights.tensors.items()}
@@ -102,7 +102,7 @@ def misfit_error(
         )
     unexpected = {key: unused[key] for key in found.unexpected if key in unused}
     lines = [
-        f"{saved.path}: the checkpoint does not fit, and nothing was changed. {suggestion}"
+        f"{saved.path}: the checkpoint does not fit, and {outcome}. {suggestion}"
         "strict=False loads what does fit, and reports the rest. allow_missing= and "
         "allow_unexpected= excuse keys by pattern; a weight of another shape needs both.",
         *_other_prefixes(found.missing, saved, weights.prefix, optim_key),

@@ -81,7 +81,9 @@ class ModelLoad:
         return self.keys.keys() | self._hooks.computed.keys() | self._hooks.written
 
     def unfilled(self) -> dict[str, torch.Tensor]:
-        names = (*self.filled, *(key[len(self._start) :] for key in self.skipped.partials))
+        names = self.filled | {key[len(self._start) :] for key in self.skipped.partials}
+        if names >= self.tensors.keys():
+            return {}
         filled = {id(self.tensors[name]) for name in names if name in self.tensors}
         return {name: tensor for name, tensor in self.tensors.items() if id(tensor) not in filled}
 
@@ -109,7 +111,7 @@ class ModelLoad:
                 continue
             with contextlib.suppress(NotSupported):
                 offered[name] = self._read(key, model.extras.get(name))
-        result = run.run(asked, offered)
+        result, context.has_run_hooks = run.run(asked, offered), True
         self.spelled |= {name: key for name, key in result.sources.items() if key is not None}
         for name, message in result.refusals.items():
             context.misfits.mismatched[(start + name).rstrip(".")] = f"refused: {message}"

@@ -90,6 +90,7 @@ class _RankPlan(NamedTuple):
     misfits: Misfits
     replicated: list[bytes]
     skipped: dict[str, Partial]
+    has_run_hooks: bool
 
 
 @dataclasses.dataclass
@@ -121,7 +122,10 @@ class _RankLoad:
         self._replicas = Replicas(copies, context.keymap.targets(), self._ranks)
         self._reads = copies.saved.reads_for(self._replicas.unshared)
         fingerprint, skipped = copies.saved.load.checkpoint.fingerprint, self._weights.skipped
-        return _RankPlan(fingerprint, context.misfits, [*self._replicas.sets], skipped.partials)
+        sets = [*self._replicas.sets]
+        return _RankPlan(
+            fingerprint, context.misfits, sets, skipped.partials, context.has_run_hooks
+        )
 
     def _match(self, model: Model, templates: dict[str, object]) -> None:
         context, run, options, saved = self.context, self._run, self._options, self.context.saved
@@ -161,17 +165,20 @@ class _RankLoad:
         found.unexpected.extend(absent)
         found.mismatched.update(differing)
         refused = self._allowance.without_excused(found, self._weights.prefix)
+        outcome = "nothing was changed"
+        if any(plan.has_run_hooks for plan in plans):
+            outcome += " but the modules whose load hooks have run"
         # Training on from another base is no partial load, so `strict` does not excuse it.
         if key := next((key for key in differing if key in refused.mismatched), None):
             more = f". So it is with {len(differing) - 1} more weights" * (len(differing) > 1)
             raise CheckpointError(
-                f"{saved.path}: {key} was {differing[key]}{more}. Nothing was changed. First load "
-                "the base that the run began with",
+                f"{saved.path}: {key} was {differing[key]}{more}. {outcome.capitalize()}. First "
+                "load the base that the run began with",
                 str(saved.path),
                 key,
             )
         if options.strict and not refused.is_fit:
-            raise misfit_error(refused, saved, self._weights, options.optim_key)
+            raise misfit_error(refused, saved, self._weights, options.optim_key, outcome)
         replicated = [plan.replicated for plan in plans]
         return [
             (found, positions if any(replicated) else None) for positions in form_rings(replicated)

@@ -17,6 +17,7 @@ from dcpfast._tensors.copies import Downloads, Uploads, piece_limit
 from dcpfast._tensors.shards import ShardFinder
 from dcpfast.training.load.keymap import Target
 from dcpfast.training.load.rank_copies import RankCopies
+from dcpfast.training.load.saved.contents import Saved
 
 # Less than this is not worth dividing.
 LEAST_BYTES = 256 << 10
@@ -56,7 +57,7 @@ class Replicas:
     """Attributes:
 
     sets: The targets that other ranks may hold too. A set has one name on two ranks only if it has
-        the same keys, dtypes and boxes on both.
+        the same stored tensors, dtypes and boxes on both.
     unshared: The other targets.
     """
 
@@ -66,7 +67,7 @@ class Replicas:
             own for own in _maybe_replicated(targets, ranks.size) if copies.is_common(own[0])
         ]
         most = sum(tensor.shape.numel() * tensor.dtype.itemsize for _, tensor in candidates)
-        self.sets = _sets_of(candidates) if most >= LEAST_BYTES else {}
+        self.sets = _sets_of(candidates, copies.saved) if most >= LEAST_BYTES else {}
         shared = {id(target) for members in self.sets.values() for target in members}
         self.unshared = [target for target in targets if id(target) not in shared]
         self._rings: list[tuple[RingPosition, list[list[Target]]]] = []
@@ -117,13 +118,10 @@ def _maybe_replicated(targets: list[Target], world_size: int) -> Iterator[Target
         yield target
 
 
-def _sets_of(targets: list[Target]) -> dict[bytes, list[Target]]:
+def _sets_of(targets: list[Target], saved: Saved) -> dict[bytes, list[Target]]:
     """Tensors that are sharded alike form a set: two ranks have equal boxes of all, or of none."""
-    finder, sets, forms = (
-        ShardFinder(),
-        collections.defaultdict(list),
-        collections.defaultdict(list),
-    )
+    finder = ShardFinder()
+    sets, forms = collections.defaultdict(list), collections.defaultdict(list)
     for target in targets:
         key, tensor = target
         if all(map(kinds.is_array, kinds.local_tensors(tensor))):
@@ -132,7 +130,8 @@ def _sets_of(targets: list[Target]) -> dict[bytes, list[Target]]:
             )
             sets[sharding].append(target)
             boxes = [(*box.offsets, *box.sizes) for box, _ in finder.shards(key, tensor)[1]]
-            forms[sharding].append((key, tensor.dtype, boxes))
+            # Not the key, since ranks may each have renamed another to it.
+            forms[sharding].append((saved.number_of(key), tensor.dtype, boxes))
     large = (sharding for sharding in sets if sum(map(_size, sets[sharding])) >= LEAST_BYTES)
     return {hashlib.sha256(ascii(forms[own]).encode()).digest(): sets[own] for own in large}
 

@@ -1,8 +1,6 @@
 """Puts loaded values into the entries of `state` and `per_rank`."""
 
-import collections
 import copyreg
-import functools
 import itertools
 import sys
 from collections.abc import Callable, Iterable, Mapping, MutableMapping, MutableSequence, MutableSet
@@ -10,9 +8,11 @@ from typing import Any
 
 import torch
 
-from dcpfast._tensors import arrays, kinds, wrappers
+from dcpfast._tensors import kinds, wrappers
 from dcpfast._tensors.casts import LossyCasts
+from dcpfast._tensors.digest import digest_of
 from dcpfast._tensors.shards import ShardFinder
+from dcpfast.training.load.claims import Claims
 from dcpfast.training.state.user_state import SCALARS, is_stateful, statefuls
 
 
@@ -24,15 +24,9 @@ class Restorer:
 
         `load` gives a Stateful its state.
         """
-        self._loaded, self._load, self.casts = loaded, load, LossyCasts()
-        # Two entries may start out as one object, or as views of one tensor.
+        self._claims, self._load, self.casts = Claims(loaded), load, LossyCasts()
+        # Two entries may start out as one object.
         self._refilled: dict[int, Any] = {}
-        self._written: dict[int, list[torch.Tensor]] = collections.defaultdict(list)
-        self._filled_views: dict[int, list[Any]] = collections.defaultdict(list)
-
-    @functools.cached_property
-    def _off_limits(self) -> set[int]:
-        return {address for tensor in self._loaded for address in kinds.addresses(tensor)}
 
     def restored(self, key: str, entry: Any, saved: Any) -> Any:
         """Returns the entry's new value."""
@@ -74,6 +68,7 @@ class Restorer:
         parts = [self.restored(f"{key}.{index}", *pair) for index, pair in enumerate(pairs)]
         if is_free and isinstance(entry, list) and type(saved) in (type(entry), list):
             entry[:] = parts
+            self._fill_attributes(key, entry, saved)
             return entry
         # A tuple around a Stateful was saved as a list.
         like = entry if statefuls(entry) else saved
@@ -83,32 +78,35 @@ class Restorer:
         """Returns whether `entry`, which is of the saved class, could be given the saved value."""
         numpy = sys.modules.get("numpy")
         if numpy is not None and isinstance(entry, numpy.ndarray):
-            return self._fill_array(numpy, entry, saved)
+            return self._fill_array(entry, saved)
         if numpy is not None and hasattr(entry, "bit_generator"):
             entry.bit_generator.state = saved.bit_generator.state
-        elif isinstance(entry, MutableSet):
+            return True
+        if isinstance(entry, MutableSet):
             entry.clear()
             entry |= saved
         elif isinstance(entry, MutableSequence):
             # A deque's bound and an array's type cannot change.
-            bound, kind = getattr(entry, "maxlen", None), getattr(entry, "typecode", None)
-            if (bound is not None and bound < len(saved)) or kind != getattr(
-                saved, "typecode", None
-            ):
+            bound, kind = getattr(entry, "maxlen", None), getattr(saved, "typecode", None)
+            is_too_small = bound is not None and bound < len(saved)
+            if is_too_small or getattr(entry, "typecode", None) != kind:
                 return False
             MutableSequence.clear(entry)
             entry.extend(saved)
         else:
             return self._set_state(key, entry, saved)
+        self._fill_attributes(key, entry, saved)
         return True
 
-    def _fill_array(self, numpy: Any, entry: Any, saved: Any) -> bool:
-        if (entry.shape, entry.dtype) != (saved.shape, saved.dtype) or not entry.flags.writeable:
+    def _fill_attributes(self, key: str, entry: Any, saved: Any) -> None:
+        """Those that a subclass of a container has beside its items."""
+        if type(entry) is type(saved) and hasattr(entry, "__dict__"):
+            self._restored_mapping(key, vars(entry), vars(saved), is_free=True)
+
+    def _fill_array(self, entry: Any, saved: Any) -> bool:
+        is_alike = (entry.shape, entry.dtype) == (saved.shape, saved.dtype)
+        if not is_alike or not self._claims.claim_ndarray(entry):
             return False
-        filled = self._filled_views[id(entry if entry.base is None else entry.base)]
-        if any(numpy.shares_memory(entry, other) for other in filled):
-            return False
-        filled.append(entry)
         entry[...] = saved
         return True
 
@@ -126,9 +124,11 @@ class Restorer:
             return False
         maker, arguments, state, *_ = (*reduced, None)
         if hasattr(entry, "__setstate__"):
-            if state is not None:
-                entry.__setstate__(state)
-            return state is not None
+            if state is None:
+                return False
+            entry.__setstate__(state)
+            # The state may leave out what the object is made from, as an iterator's does.
+            return digest_of(entry.__reduce_ex__(4)[1]) == digest_of(arguments)
         if (maker, arguments) not in ((kind, ()), (vars(copyreg)["__newobj__"], (kind,))):
             return False
         attributes, slots = state if isinstance(state, tuple) else (state, {})
@@ -151,43 +151,13 @@ class Restorer:
         pairs = [*zip(targets, sources, strict=True)]
         if not all(_can_take(target, source) for target, (source, _) in pairs):
             return False
-        if not all(self._claim(leaf) for target in targets for leaf in kinds.leaves(target)):
+        leaves = (leaf for target in targets for leaf in kinds.leaves(target))
+        if not all(map(self._claims.claim_tensor, leaves)):
             return False
         for target, (source, offsets) in pairs:
             with torch.inference_mode(target.is_inference()):
                 self.casts.copy(key, target, source, offsets)
         return True
-
-    def _claim(self, tensor: torch.Tensor) -> bool:
-        """Whether writing to it changes nothing that has been loaded, nor one element twice."""
-        if tensor.is_meta:
-            return False
-        if not kinds.is_array(tensor) or not tensor.numel():
-            return True
-        storage = tensor.untyped_storage().data_ptr()
-        if storage in self._off_limits or arrays.span(tensor) < tensor.numel():
-            return False
-        if any(_share_elements(tensor, other) for other in self._written[storage]):
-            return False
-        self._written[storage].append(tensor)
-        return True
-
-
-def _share_elements(first: torch.Tensor, second: torch.Tensor) -> bool:
-    """Two columns of a matrix have none in common, though each lies within the other's span."""
-    starts = [tensor.data_ptr() for tensor in (first, second)]
-    ends = [tensor.data_ptr() + arrays.span(tensor) * tensor.itemsize for tensor in (first, second)]
-    if max(starts) >= min(ends):
-        return False
-    marks = torch.zeros(max(ends) - min(starts), dtype=torch.bool, device="cpu")
-
-    def marks_of(tensor: torch.Tensor) -> torch.Tensor:
-        strides = [*(stride * tensor.itemsize for stride in tensor.stride()), 1]
-        start = tensor.data_ptr() - min(starts)
-        return marks.as_strided([*tensor.shape, tensor.itemsize], strides, start)
-
-    marks_of(first).fill_(True)
-    return bool(marks_of(second).any())
 
 
 def _can_take(target: torch.Tensor, source: torch.Tensor) -> bool:

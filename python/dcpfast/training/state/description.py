@@ -13,7 +13,7 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from dcpfast import _names
 from dcpfast._compat import training as compat
 from dcpfast._tensors.deferred import deferred
-from dcpfast._tensors.digest import Digests, digests_of
+from dcpfast._tensors.digest import Digests
 from dcpfast.training.adapters import low_bit
 from dcpfast.training.state import schema, trees
 from dcpfast.training.state.model.mapping import Model
@@ -31,6 +31,10 @@ class Description:
     unset_buffers: list[str] = dataclasses.field(default_factory=list)
     buffer_digests: dict[str, tuple[str, int]] = dataclasses.field(default_factory=dict)
     """The form and the digest of each buffer that is not persistent."""
+    unsaved_buffers: dict[str, tuple[list[int], list[float]]] = dataclasses.field(
+        default_factory=dict
+    )
+    """The shape and a sample of each, which release 71f6fa0 saved in place of the digest."""
     versions: dict[int, str] = dataclasses.field(default_factory=dict)
     """The names of the modules of each version, one on a line: one string is quick to pickle."""
     optimizers: list[tuple[str, list[str]]] = dataclasses.field(default_factory=list)
@@ -78,26 +82,16 @@ class Description:
             name: version for version, names in self.versions.items() for name in names.split("\n")
         }
 
-    def changed_buffers(self, buffers: dict[str, torch.Tensor]) -> list[str]:
-        """Another dtype or kind of device computes a table differently, so those say nothing."""
-        saved = self.buffer_digests
-        alike = [
-            name for name in buffers if name in saved and saved[name][0] == _form(buffers[name])
-        ]
-        digests = digests_of([buffers[name] for name in alike])
-        return [
-            name for name, digest in zip(alike, digests, strict=True) if digest != saved[name][1]
-        ]
 
-
-def _form(buffer: torch.Tensor) -> str:
+def form_of(buffer: torch.Tensor) -> str:
+    """Another dtype or kind of device computes a table differently, and so another digest."""
     return f"{buffer.device.type} {buffer.dtype} {[*buffer.shape]}"
 
 
 def _digests_of(buffers: dict[str, torch.Tensor]) -> Any:
     if not buffers:
         return {}
-    forms, digests = [*map(_form, buffers.values())], Digests([*buffers.values()])
+    forms, digests = [*map(form_of, buffers.values())], Digests([*buffers.values()])
     names = [*buffers]
     return deferred(
         [], lambda _: dict(zip(names, zip(forms, digests.values(), strict=True), strict=True))

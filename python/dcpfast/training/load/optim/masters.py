@@ -32,15 +32,23 @@ class MastersLoad:
 
     def check_order(self) -> None:
         """After the reads. A master must be a copy of the weight that it was a copy of before."""
-        for name, saved in _originals(self._model).items() if self._originals else ():
-            if (live := self._originals.get(name, saved)) != saved:
-                raise CheckpointError(
-                    f"{self._path}: {name} was the master copy of {saved!r}, but is that of "
-                    f"{live!r} here. Give the optimizer its master weights in the saved order, "
-                    "and load again",
-                    str(self._path),
-                    name,
-                )
+        model, live = self._model, self._originals
+        saved = _originals(model) if live else {}
+        if not (
+            misplaced := [name for name in saved if live.get(name, saved[name]) != saved[name]]
+        ):
+            return
+        # Otherwise the next load would take this order for the right one.
+        for name in misplaced:
+            model.masters[name].holder.copy_(model.weights[live[name]].holder)
+        name = misplaced[0]
+        raise CheckpointError(
+            f"{self._path}: {name} was the master copy of {saved[name]!r}, but is that of "
+            f"{live[name]!r} here. Give the optimizer its master weights in the saved order, "
+            "and load again",
+            str(self._path),
+            name,
+        )
 
 
 def _originals(model: Model) -> dict[str, str]:

@@ -14,7 +14,8 @@ from dcpfast._tensors import kinds
 from dcpfast._tensors.digest import digests_of
 from dcpfast.training.load.context import LoadContext
 from dcpfast.training.load.model import ModelLoad
-from dcpfast.training.state.model.mapping import listed
+from dcpfast.training.load.unfilled import check_unsaved_buffers, looks_raw
+from dcpfast.training.state.model.mapping import Model, listed
 
 
 class Blanks:
@@ -52,35 +53,41 @@ class Blanks:
 
     def initialize(self, context: LoadContext, weights: ModelLoad) -> None:
         """Before the reads. What is not loaded must not stay raw memory with no word of it."""
-        buffers = weights.model.unsaved_buffers()
+        buffers, left = weights.model.unsaved_buffers(), weights.unfilled()
+        is_unwritten = bool(buffers or left) and _is_unwritten(weights)
         if self._roots and buffers:
-            for name in self._compute_buffers(context, weights, buffers):
+            for name in self._compute_buffers(context, weights.model, buffers, is_unwritten):
                 del buffers[name]
-        blank = [name for name, buffer in buffers.items() if id(buffer) in self._blank]
-        context.check_unsaved_buffers(buffers, blank)
-        left = weights.unfilled() if self._blank else {}
-        left = {name: tensor for name, tensor in left.items() if id(tensor) in self._blank}
-        if done := hugging_face.initialize(weights.model.modules, left):
+        check_unsaved_buffers(context, buffers, [*self._blank_among(buffers)], is_unwritten)
+        blank = self._blank_among(left)
+        if done := hugging_face.initialize(weights.model.modules, blank):
             context.note(f"transformers initialized {_names.listed(sorted(done), 3)}")
-        if raw := sorted(left.keys() - done):
-            for local in (local for name in raw for local in kinds.local_tensors(left[name])):
-                local.fill_(_blank_value(local))
+        raw = sorted(blank.keys() - done)
+        for local in (local for name in raw for local in kinds.local_tensors(left[name])):
+            local.fill_(_blank_value(local))
+        for name, tensor in left.items():
+            # Fresh memory is all zeros, but so is many a bias.
+            may_be_zeros = not is_unwritten or tensor.dim() < 2
+            if name not in blank and tensor.is_floating_point() and looks_raw(tensor, may_be_zeros):
+                raw.append(name)
+        if raw:
             context.warn(
                 f"{_names.listed(raw, 3)} was not loaded, and has not been initialized since it "
                 "was on the meta device. Initialize it before training"
             )
 
+    def _blank_among(self, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        return {name: tensor for name, tensor in tensors.items() if id(tensor) in self._blank}
+
     def _compute_buffers(
-        self, context: LoadContext, weights: ModelLoad, buffers: dict[str, torch.Tensor]
+        self,
+        context: LoadContext,
+        model: Model,
+        buffers: dict[str, torch.Tensor],
+        is_unwritten: bool,
     ) -> list[str]:
         """Has transformers compute those that no checkpoint has, unless something wrote to them."""
-        model = weights.model
-        holders = [model.weights[name].holder for name in weights.keys if name in model.weights]
-        # As after `to_empty`. An initializer writes in place, and `from_pretrained` leaves a flag.
-        is_unwritten = bool(holders) and not any(
-            _compat.version_of(holder) or hugging_face.was_loaded(holder) for holder in holders
-        )
-        blank = {name: buffer for name, buffer in buffers.items() if id(buffer) in self._blank}
+        blank = self._blank_among(buffers)
         doubtful = {
             name: buffer
             for name, buffer in buffers.items()
@@ -97,6 +104,15 @@ class Blanks:
                 "load. A model on the meta device needs no to_empty"
             )
         return names
+
+
+def _is_unwritten(weights: ModelLoad) -> bool:
+    """As after `to_empty`. An initializer writes in place, and `from_pretrained` leaves a flag."""
+    own = weights.model.weights
+    holders = [own[name].holder for name in weights.keys if name in own]
+    return bool(holders) and not any(
+        _compat.version_of(holder) or hugging_face.was_loaded(holder) for holder in holders
+    )
 
 
 def _device_of(tensor: torch.Tensor) -> torch.device | None:

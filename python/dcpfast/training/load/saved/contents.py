@@ -214,8 +214,12 @@ class Saved:
             numbered.append((entry.number, name))
         return "dict", "dict", [(name, _TENSOR) for _, name in sorted(numbered)]
 
+    def number_of(self, key: str) -> int:
+        """Returns a tensor's place in the checkpoint, which no renaming changes."""
+        return self._entry(key).number
+
     def boxes(self, key: str) -> set[Box]:
-        chunks = self.load.checkpoint.table.chunks(self._entry(key).number)
+        chunks = self.load.checkpoint.table.chunks(self.number_of(key))
         return {Box(*map(torch.Size, chunk)) for chunk in chunks}
 
     def examine(self, wanted: Iterable[tuple[str, torch.Tensor]]) -> None:
@@ -250,7 +254,7 @@ class Saved:
 
     def _reads(self, key: str, shards: list[Shard]) -> list[Read]:
         self.load.check_keys([key])
-        return self.load.reads_into(key, self._entry(key).number, shards)
+        return self.load.reads_into(key, self.number_of(key), shards)
 
     def reads_for(self, targets: Iterable[tuple[str, torch.Tensor]]) -> list[Read]:
         """Checks that the tensors can be filled, and returns the reads that fill them."""
