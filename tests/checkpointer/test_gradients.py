@@ -11,6 +11,7 @@ from dcpfast import Checkpointer, CheckpointError
 from dcpfast.training.rescue import keeping
 from support.checkpoints import assert_same, stock_metadata
 from support.jobs import Crash, Job, steps_in
+from support.optimizers import zero
 from support.ranks import run_ranks
 from support.training import FAMILIES, adamw, assert_same_weights, build, loss_of, weights
 from support.warned import warns_only
@@ -257,3 +258,62 @@ def test_a_stop_in_the_middle_of_an_accumulation_keeps_its_gradients(tmp_path):
     resumed = Job(tmp_path)
     assert resumed.checkpointer.resume() == 2
     assert resumed.model.bias.grad.tolist() == [1] * 4
+
+
+def test_zero_has_used_the_gradients_of_every_partition(tmp_path, monkeypatch):
+    monkeypatch.setattr(keeping, "BUDGET", 0)
+
+    def job(rank):
+        model = build("ddp")
+        optimizer = zero(model.parameters())
+        with contextlib.suppress(Crash), Checkpointer(tmp_path, model, optimizer) as checkpointer:
+            for step in range(3):
+                optimizer.zero_grad()
+                loss_of(model, step).backward()
+                if step == 2:
+                    raise Crash
+                optimizer.step()
+                checkpointer.step()
+        resumed = build("ddp", seed=1)
+        with warns_only():
+            assert Checkpointer(tmp_path, resumed, zero(resumed.parameters())).resume() == 2
+        assert all(weight.grad is None for weight in resumed.parameters())
+
+    run_ranks(2, job)
+
+
+@pytest.mark.parametrize("late", ["entry", "group"])
+def test_a_mark_has_the_gradients_of_parameters_that_joined_state_late(tmp_path, late):
+    def add_head(state):
+        head = state["head"] = state.get("head") or nn.Linear(4, 4)
+        if late == "entry":
+            state["slow"] = adamw(head.parameters())
+        else:
+            state["slow"].add_param_group({"params": [head.bias]})
+        return head
+
+    def first_state():
+        head = nn.Linear(4, 4)
+        return {"head": head, "slow": adamw([head.weight])} if late == "group" else {}
+
+    job = Job(tmp_path, state=(state := first_state()), every=9)
+    with job.checkpointer:
+        job.train(1)
+        add_head(state)(torch.ones(4)).sum().backward()
+        job.train(1)
+    head = add_head(state := first_state())
+    assert Job(tmp_path, state=state).checkpointer.resume() == 2
+    assert head.bias.grad.tolist() == [1] * 4
+
+
+@pytest.mark.filterwarnings("ignore:.*[sS]parse")
+def test_a_large_sparse_gradient_of_zeros_is_watched(tmp_path, monkeypatch):
+    monkeypatch.setattr(keeping, "BUDGET", -1)
+    model = nn.Embedding(5, 2, sparse=True)
+    checkpointer = Checkpointer(tmp_path, model, torch.optim.SGD(model.parameters()), every=9)
+    with warns_only("a gradient that no update had used"), checkpointer:
+        model(torch.tensor([1])).sum().backward()
+        model.zero_grad(set_to_none=False)
+        checkpointer.step()
+        model(torch.tensor([1])).sum().backward()
+    assert steps_in(tmp_path) == []

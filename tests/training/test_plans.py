@@ -83,3 +83,44 @@ def test_a_change_to_the_entries_is_seen(tmp_path):
         job.train(1).checkpointer.wait()
         Job(tmp_path, state=(found := {"entry": None})).checkpointer.resume()
         assert_same(found, state)
+
+
+class WithExtraState(nn.Module):
+    def __init__(self, extra):
+        super().__init__()
+        self.extra = extra
+
+    def get_extra_state(self):
+        return self.extra
+
+    def set_extra_state(self, extra):
+        self.extra = extra
+
+
+OTHER_KEYS = [({1: 2}, {"1": 2}), ({"a": {}}, {"b": {}})]
+OTHER_FORMS = [
+    ([1, 2], (1, 2)),
+    ({"a": 1, "b": 2}, {"b": 2, "a": 1}),
+    ({(1,): 1, (2,): 2}, {(2,): 2, (1,): 1}),
+]
+
+
+def test_each_rank_gets_its_extra_state_back_in_its_own_form(path):
+    def job(rank):
+        for pair in OTHER_KEYS + OTHER_FORMS:
+            dcpfast.save(path, WithExtraState(pair[rank]))
+            dcpfast.load(path, resumed := WithExtraState(None))
+            assert repr(resumed.extra) == repr(pair[rank])
+
+    run_ranks(2, job)
+
+
+def test_entries_must_have_the_same_keys_but_not_the_same_form(path):
+    def job(rank):
+        for pair in OTHER_FORMS:
+            dcpfast.save(path, nn.Module(), state={"entry": pair[rank]})
+        for pair in OTHER_KEYS:
+            with pytest.raises(dcpfast.CheckpointError, match="'entry' differs between ranks"):
+                dcpfast.save(path, nn.Module(), state={"entry": pair[rank]})
+
+    run_ranks(2, job)

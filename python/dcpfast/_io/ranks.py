@@ -12,7 +12,6 @@ import torch.distributed as dist
 
 from dcpfast import _names
 from dcpfast._compat import distributed as compat
-from dcpfast._io.plans import PlanCache
 from dcpfast._io.rendezvous import private_gloo_group
 from dcpfast.errors import CheckpointError
 
@@ -37,7 +36,6 @@ class Ranks:
 
     def __init__(self, group: dist.ProcessGroup | None = None, *, is_private: bool = False) -> None:
         self.rank, self.size = rank_and_size(group)
-        self._plans = PlanCache() if is_private else PlanCache.of_group(group)
         self._transport: Any = None
         self._store: Any = None
         self._last_work: Any = None
@@ -58,16 +56,12 @@ class Ranks:
         alone.rank, alone.size = 0, 1
         return alone
 
-    def plan_cache(self) -> PlanCache:
-        return self._plans
-
     def store_under(self, prefix: str) -> Any:
         """Returns a part of the job's store. Only private ranks have one."""
         return compat.under(prefix, compat.local_store() if self.size == 1 else self._store)
 
     def close(self) -> None:
         self._transport = self._store = self._last_work = None
-        self._plans = PlanCache()
 
     def run_on_each(self, work: Callable[[], _Local]) -> _Local:
         """Runs `work` on every rank, and returns this rank's result once all have succeeded."""

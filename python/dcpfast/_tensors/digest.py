@@ -103,6 +103,14 @@ def digest_of(value: Any) -> bytes:
     return hashlib.blake2b(data, digest_size=8).digest()
 
 
+def exact_digest_of(value: Any) -> bytes:
+    """Unlike `digest_of`, it heeds the types of containers and the order of mappings."""
+    content = [*value.items()] if isinstance(value, Mapping) else value
+    if isinstance(content, list | tuple) and not kinds.are_scalars(content):
+        content = [*map(exact_digest_of, content)]
+    return digest_of([type(value).__qualname__, content])
+
+
 class _Pickler(pickle.Pickler):
     """Leaves out what differs between equal objects: addresses, sharing, and the order of sets."""
 

@@ -11,6 +11,7 @@ from torch import nn
 
 from dcpfast._io.groups import ranks_of
 from dcpfast._io.options import PathLike, StorageOptions, WriterOptions, locate, parse_options
+from dcpfast._io.ranks import Ranks
 from dcpfast._io.save import Save
 from dcpfast.errors import CheckpointError, ResumeWarning
 from dcpfast.training.save import writing
@@ -26,7 +27,8 @@ from dcpfast.training.state.run import Run
 
 __all__ = ["save"]
 
-_planners: "weakref.WeakKeyDictionary[object, Planner]" = weakref.WeakKeyDictionary()
+_planners: "weakref.WeakKeyDictionary[Ranks, Planner]" = weakref.WeakKeyDictionary()
+_planner_of_one_rank = Planner()
 
 
 def save(
@@ -79,7 +81,8 @@ def save(
         items = live_items(run, mapped, ranks.rank)
         return base.left_out_of(items) if base else items
 
-    planned = _planners.setdefault(ranks.plan_cache(), Planner()).plan(take, ranks)
+    planner = _planners.setdefault(ranks, Planner()) if ranks.size > 1 else _planner_of_one_rank
+    planned = planner.plan(take, ranks)
     assert planned is not None
     snapshot = functools.cache(planned.snapshot.resolved)
     plan = planned.plan.settled(snapshot, ranks)

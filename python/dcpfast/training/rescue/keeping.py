@@ -8,6 +8,7 @@ import torch
 
 from dcpfast._compat import training as compat
 from dcpfast._tensors import arrays, kinds
+from dcpfast.training.state.trees import Tree
 from dcpfast.training.state.user_state import copied
 
 _LARGE = 1 << 20
@@ -66,6 +67,15 @@ class Kept:
             return tensor
         self.devices.update(leaf.device for leaf in kinds.leaves(tensor))
         return kinds.copy_of(tensor)
+
+
+class KeptTree(Kept):
+    def __init__(self, tree: Tree, what: str) -> None:
+        super().__init__(tree.leaves, what)
+        self._layout = tree.layout
+
+    def tree(self) -> Tree:
+        return Tree(self.leaves(), self._layout)
 
 
 def bytes_of(tensor: torch.Tensor) -> int:

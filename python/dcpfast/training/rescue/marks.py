@@ -4,6 +4,7 @@ What can change at any moment is small, and is copied. The weights, the optimize
 large tensors stay where they are, and a digest of each tells later whether it is still that step's.
 """
 
+import contextlib
 import itertools
 import math
 import operator
@@ -13,18 +14,17 @@ from typing import Any
 import torch
 
 from dcpfast._tensors import devices, kinds
-from dcpfast._tensors.digest import Digests, arrays_of_all
+from dcpfast._tensors.digest import Digests, arrays_of_all, digests_of
 from dcpfast._tensors.reserve import Reserve
 from dcpfast.errors import CheckpointError
 from dcpfast.training.rescue import keeping
-from dcpfast.training.rescue.keeping import Kept
+from dcpfast.training.rescue.keeping import Kept, KeptTree
 from dcpfast.training.rescue.updates import Updates
 from dcpfast.training.state import contents, gradients, trees, wrapping
 from dcpfast.training.state.contents import Item, RunMap, Volatile
 from dcpfast.training.state.gradients import Gradients
 from dcpfast.training.state.optimizer_state import settings_now
 from dcpfast.training.state.optimizers import name_optimizers
-from dcpfast.training.state.trees import Tree
 from dcpfast.training.state.user_state import copied
 
 WEIGHTS, _MOMENTS = "a parameter", "the optimizer's state"
@@ -70,52 +70,89 @@ def _apart(values: list[Any]) -> tuple[list[torch.Tensor], list[Any]]:
     return arrays_of_all(tensors)[0], [leaf for leaf in leaves if type(leaf) in kinds.SCALARS]
 
 
+class _LargeGradients:
+    """Unused gradients that are too large to copy. It keeps none of them alive."""
+
+    def __init__(self, unused: Gradients, params: list[torch.Tensor]) -> None:
+        self._params, self._digests = params, Digests([*unused.values()])
+        self._zeros = {number: _blank_like(gradient) for number, gradient in unused.items()}
+
+    def verified(self) -> tuple[Gradients, dict[torch.Tensor, int]]:
+        """Returns them as they were, and the digest of each that is one array."""
+        live, found, arrays = gradients.gradients_of(self._params), {}, {}
+        pairs = zip(self._zeros.items(), self._digests.values(), strict=True)
+        for (number, zeros), digest in pairs:
+            # Zeros are what zero_grad(set_to_none=False) leaves, and they need no copy.
+            if digest == 0 and zeros is not None:
+                found[number] = zeros
+            elif number in live and digests_of([live[number]]) == [digest]:
+                found[number] = live[number]
+            else:
+                raise changed(_GRADIENTS)
+            if len(own := arrays_of_all([found[number]])[0]) == 1:
+                arrays[own[0]] = digest
+        return found, arrays
+
+
 class Mark:
     """A completed step.
 
     Attributes:
         has_run: On an accelerator the step has only been enqueued. This follows all of its work.
-        earlier: The step to rescue in its place, since the next backward will change its gradients.
     """
 
-    def __init__(self, step: int, run_map: RunMap, updates: Updates) -> None:
+    def __init__(self, step: int, run_map: RunMap, updates: Updates, last: "Mark | None") -> None:
         self.step, self._updates, self._begun = step, updates, updates.begun
-        self.earlier: Mark | None = None
         self._run, self._model = run, model = run_map.run, run_map.for_a_mark()
-        self._params = params = run_map.params
+        params = run_map.params
         unused = updates.gradients.end_step(params)
-        # A wrapper may make its inner optimizers late.
-        optimizers = wrapping.all_optimizers(run.optimizer)
         live = contents.volatile_of(run, model, gradients.gradients_of(params), unused)
         self._buffers = Kept(live.buffers, "the model", math.inf)
-        self._extras = {name: _kept(tree, name) for name, tree in live.extras.items()}
-        self._state = {name: _kept(tree, f"state[{name!r}]") for name, tree in live.state.items()}
-        self.watches_gradients = sum(map(keeping.bytes_of, unused.values())) > keeping.BUDGET
-        copies = {n: None if self.watches_gradients else kinds.copy_of(unused[n]) for n in unused}
-        self._gradient_forms = {n: _blank_like(unused[n]) for n in unused if self.watches_gradients}
-
-        large = self._buffers.large + [t for kept, _ in self._extras.values() for t in kept.large]
-        self._watched: dict[str, Watched] = {
-            WEIGHTS: model.weight_memory,
-            _MOMENTS: lambda: _state_of(optimizers),
-            "a buffer that is too large to copy": large.copy,
+        self._extras = {name: KeptTree(tree, name) for name, tree in live.extras.items()}
+        self._state = {
+            name: KeptTree(tree, f"state[{name!r}]") for name, tree in live.state.items()
         }
-        for name, (kept, _) in self._state.items():
-            self._watched[f"a tensor in state[{name!r}] that is too large to copy"] = (
-                kept.large.copy
-            )
-        self._evidence = {what: _evidence_of(find) for what, find in self._watched.items()}
-        self._of_gradients = Digests([*unused.values()] if self.watches_gradients else [])
 
+        are_large = sum(map(keeping.bytes_of, unused.values())) > keeping.BUDGET
+        copies = {} if are_large else {number: kinds.copy_of(unused[number]) for number in unused}
+        self._large_gradients = _LargeGradients(unused if are_large else {}, params)
+        self._before_accumulation: Mark | None = None
+        if are_large and last is not None and last._begun == self._begun:
+            self._before_accumulation = last._before_accumulation or last
+
+        # A wrapper may make its inner optimizers late.
+        optimizers = wrapping.all_optimizers(run.optimizer)
+        self._watched = self._what_to_watch(optimizers)
+        self._evidence = {what: _evidence_of(find) for what, find in self._watched.items()}
         settings = copied(settings_now(optimizers), "the optimizer's param_groups")
         self._volatile = contents.with_generators(
-            Volatile({}, {}, {}, live.own, None, copies, live.have_gradients, settings),  # type: ignore[arg-type]
+            Volatile({}, {}, {}, live.own, None, copies, live.have_gradients, settings),
             run_map.devices,
         )
         found = (one.digests for one in self._evidence.values() if isinstance(one, Evidence))
         used = [device for digests in found for device in digests.devices]
-        used += (device for kept, _ in self._state.values() for device in kept.devices)
+        used += (device for kept in self._state.values() for device in kept.devices)
         self.has_run = devices.Fence.after(devices.devices_in_use([*run_map.devices, *used]))
+
+    def _what_to_watch(self, optimizers: list[Any]) -> dict[str, Watched]:
+        buffers = [one for kept in (self._buffers, *self._extras.values()) for one in kept.large]
+        watched: dict[str, Watched] = {
+            WEIGHTS: self._model.weight_memory,
+            _MOMENTS: lambda: _state_of(optimizers),
+            "a buffer that is too large to copy": buffers.copy,
+        }
+        for name, kept in self._state.items():
+            watched[f"a tensor in state[{name!r}] that is too large to copy"] = kept.large.copy
+        return watched
+
+    def to_rescue(self) -> "Mark":
+        """Returns an earlier step, if the next backward changes gradients that have no copy."""
+        if self._before_accumulation is not None:
+            # It fails if a graph has updated the weights, with no hook.
+            with contextlib.suppress(CheckpointError):
+                self._before_accumulation.verified()
+                return self._before_accumulation
+        return self
 
     def verified(self) -> Verified:
         """Waits for the step's work on its devices, and raises unless the run is still at it."""
@@ -134,35 +171,16 @@ class Mark:
             if (arrays := evidence.matched(self._watched[what]())) is None:
                 raise changed(what)
             found[what] = arrays
-        return found | {_GRADIENTS: self._gradients()[1]}
-
-    def _gradients(self) -> tuple[Gradients, dict[torch.Tensor, int]]:
-        """Returns the unused ones, and the digests of the arrays of those that are not copies."""
-        if not self.watches_gradients:
-            return self._volatile.gradients, {}
-        live, found, arrays = gradients.gradients_of(self._params), {}, dict[torch.Tensor, int]()
-        pairs = zip(self._gradient_forms.items(), self._of_gradients.values(), strict=True)
-        for (number, zeros), digest in pairs:
-            # Zeros are what zero_grad(set_to_none=False) leaves, and they need no copy.
-            found[number] = zeros if digest == 0 and zeros is not None else live.get(number)
-            if found[number] is None or (digest and Digests([live[number]]).values() != [digest]):
-                raise changed(_GRADIENTS)
-            own = arrays_of_all([found[number]])[0]  # type: ignore[list-item]
-            arrays |= {own[0]: digest} if len(own) == 1 else {}
-        return found, arrays  # type: ignore[return-value]
+        return found | {_GRADIENTS: self._large_gradients.verified()[1]}
 
     def items(self, rank: int) -> list[Item]:
         """Its large tensors are the live ones, which are the step's only while it is `verified`."""
         self._run.check()
         volatile = self._volatile._replace(
             buffers=self._buffers.leaves(),
-            extras={
-                name: Tree(kept.leaves(), layout) for name, (kept, layout) in self._extras.items()
-            },
-            state={
-                name: Tree(kept.leaves(), layout) for name, (kept, layout) in self._state.items()
-            },
-            gradients=self._gradients()[0],
+            extras={name: kept.tree() for name, kept in self._extras.items()},
+            state={name: kept.tree() for name, kept in self._state.items()},
+            gradients=self._volatile.gradients | self._large_gradients.verified()[0],
         )
         optimizers = name_optimizers(self._run.optimizer, self._model)
         return contents.items_of(self._run, self._model, optimizers, volatile, rank)
@@ -170,10 +188,6 @@ class Mark:
 
 def changed(what: str) -> CheckpointError:
     return CheckpointError(f"{what} had been changed since Checkpointer.step()")
-
-
-def _kept(tree: Tree, what: str) -> tuple[Kept, trees.Layout]:
-    return Kept(tree.leaves, what), tree.layout
 
 
 def _evidence_of(find: Watched) -> Evidence | Exception:
@@ -226,9 +240,6 @@ class Marker:
         self.reserve = Reserve()
 
     def take(self, step: int) -> None:
-        last = self.mark and (self.mark.earlier or self.mark)
-        mark = Mark(step, self.run_map, self.updates)
-        if mark.watches_gradients and last is not None and last._begun == mark._begun:
-            mark.earlier = last
+        mark = Mark(step, self.run_map, self.updates, self.mark)
         self.reserve.cover(mark.has_run.streams)
         self.mark = mark

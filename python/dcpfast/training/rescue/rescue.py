@@ -1,6 +1,5 @@
 """Writes the last completed step from this rank's shards alone, with no collective."""
 
-import contextlib
 from collections.abc import Callable, Hashable
 from typing import NamedTuple, Protocol
 
@@ -93,19 +92,15 @@ class Rescue:
         step, name, size = outcome.step, self._name(outcome.step), self._ranks.size
         path = self._catalog.location(name)
         refusal = outcome.refusal or self._catalog.first_refusal(name)
-        if refusal and not self._holding:
-            return f"no rescue of step {step}: {refusal}"
-        parts = self._catalog.committed_parts(name)
+        parts = self._catalog.committed_parts(name) if self._holding or not refusal else 0
+        shortfall = f"the rescue of step {step} in {path} has only {parts} of {size} parts"
         if self._holding and 0 < parts < size:
-            return (
-                f"the rescue of step {step} in {path} has only {parts} of {size} parts"
-                f"{f' ({refusal})' if refusal else ''}. Checkpointer.resume(exact=False) will "
-                "take it if they cover every tensor"
-            )
+            advice = "Checkpointer.resume(exact=False) will take it if they cover every tensor"
+            return f"{shortfall} ({refusal}). {advice}" if refusal else f"{shortfall}. {advice}"
         if refusal:
             return f"no rescue of step {step}: {refusal}"
         if parts < size:
-            return f"the rescue of step {step} in {path} has only {parts} of {size} parts"
+            return shortfall
         return f"step {step} was rescued to {path}, and Checkpointer.resume() will take it"
 
     def _attempt(self, latest: Mark, needed_step: int | None) -> Outcome | None:
@@ -117,14 +112,8 @@ class Rescue:
                 )
             # The training streams may be stuck behind a collective, so the rescue has its own.
             with self._reserve.in_use(self._gives_up):
-                if (earlier := latest.earlier) is not None:
-                    # It fails if a graph has updated the weights, with no hook.
-                    with contextlib.suppress(CheckpointError):
-                        earlier.verified()
-                        mark = earlier
-                if mark is earlier and (
-                    mark.step in self._outcomes or self._saves.is_safe(mark.step)
-                ):
+                mark = latest.to_rescue()
+                if mark.step in self._outcomes or self._saves.is_safe(mark.step):
                     return self._outcomes.get(mark.step)
                 self._write_part(mark)
         except Exception as error:
@@ -177,10 +166,8 @@ def _compare_ranks(run_map: RunMap, ranks: Ranks) -> tuple[Differences, str | No
 
     def local() -> tuple[bytes, bytes | None]:
         run, model = run_map.run, run_map.model
-        optimizers, nothing = (
-            name_optimizers(run.optimizer, model),
-            Volatile({}, {}, {}, {}, None, {}, set()),
-        )
+        optimizers = name_optimizers(run.optimizer, model)
+        nothing = Volatile({}, {}, {}, {}, None, {}, set())
         items = contents.items_of(run, model, optimizers, nothing, ranks.rank)
         snapshot = Snapshot.of([item for item in items if item.role is not Role.VARYING])
         structure.extend(agreement.structure_of(snapshot.inventory))

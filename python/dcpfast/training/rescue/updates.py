@@ -81,8 +81,9 @@ class Updates:
 
     def note_finish(self, optimizer: Optimizer) -> None:
         self.unfinished -= optimizer in self._own
-        # A wrapper may only be accumulating, and a capture runs nothing.
-        if not (wrapping.inner_optimizers(optimizer) or devices.is_capturing()):
+        # A wrapper may only be accumulating, but ZeRO has had other ranks use the other gradients.
+        has_updated = not wrapping.inner_optimizers(optimizer) or wrapping.partition_of(optimizer)
+        if has_updated and not devices.is_capturing():
             self.gradients.note_update(optimizer)
 
     def _trains_the_model(self, optimizer: Optimizer) -> bool:

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 
 from dcpfast import _names
 from dcpfast._io.ranks import Ranks
-from dcpfast._tensors.digest import digest_of, digests_of
+from dcpfast._tensors.digest import digest_of, digests_of, exact_digest_of
 from dcpfast.errors import CheckpointError
 from dcpfast.training.save.listing import Differences, Unit, unit_of
 from dcpfast.training.state import schema, trees
-from dcpfast.training.state.contents import Role
+from dcpfast.training.state.contents import Item, Role
 from dcpfast.training.state.inventory import Inventory, Leaf, Snapshot
 
 Claim = tuple[str, Hashable, Unit | None]
@@ -42,18 +42,24 @@ def structure_of(inventory: Inventory) -> Claims:
     claims: list[tuple[Claim, Hashable]] = []
     for item, leaves in zip(inventory.items, inventory.leaves, strict=True):
         if item.role in (Role.VARYING, Role.ENTRY, Role.OPTIMIZER):
-            fields = sorted(repr(_form_of(leaf, item.role)) for leaf in leaves)
             unit = None if item.role is Role.ENTRY else item.path
-            claims.append(((trees.key_of(item.path), "keys", unit), summary_of(fields)))
+            claims.append(
+                ((trees.key_of(item.path), "keys", unit), summary_of(_form_of(item, leaves)))
+            )
     groups = [item.params for item in inventory.items if item.role is Role.GROUP]
     return [*claims, (_STAGES, summary_of(groups))]
 
 
-def _form_of(leaf: Leaf, role: Role) -> Any:
+def _form_of(item: Item, leaves: list[Leaf]) -> Any:
     """An optimizer's fields are compared by name alone, since no rank's can stand for another's."""
-    if role is Role.OPTIMIZER or leaf.properties is None:
-        return leaf.path
-    return leaf.path, leaf.properties.dtype, leaf.shape
+    if item.role is Role.OPTIMIZER:
+        return sorted(repr(leaf.path) for leaf in leaves)
+    forms = sorted(
+        repr((leaf.path, leaf.properties and leaf.properties.dtype, leaf.shape)) for leaf in leaves
+    )
+    # What a rank can keep for itself comes back in its own order, and in its own containers.
+    is_own = item.role is Role.VARYING and not any(leaf.is_distributed for leaf in leaves)
+    return forms, item.tree.layout if is_own else digest_of(trees.keys_in(item.tree.layout))
 
 
 def senders_of(summaries: Sequence[Hashable]) -> list[int]:
@@ -105,8 +111,12 @@ def buckets_of(inventory: Inventory, holders: Mapping[int, int]) -> dict[Hashabl
 
 
 def digests_of_parts(snapshot: Snapshot, numbers: Iterable[int]) -> dict[int, Hashable]:
-    parts, is_array = snapshot.parts, snapshot.inventory.is_array
-    found: dict[int, Hashable] = {n: None if is_array[n] else digest_of(parts[n]) for n in numbers}
+    parts, is_array, roles = snapshot.parts, snapshot.inventory.is_array, snapshot.inventory.roles
+
+    def of_value(n: int) -> bytes:
+        return (exact_digest_of if roles[n] is Role.VARYING else digest_of)(parts[n])
+
+    found: dict[int, Hashable] = {n: None if is_array[n] else of_value(n) for n in numbers}
     arrays = [n for n in found if is_array[n]]
     return found | dict(zip(arrays, digests_of([parts[n] for n in arrays]), strict=True))
 

@@ -1,8 +1,6 @@
 """Compares what a rank is about to save with a checkpoint, bit for bit and in bounded memory."""
 
-import collections
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 
@@ -14,7 +12,7 @@ from dcpfast._io.reading import Read
 from dcpfast._io.writing import Write, is_record_of, serialized
 from dcpfast._pickles import unpickled
 from dcpfast._tensors import arrays, kinds
-from dcpfast._tensors.digest import digest_of
+from dcpfast._tensors.digest import digest_of, exact_digest_of
 from dcpfast._tensors.shards import Box, Shard
 from dcpfast.stats import ReadStats, logger
 from dcpfast.training.state import schema
@@ -55,7 +53,9 @@ def _is_state(key: str) -> bool:
 class _Stored:
     def __init__(self, load: Load) -> None:
         self._load = load
-        self.entries = {it.key: (n, it) for n, it in enumerate(load.checkpoint.table.entries())}
+        self.entries = {
+            entry.key: (n, entry) for n, entry in enumerate(load.checkpoint.table.entries())
+        }
 
     def has_values(self, writes: list[Write]) -> bool:
         load, records = self._load, {}
@@ -66,7 +66,8 @@ class _Stored:
         # Equal values can have different pickles, by which of their parts are one object.
         return all(
             records[key] == serialized(value).getvalue()
-            or _are_equal(value, unpickled(records[key], True, load.path, key, on_cpu=True))
+            or exact_digest_of(value)
+            == exact_digest_of(unpickled(records[key], True, load.path, key, on_cpu=True))
             for key, value in ((write.key, write.source) for write in writes)
         )
 
@@ -107,14 +108,3 @@ def _pieces(array: torch.Tensor, start: torch.Size) -> Iterator[tuple[Box, torch
         if 0 not in sizes:
             at = torch.Size(a + b for a, b in zip(start, offsets, strict=True))
             yield Box(at, torch.Size(sizes)), arrays.narrow(array, offsets, sizes)
-
-
-def _are_equal(first: Any, second: Any) -> bool:
-    """Unlike a digest, this heeds the types of containers and the order of dicts."""
-    if (kind := type(first)) is not type(second):
-        return False
-    if kind in (dict, collections.OrderedDict):
-        return _are_equal([*first.items()], [*second.items()])
-    if kind in (list, tuple):
-        return len(first) == len(second) and all(map(_are_equal, first, second))
-    return digest_of(first) == digest_of(second)

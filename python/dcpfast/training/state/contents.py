@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
 from dcpfast._compat import DTensor
 from dcpfast._compat import training as compat
@@ -19,7 +20,7 @@ from dcpfast.training.state.optimizer_state import Taken
 from dcpfast.training.state.optimizers import NamedOptimizer, Settings, name_optimizers
 from dcpfast.training.state.run import Run
 from dcpfast.training.state.trees import Path, Tree
-from dcpfast.training.state.user_state import copied
+from dcpfast.training.state.user_state import copied, statefuls
 
 
 class Role(enum.Enum):
@@ -78,6 +79,7 @@ class _Mapped(NamedTuple):
     model: Model
     modules: list[nn.Module]
     naming: list[Any] | None
+    trainers: list[Any]
     params: list[torch.Tensor]
     devices: list[torch.device]
 
@@ -104,21 +106,26 @@ class RunMap:
         return self._last().devices
 
     def hides_gradients(self) -> bool:
-        return self.run.has_optimizers() and self.model.hides_gradients()
+        return self.model.hides_gradients() and self.run.has_optimizers()
 
     def for_a_mark(self) -> Model:
-        return self.model if self._mapped and self.model.is_current() else self.remapped()
+        return self.model if self._is_current() else self.remapped()
 
     def for_a_save(self) -> Model:
         """A `state_dict` of the caller's own may give other keys at any time."""
-        if self._mapped is None or not self.model.is_current():
+        if not self._is_current():
             return self.remapped()
-        model, modules, naming, *_ = self._mapped
-        optimizers = wrapping.all_optimizers(self.run.optimizer) if model.masters else ()
-        trained = {param for one in optimizers for param in wrapping.holders_of(one)}
+        model, modules, naming, *_ = self._last()
         is_known = naming is not None and naming == compat.naming_of(modules)
-        has_its_masters = trained.issuperset(model.master_tensors().values())
-        return model if is_known and has_its_masters else self.remapped()
+        return model if is_known else self.remapped()
+
+    def _is_current(self) -> bool:
+        if self._mapped is None or not (model := self._mapped.model).is_current():
+            return False
+        optimizers = wrapping.all_optimizers(self.run.optimizer) if model.masters else ()
+        trained = {id(param) for one in optimizers for param in wrapping.holders_of(one)}
+        has_its_masters = trained.issuperset(map(id, model.master_tensors().values()))
+        return has_its_masters and self._mapped.trainers == _trainers_of(self.run)
 
     def remapped(self) -> Model:
         run = self.run
@@ -127,7 +134,8 @@ class RunMap:
         roots = listed(run.model, nn.Module, "model")
         modules = [module for root in roots for module in root.modules()]
         params = [*dict.fromkeys(p.holder for p in gradients.parameters_of(run, model).values())]
-        self._mapped = _Mapped(model, modules, compat.naming_of(modules), params, model.devices())
+        naming, trainers = compat.naming_of(modules), _trainers_of(run)
+        self._mapped = _Mapped(model, modules, naming, trainers, params, model.devices())
         return model
 
     def _last(self) -> _Mapped:
@@ -135,6 +143,13 @@ class RunMap:
             self.remapped()
         assert self._mapped is not None
         return self._mapped
+
+
+def _trainers_of(run: Run) -> list[Any]:
+    """Returns what may bring parameters besides the model's. Each is held, to keep its id."""
+    entries = [entry for _, entry in statefuls([*run.state.values(), *run.per_rank.values()])]
+    groups = [len(entry.param_groups) for entry in entries if isinstance(entry, Optimizer)]
+    return [groups, *((id(one), one) for one in entries + wrapping.all_optimizers(run.optimizer))]
 
 
 def volatile_of(run: Run, model: Model, present: Gradients, unused: Gradients) -> Volatile:

@@ -126,6 +126,16 @@ def kind_of(mapping: Mapping[Any, Any]) -> str:
     return type(mapping).__name__
 
 
+def keys_in(layout: Layout) -> Any:
+    """Returns its containers as plain dicts and lists, with None for each leaf."""
+    match layout:
+        case ("dict", _, items):
+            return {key: keys_in(part) for key, part in items}
+        case ("list" | "tuple", parts):
+            return [*map(keys_in, parts)]
+    return None
+
+
 def is_evident(layout: Layout) -> bool:
     """Whether the flat keys alone give this layout back, but for the order."""
     match layout:
