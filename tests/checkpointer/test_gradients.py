@@ -317,3 +317,15 @@ def test_a_large_sparse_gradient_of_zeros_is_watched(tmp_path, monkeypatch):
         checkpointer.step()
         model(torch.tensor([1])).sum().backward()
     assert steps_in(tmp_path) == []
+
+
+def test_an_inner_loop_under_torch_func_is_not_disturbed(tmp_path):
+    def after_an_update(weight):
+        optimizer = torch.optim.SGD([torch.zeros(1)], lr=0.5, differentiable=True)
+        optimizer.param_groups[0]["params"] = [fast := weight.clone()]
+        fast.grad = weight / 2
+        optimizer.step()
+        return fast.sum()
+
+    with Job(tmp_path).checkpointer:
+        assert torch.func.grad(after_an_update)(torch.ones(1)).tolist() == [0.75]

@@ -1,5 +1,6 @@
 """The gradients of a run. One that no update has used is state, and is saved."""
 
+import contextlib
 import operator
 import weakref
 from collections.abc import Iterable, Iterator
@@ -57,7 +58,9 @@ class GradientWatch:
         self._watched: set[int] = set()
 
     def note_update(self, optimizer: Optimizer) -> None:
-        self._used.update(_stamps(gradients_of(wrapping.holders_of(optimizer))))
+        """It may be any optimizer of the process. Under `torch.func`, a tensor has no storage."""
+        with contextlib.suppress(NotImplementedError):
+            self._used.update(_stamps(gradients_of(wrapping.holders_of(optimizer))))
 
     def end_step(self, params: list[torch.Tensor]) -> Gradients:
         """Returns those that have changed since their update, or that had none in this step."""

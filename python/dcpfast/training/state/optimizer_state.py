@@ -28,7 +28,7 @@ from dcpfast.training.state.trees import Tree
 
 def settings_now(optimizers: list[Any]) -> dict[int, list[Settings]]:
     """Returns the settings of each group, by the id of its optimizer."""
-    return {id(it): [*map(_without_members, wrapping.groups_of(it))] for it in optimizers}
+    return {id(one): [*map(_without_members, wrapping.groups_of(one))] for one in optimizers}
 
 
 def _without_members(group: dict[str, Any]) -> Settings:
@@ -60,15 +60,15 @@ class Taken:
         self.keeps_dtypes: list[bool] = []
         self._trees: dict[Hashable, Tree] = {}
         self._by_holder: dict[torch.Tensor, Any] = {}
-        for it in named:
-            settings = marked and marked.get(id(it.optimizer))
-            if it.inner:
-                self._take_wrapper(it, settings or None)
+        for one in named:
+            settings = marked and marked.get(id(one.optimizer))
+            if one.inner:
+                self._take_wrapper(one, settings or None)
             else:
-                self._take(it, settings or None)
+                self._take(one, settings or None)
         states = list(self._by_holder.values())
         is_flat = model.has_flat_parameters and any(
-            low_bit.quantizes_its_state(it.state_owner, states) for it in named
+            low_bit.quantizes_its_state(one.state_owner, states) for one in named
         )
         for holder, state in self._by_holder.items():
             present = [p for p in model.held_by(holder) if not p.is_elsewhere]
@@ -99,12 +99,12 @@ class Taken:
                 "or `per_rank`"
             )
         holders = dict(zip(members_of(packed), wrapping.holders_of(state_owner), strict=True))
-        states = {holders[n]: it for n, it in packed["state"].items() if it and n in holders}
+        states = {holders[n]: own for n, own in packed["state"].items() if own and n in holders}
         self._by_holder |= {
             holder: states[holder] for holder in holders.values() if holder in states
         }
         live = getattr(state_owner, "state", {})
-        self.keeps_dtypes.append(all(_keeps_dtypes(live.get(h), it) for h, it in states.items()))
+        self.keeps_dtypes.append(all(_keeps_dtypes(live.get(h), own) for h, own in states.items()))
         groups = packed["param_groups"] if state_owner is named.optimizer else named.param_groups
         if marked is not None:
             # The state dict decides which settings there are, and the mark what they were.
@@ -123,7 +123,7 @@ class Taken:
     def _take_wrapper(self, named: NamedOptimizer, marked: list[Settings] | None) -> None:
         table, own = named.own_table() or {}, set(holders_in([named]))
         for holder in [holder for holder in table if isinstance(holder, torch.Tensor)]:
-            inner = (getattr(it, "state", {}).get(holder) for it in named.inner)
+            inner = (getattr(one, "state", {}).get(holder) for one in named.inner)
             if (state := table[holder]) is None or any(state is other for other in inner):
                 continue
             if holder not in own:
@@ -140,7 +140,9 @@ class Taken:
             "state_dict": wrapping.own_state_dict(named.optimizer),
         }
         extras = {
-            name: it for name, it in extras.items() if it is not wrapping.NOTHING and it != {}
+            name: extra
+            for name, extra in extras.items()
+            if extra is not wrapping.NOTHING and extra != {}
         }
         if extras:
             self.extras[named.extras_key] = extras

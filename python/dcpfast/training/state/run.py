@@ -34,7 +34,7 @@ class Run:
 
     @classmethod
     def of(cls, model: Any, optimizer: Any, state: Any, per_rank: Any, rng: bool) -> "Run":
-        state, per_rank = (NOT_PASSED if it is None else it for it in (state, per_rank))
+        state, per_rank = (NOT_PASSED if given is None else given for given in (state, per_rank))
         return cls(model, optimizer, state, per_rank, rng)
 
     def check(self) -> None:
@@ -52,8 +52,8 @@ class Run:
 
     def optimizers_in_entries(self) -> list[Optimizer]:
         entries = statefuls([dict(self.state), dict(self.per_rank)])
-        within = (it for _, entry in entries for it in all_within(entry))
-        return [it for it in within if isinstance(it, Optimizer)]
+        within = (inner for _, entry in entries for inner in all_within(entry))
+        return [inner for inner in within if isinstance(inner, Optimizer)]
 
     def loaders(self) -> dict[str, Any]:
         return torchdata.loaders_in(self.state, self.per_rank)
