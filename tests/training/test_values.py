@@ -382,6 +382,29 @@ def test_refused_name_leaves_what_cannot_be_pickled_to_the_save():
         assert refused_name([fractions.Fraction(1), value]) is None
 
 
+class Counted(dict):
+    calls = 0
+
+    def __setstate__(self, state):
+        Counted.calls += 1
+
+    def __setitem__(self, key, value):
+        Counted.calls += 1
+
+
+class CountedTensor(torch.Tensor):
+    __setstate__ = Counted.__setstate__
+
+
+def test_a_save_runs_none_of_the_code_that_would_load_an_allowed_class(path):
+    tensor = with_attributes(torch.ones(1).as_subclass(CountedTensor), a=1)
+    value = Point(with_attributes(Counted(a=1), b=2), [tensor, fractions.Fraction(1)])
+    with safe_globals([Counted, CountedTensor]):
+        with pytest.warns(dcpfast.ResumeWarning, match="a fractions.Fraction"):
+            dcpfast.save(path, nn.Identity(), state={"entry": value})
+        assert Counted.calls == 0
+
+
 def test_refused_name_copies_no_data():
     value = [np.ones(1 << 20)[::2], torch.ones(1 << 20), bytes(1 << 22), fractions.Fraction(1)]
     refused_name(value)

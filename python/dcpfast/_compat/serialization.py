@@ -12,8 +12,11 @@ from torch import _weights_only_unpickler
 rebuild_subclass: Any = torch._tensor._rebuild_from_type_v2
 rebuild_sparse: Any = torch._utils._rebuild_sparse_tensor
 rebuild_parameter_with_state: Any = torch._utils._rebuild_parameter_with_state
-rebuilds_from_data: tuple[Any, ...] = (rebuild_sparse, torch._utils._rebuild_qtensor)
-"""These fail on the meta device."""
+
+
+def rebuilds_a_tensor(callee: object) -> bool:
+    is_of_torch = getattr(callee, "__module__", None) in ("torch._tensor", "torch._utils")
+    return is_of_torch and getattr(callee, "__name__", "").startswith("_rebuild")
 
 
 @functools.cache
@@ -35,25 +38,6 @@ def user_globals() -> dict[str, Any]:
 
 def is_weights_only_forced() -> bool:
     return os.getenv("TORCH_FORCE_WEIGHTS_ONLY_LOAD", "").lower() in ("1", "y", "yes", "true")
-
-
-def _meta_storage(size: int, dtype: torch.dtype) -> torch.TypedStorage:
-    untyped = torch.UntypedStorage(size, device="meta")
-    return torch.TypedStorage(wrap_storage=untyped, dtype=dtype, _internal=True)
-
-
-def meta_storage_like(storage: Any) -> torch.TypedStorage:
-    """What a load gives for a storage, with no data."""
-    if isinstance(storage, torch.TypedStorage):
-        return _meta_storage(storage._untyped_storage.nbytes(), storage.dtype)
-    return _meta_storage(storage.nbytes(), torch.uint8)
-
-
-def meta_storage_for_id(saved_id: tuple[Any, ...]) -> torch.TypedStorage:
-    """The same, for the persistent id that `torch.save` gave a storage."""
-    _, kind, _, _, count = saved_id
-    dtype = torch.uint8 if kind is torch.UntypedStorage else kind.dtype
-    return _meta_storage(count * dtype.itemsize, dtype)
 
 
 def archive_members(record: bytes, names: list[str]) -> list[bytes]:

@@ -5,6 +5,6 @@
 """
 
 from dcpfast._pickles.loading import unpickled, unpickled_chunk
-from dcpfast._pickles.trial import refused_in_record, refused_name
+from dcpfast._pickles.trial import refused_name
 
-__all__ = ["refused_in_record", "refused_name", "unpickled", "unpickled_chunk"]
+__all__ = ["refused_name", "unpickled", "unpickled_chunk"]

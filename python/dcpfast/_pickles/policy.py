@@ -109,8 +109,12 @@ class Policy:
         """Checks a call, and returns what makes its result."""
         # The user's trust comes first, but does not extend to a global that the callee is given.
         if id(call.callee) in self._of_user and not self.takes_a_global(call.callee):
-            return as_asked(call)
-        return self.ruled_maker(call) or as_asked(call)
+            return self.trusted_maker(call)
+        return self.ruled_maker(call) or self.trusted_maker(call)
+
+    def trusted_maker(self, call: Call) -> Make:
+        """For a callee on the user's list."""
+        return as_asked(call)
 
     def ruled_maker(self, call: Call) -> Make | None:
         """Returns None for a call that only the user allows. Its state is then still to be set."""

@@ -1,22 +1,27 @@
-"""Finds what the default load would refuse in a value, by loading it without its tensors' data."""
+"""Finds what the default load would refuse in a value, by a trial of the real unpickler.
+
+The trial copies no data, makes no tensor, and calls none of the user's own classes or functions.
+"""
 
 import contextlib
 import io
 import pickle
+import types
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
 
 from dcpfast._compat import serialization
-from dcpfast._pickles import ndarrays
+from dcpfast._pickles import classes, ndarrays
 from dcpfast._pickles.calls import Call, Make
 from dcpfast._pickles.loading import name_refused_by
 from dcpfast._pickles.policy import Policy
 from dcpfast._pickles.unpickler import Unpickler
 
 _PROTOCOL = torch.serialization.DEFAULT_PROTOCOL
-_SCALARS = frozenset({type(None), bool, int, float, str})
+_CONTAINERS = frozenset({bytes, list, tuple, dict, set, frozenset})
+_NOWHERE = types.SimpleNamespace(write=len)
 
 
 def refused_name(value: object) -> str | None:
@@ -24,34 +29,20 @@ def refused_name(value: object) -> str | None:
 
     It is None for a value that cannot be pickled, which the save itself reports.
     """
-    if type(value) in _SCALARS:
-        return None
     stream = io.BytesIO()
     with contextlib.suppress(Exception):
         if serialization.is_weights_only_forced():
+            # torch's own unpickler then decides, and it cannot do without the data.
             torch.save(value, stream)
-            return refused_in_record(stream.getvalue())
+            stream.seek(0)
+            return _refusal_of(lambda: torch.load(stream, "cpu", weights_only=True))
         (pickler := _Pickler(stream)).dump(value)
-        return _refused_in(stream.getvalue(), pickler.left_out.__getitem__)
+        if not pickler.left_out or pickler.left_out[0] is not value:
+            stream.seek(0)
+            unpickler = Unpickler(stream, _TrialPolicy(), encoding="utf-8")
+            vars(unpickler)["persistent_load"] = pickler.left_out.__getitem__
+            return _refusal_of(unpickler.load)
     return None
-
-
-def refused_in_record(record: bytes) -> str | None:
-    """The same, for the `torch.save` archive of a value."""
-    if serialization.is_weights_only_forced():
-        # torch's own unpickler then decides, and it cannot do without the data.
-        return _refusal_of(lambda: torch.load(io.BytesIO(record), "cpu", weights_only=True))
-    (pickled,) = serialization.archive_members(record, ["data.pkl"])
-    return _refused_in(pickled, serialization.meta_storage_for_id)
-
-
-def _refused_in(pickled: bytes, persistent_load: Callable[[Any], object]) -> str | None:
-    with contextlib.suppress(pickle.UnpicklingError):
-        _PlainUnpickler(io.BytesIO(pickled)).load()
-        return None
-    unpickler = Unpickler(io.BytesIO(pickled), _PolicyWithoutData(), encoding="utf-8")
-    vars(unpickler)["persistent_load"] = persistent_load
-    return _refusal_of(unpickler.load)
 
 
 def _refusal_of(load: Callable[[], object]) -> str | None:
@@ -59,41 +50,78 @@ def _refusal_of(load: Callable[[], object]) -> str | None:
         load()
     except pickle.UnpicklingError as error:
         return name_refused_by(error) or "object"
-    except Exception:
-        # A class that the user allows may need its tensors' data. That is no refusal.
-        return None
     return None
 
 
-class _PlainUnpickler(pickle.Unpickler):
-    """Quickly passes a pickle that names nothing, as most do."""
+def _is_plain(value: object) -> bool:
+    """Whether it is all numbers, text and built-in containers, which always load. It runs in C."""
+    try:
+        _PlainPickler(_NOWHERE, 5).dump(value)
+    except pickle.PicklingError:
+        return False
+    return True
 
-    def find_class(self, module: str, name: str) -> NoReturn:
-        raise pickle.UnpicklingError
 
-
-class _PolicyWithoutData(Policy):
-    def maker(self, call: Call) -> Make:
-        make = super().maker(call)
-        reads_data = any(call.callee is reader for reader in serialization.rebuilds_from_data)
-        return (lambda: torch.empty(0, device="meta")) if reads_data else make
+class _PlainPickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> NoReturn:
+        raise pickle.PicklingError
 
 
 class _Pickler(pickle.Pickler):
-    """Pickles as `torch.save` does, but for what would take a copy of much data."""
+    """Pickles as `torch.save` does, but leaves out the data and whatever is plain."""
 
     def __init__(self, stream: io.BytesIO) -> None:
         super().__init__(stream, _PROTOCOL)
         self.left_out: list[object] = []
 
     def persistent_id(self, value: Any) -> int | None:
-        if isinstance(value, torch.TypedStorage | torch.UntypedStorage):
-            value = serialization.meta_storage_like(value)
-        elif type(value) is not bytes:
+        is_plain = type(value) in _CONTAINERS and _is_plain(value)
+        if not is_plain and not isinstance(value, torch.TypedStorage | torch.UntypedStorage):
             return None
-        self.left_out.append(value)
+        self.left_out.append(value if is_plain else None)
         return len(self.left_out) - 1
 
     def reducer_override(self, value: Any) -> Any:
         empty = ndarrays.without_data(value)
         return NotImplemented if empty is value else empty.__reduce_ex__(_PROTOCOL)
+
+
+class _StandIn:
+    """Takes the place of what only the user's code could make, and takes any state and items."""
+
+    def __init__(self, callee: Any) -> None:
+        self._kind: type = callee if classes.is_class(callee) else object
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """A rule may ask for an argument's class, as that of a datetime does for its zone."""
+        return self._kind
+
+    def _ignore(self, *given: object) -> None:
+        pass
+
+    __setstate__ = __setitem__ = append = extend = _ignore
+
+
+class _TrialPolicy(Policy):
+    def maker(self, call: Call) -> Make:
+        return self.ruled_maker(call) or self.trusted_maker(call)
+
+    def ruled_maker(self, call: Call) -> Make | None:
+        make = super().ruled_maker(call)
+        if make is not None and serialization.rebuilds_a_tensor(call.callee):
+            return lambda: torch.empty(0, device="meta")
+        return make
+
+    def trusted_maker(self, call: Call) -> Make:
+        # What we have a rule for is a library's, and the load goes by the class of its result.
+        is_known = id(call.callee) in self._tables.rules
+        return super().trusted_maker(call) if is_known else lambda: _StandIn(call.callee)
+
+    def check_state(self, kind: type, state: object) -> None:
+        if kind is not _StandIn:
+            super().check_state(kind, state)
+
+    def check_items(self, kind: type) -> None:
+        if kind is not _StandIn:
+            super().check_items(kind)

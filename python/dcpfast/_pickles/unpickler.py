@@ -11,7 +11,7 @@ import pickle
 from collections.abc import Callable
 from typing import IO, Any, ClassVar
 
-from dcpfast._pickles.calls import Call, Refused, as_asked, name_of
+from dcpfast._pickles.calls import Call, Refused, name_of
 from dcpfast._pickles.policy import Policy
 
 _Step = Callable[[Any], None]
@@ -110,7 +110,7 @@ class Unpickler(pickle._Unpickler):
             if make := self._policy.ruled_maker(target.call._replace(state=state)):
                 self.stack[-2:] = [make()]
             else:
-                self.stack[-2] = as_asked(target.call)()
+                self.stack[-2] = self._policy.trusted_maker(target.call)()
                 self._set_state()
             self._unopened[target] -= 1
             self._finished[target] = self.stack[-1]

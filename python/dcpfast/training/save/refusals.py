@@ -1,20 +1,19 @@
 """Finds what a save writes and a load with the default options would refuse."""
 
 import collections
-import io
 from collections.abc import Iterable
 
 from dcpfast import _names
 from dcpfast._io.writing import Write
-from dcpfast._pickles import refused_in_record, refused_name
+from dcpfast._pickles import refused_name
 from dcpfast._tensors import kinds
 
 
 class Refusals(dict[str, str]):
     """The name of a refused class, by the key that holds it."""
 
-    def note_record(self, key: str, value: object, record: io.BytesIO) -> None:
-        if type(value) not in kinds.SCALARS and (name := refused_in_record(record.getvalue())):
+    def note_value(self, key: str, value: object) -> None:
+        if type(value) not in kinds.SCALARS and (name := refused_name(value)):
             self[key] = name
 
     def note_tensors(self, writes: Iterable[Write]) -> None:

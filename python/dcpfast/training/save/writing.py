@@ -71,8 +71,8 @@ def write(
     refusals, is_committing = Refusals(), False
 
     def fetch(value: Write) -> io.BytesIO:
-        refusals.note_record(value.key, value.source, record := serialized(value.source))
-        return record
+        refusals.note_value(value.key, value.source)
+        return serialized(value.source)
 
     @torch.no_grad()
     def local() -> tuple[_Report, Refusals]:
