@@ -270,8 +270,17 @@ class Checkpoint:
     def check_files(self, rows: list[int]) -> None:
         """Raise if a file of these rows is missing or has the wrong size."""
 
-    def kept_by_rank(self) -> tuple[set[str], set[str]]:
-        """Of the keys that `FastWriter` kept by rank: this rank's own, and those of another."""
+    def own_copies(self) -> dict[str, tuple[list[int], list[int]]]:
+        """The keys that stand for this rank's own copy, each with that copy's offsets and sizes."""
+
+    def foreign_copies(self) -> set[str]:
+        """The other keys that were kept by rank."""
+
+    def has_copies(self) -> bool:
+        """Whether ranks' copies stand beside their usual keys, as `dcpfast.save` leaves them."""
+
+    def with_own_copies(self, rank: int, world_size: int, saved_size: int) -> Checkpoint:
+        """Puts `rank`'s copies under their usual keys, if the two sizes are equal."""
 
     def lost_ranks(self) -> list[int]:
         """Those whose parts a rescue does without."""

@@ -4,6 +4,7 @@ import dataclasses
 import inspect
 import io
 import pickle
+from unittest import mock
 
 import dcpfast
 import pytest
@@ -148,6 +149,9 @@ def test_a_copy_that_is_loaded_in_shards_warns(saved):
                 {"swapped": sharded(torch.zeros(100_000), init_device_mesh("cpu", (2,)), [0])},
                 saved,
             )
+        shards = sharded(torch.zeros(100_000), init_device_mesh("cpu", (2,)), [0])
+        with warns_only("'swapped' differed .* sharded now"):
+            dcpfast.load(saved, nn.Module(), state={"swapped": shards})
 
     run_ranks(2, job)
 
@@ -227,6 +231,112 @@ def test_shapes_dtypes_and_replicated_dtensors_that_differ(path):
     assert stock_metadata(path).state_dict_metadata["longer"].size == (2,)
 
 
+def replicas_of(mesh, placements, value, rows=4):
+    tensor = sharded(torch.arange(3.0 * rows).view(rows, 3), mesh, placements)
+    tensor.to_local().add_(value)
+    return tensor
+
+
+def test_replicas_of_a_shard_that_differ(tmp_path):
+    def state_on(mesh, value):
+        return {
+            "rows": replicas_of(mesh, [None, 0], value),
+            "columns": replicas_of(mesh, [1, None], value),
+            "one_row": replicas_of(mesh, [None, 0], value, rows=1),
+            "on_a_submesh": replicas_of(mesh["shard"], [0], value),
+            "equal": replicas_of(mesh, [None, 0], 0),
+        }
+
+    def locals_of(state):
+        return {key: tensor.to_local() for key, tensor in state.items()}
+
+    def job(rank):
+        mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicate", "shard"))
+        for n, planner in enumerate([dcp.DefaultSavePlanner, FastSavePlanner, caching_planner]):
+            for value in (0, 100 * rank):
+                save(state_on(mesh, value), tmp_path / str(n), planner=planner())
+                with warns_only():
+                    loader = FastLoadPlanner() if n else None
+                    load(found := state_on(mesh, -1), tmp_path / str(n), planner=loader)
+                assert_same(locals_of(found), locals_of(state_on(mesh, value)))
+        if rank == 0:
+            dcpfast.reshard(tmp_path / "0", tmp_path / "cut", 2, include=["rows"])
+        dist.barrier()
+        with warns_only():
+            load(found := {"rows": replicas_of(mesh, [None, 0], -1)}, tmp_path / "cut")
+        assert_same(found["rows"].to_local(), state_on(mesh, 100 * rank)["rows"].to_local())
+        # The shards keep their shape, but two ranks have each other's.
+        with warns_only(*(["'rows' differed .* in another way"] if rank in (1, 2) else [])):
+            load({"rows": replicas_of(mesh, [0, None], -1)}, tmp_path / "0")
+
+    run_ranks(4, job)
+    whole = torch.arange(12.0).view(4, 3)
+    firsts = {
+        "rows": whole + torch.tensor([[0], [0], [100], [100]]),
+        "columns": whole + torch.tensor([0, 0, 200]),
+        "one_row": whole[:1],
+    }
+    for folder in (tmp_path / name for name in "012"):
+        assert_same(loaded_like(firsts, folder, dcp.FileSystemReader), firsts)
+        assert not any(key.endswith("equal") for key in kept_by_rank(folder))
+        assert dcpfast.verify(folder)["ok"]
+
+
+def test_shards_with_no_replica_take_no_digest(path):
+    def job(rank):
+        state = {"rows": replicas_of(init_device_mesh("cpu", (2,)), [0], rank)}
+        with mock.patch("dcpfast.plugin.replicas.digests_of", return_value=[]) as digests_of:
+            save(state, path)
+        digests_of.assert_called_once_with([])
+
+    run_ranks(2, job)
+
+
+@pytest.mark.parametrize(
+    ("selection", "new_key"),
+    [
+        ({"include": ["shards.*"]}, "shards.at.position"),
+        ({"rename": {"": "state."}}, "state.shards.at.position"),
+        ({"rename": {"shards.at": "data"}}, "data.position"),
+        ({"exclude": ["other"], "rename": {"shards.at.position": "other"}}, "other"),
+    ],
+)
+def test_copies_follow_their_key_through_a_selection(tmp_path, selection, new_key):
+    def job(rank):
+        save({"shards": {"at": {"position": rank}}, "other": -1 - rank}, tmp_path / "old")
+        if rank == 0:
+            dcpfast.reshard(tmp_path / "old", tmp_path / "new", 2, **selection)
+        dist.barrier()
+        with warns_only():
+            assert loaded_like({new_key: 9}, tmp_path / "new") == {new_key: rank}
+
+    run_ranks(2, job)
+
+
+def test_the_reader_gives_each_rank_its_own_from_dcpfast_save(path):
+    def state_of_run(rank):
+        model = nn.BatchNorm1d(3)
+        model.running_mean.fill_(rank)
+        return model, {"model": model.state_dict(), "rng": "an entry, and not the generators"}
+
+    def job(rank):
+        model, state = state_of_run(rank)
+        dcpfast.save(path, model, state={"rng": state["rng"]})
+        with warns_only():
+            assert_same(loaded_like(state, path), state)
+        dist.broadcast_object_list(given := [FastReader(path).read_metadata()])
+
+        class Given(FastReader):
+            def read_metadata(self):
+                return given[0]
+
+        assert_same(loaded_like(state, path, Given), state)
+
+    run_ranks(2, job)
+    with warns_only("'model.running_mean' differed .* takes another's"):
+        assert_same(loaded_like(state := state_of_run(0)[1], path), state)
+
+
 def test_a_copy_goes_through_the_planners_hooks(path):
     class Calling(dcp.DefaultSavePlanner):
         def transform_object(self, item, value):
@@ -269,8 +379,8 @@ def test_a_key_in_the_place_of_a_copy_is_refused(path):
 
 def test_one_rank_takes_no_digest_and_several_send_little(path, monkeypatch):
     keys = [f"optim.state.model.layers.{n}.attention.query.weight.step" for n in range(1000)]
-    claims = Claims.of({key: n.to_bytes(8, "little") for n, key in enumerate(keys)})
-    assert [*claims.unpack()] == keys
+    claims = Claims.of({(key, ()): n.to_bytes(8, "little") for n, key in enumerate(keys)})
+    assert [key for key, _ in claims.unpack()] == keys
     assert len(pickle.dumps(claims)) < 13 * len(keys)
     monkeypatch.delattr("dcpfast.plugin.replicas._digests")
     save(state_of(0), path)

@@ -1,18 +1,10 @@
 """What the saved `param_groups` of an optimizer say, seen through a checkpoint's flat keys."""
 
 import collections
-import pickle
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-import torch
-from torch.distributed.checkpoint.metadata import BytesStorageMetadata, Metadata, MetadataIndex
-from torch.distributed.checkpoint.planner import LoadItemType, ReadItem
-
 from dcpfast import _names
-from dcpfast._io.reading import Read
-from dcpfast._pickles import unpickled
-from dcpfast.plugin.reads import PlanReader
 
 # torch has added these to optimizers that it already had. A switch that an optimizer has always
 # had, such as `amsgrad` or `nesterov`, is missing only if another class was saved.
@@ -51,23 +43,6 @@ def saved_members(optimizer: str, saved: Iterable[str], value_of: Callable[[str]
         for settings in _listed(value_of(whole)):
             names += _listed(settings.get("params") if isinstance(settings, dict) else None)
     return {_names.bare(str(name)) for name in names}
-
-
-def saved_value(reader: PlanReader, metadata: Metadata, key: str) -> Any:
-    """Reads one value before there is a plan. None if the key is a tensor's."""
-    if not isinstance(metadata.state_dict_metadata[key], BytesStorageMetadata):
-        return None
-    index, nowhere = MetadataIndex(key), torch.Size([0])
-    (row,) = reader.rows_of(
-        [ReadItem(LoadItemType.BYTE_IO, index, nowhere, index, nowhere, nowhere)]
-    )
-    records: list[bytes] = []
-    reader.load.read([], [Read(key, row)], lambda _, record: records.append(record))
-    try:
-        return unpickled(records[0], True, reader.load.path, key, on_cpu=True)
-    except pickle.UnpicklingError:
-        # The planner may still load it, in its own way.
-        return None
 
 
 def _groups(optimizer: str, keys: Iterable[str]) -> dict[str, dict[str, str]]:

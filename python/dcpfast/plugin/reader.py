@@ -1,6 +1,5 @@
 """`FastReader`: fits one rank's load to DCP's storage reader protocol."""
 
-import functools
 import time
 import uuid
 from collections.abc import Iterable
@@ -28,10 +27,11 @@ from dcpfast.errors import CheckpointError, NotSupported
 from dcpfast.plugin.callers import ranks_of
 from dcpfast.plugin.lazy import StorageTable
 from dcpfast.plugin.metadata import Unreadable, to_torch
-from dcpfast.plugin.param_groups import saved_value
 from dcpfast.plugin.reads import PlanReader, fingerprint_of, with_fingerprint
 from dcpfast.plugin.repairs import Repair, Repairs, prepare_repairs
 from dcpfast.stats import ReadStats, timed
+
+_WORLD_SIZE = _native.SCHEMA["WORLD_SIZE"]
 
 
 class FastReader(StorageReader):
@@ -158,7 +158,7 @@ class FastReader(StorageReader):
         )
         self.report, self._repairs = [], None
         if self.repair and caller is not None:
-            value_of = functools.partial(saved_value, self._plans, metadata)
+            value_of = self._plans.value_of
             self._repairs = prepare_repairs(caller.planner, metadata, is_coordinator, value_of)
 
     def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
@@ -198,7 +198,13 @@ class FastReader(StorageReader):
         ranks = ranks_of(self.process_group, in_a_job)
         readers = ranks_of(self.process_group, caller or Caller(0, 1, None)).world_size
         options = options_of(ReaderOptions, self)
-        return open_checkpoint(self._location, options, ranks.rank, ranks.world_size, readers)
+        checkpoint = open_checkpoint(self._location, options, ranks.rank, ranks.world_size, readers)
+        if not checkpoint.has_copies():
+            return checkpoint
+        saved_size = PlanReader(self._load_of(checkpoint)).value_of(_WORLD_SIZE)
+        if not isinstance(saved_size, int):
+            return checkpoint
+        return checkpoint.with_own_copies(ranks.rank, ranks.world_size, saved_size)
 
     def _load_of(self, checkpoint: _native.Checkpoint) -> Load:
         return Load(self.path, checkpoint, options_of(ReaderOptions, self), self.stats)

@@ -4,16 +4,19 @@ import collections
 import dataclasses
 import io
 import math
+import pickle
 import warnings
 from typing import Any
 
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
+from torch.distributed.checkpoint.metadata import MetadataIndex
 from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPlanner, ReadItem
 
 from dcpfast import _names, _native
 from dcpfast._io.garbage import collector_paused
 from dcpfast._io.load import Load
 from dcpfast._io.reading import Hooks, Read
+from dcpfast._pickles import unpickled
 from dcpfast._tensors.arrays import Dims
 from dcpfast._tensors.kinds import is_wrapper
 from dcpfast._tensors.shards import sole_shard
@@ -22,6 +25,7 @@ from dcpfast.plugin.lazy import StorageTable
 from dcpfast.plugin.planners import hand_back_value, inherits, lent_tensors
 
 _FINGERPRINT = "dcpfast save "
+_RANKS = _native.SCHEMA["RANKS"]
 
 
 def with_fingerprint(plan: LoadPlan, fingerprint: str) -> LoadPlan:
@@ -64,10 +68,26 @@ class PlanReader:
         items = list(items)
         if items != self._checked[0]:
             self.load.check_keys(item.storage_index.fqn for item in items)
-            rows = self._find(items)
+            rows = self._find([item.storage_index for item in items])
             self.load.checkpoint.check_files([row.number for row in rows])
             self._checked = items, rows
         return self._checked[1]
+
+    def value_of(self, key: str) -> Any:
+        """Reads one value before there is a plan. None if the key is a tensor's, or is absent."""
+        try:
+            (row,) = self._find([MetadataIndex(key)])
+        except CheckpointError:
+            return None
+        if row.dtype is not None:
+            return None
+        records: list[bytes] = []
+        self.load.read([], [Read(key, row)], lambda _, record: records.append(record))
+        try:
+            return unpickled(records[0], True, self.load.path, key, on_cpu=True)
+        except pickle.UnpicklingError:
+            # The planner may still load it, in its own way.
+            return None
 
     def read(self, items: list[ReadItem], planner: LoadPlanner) -> None:
         def take_value(read: Read, record: bytes) -> None:
@@ -96,26 +116,24 @@ class PlanReader:
     def _warn_of_other_ranks(self, items: list[ReadItem]) -> None:
         """Names what differed between the ranks that saved, and has not gone back as it was."""
         checkpoint = self.load.checkpoint
-        own, foreign = checkpoint.kept_by_rank()
+        own, foreign = checkpoint.own_copies(), checkpoint.foreign_copies()
         if not own and not foreign:
             return
-        volumes = collections.Counter[str | None]()
+        by_key = collections.defaultdict[Any, list[ReadItem]](list)
         for item, row in zip(items, self.rows_of(items), strict=True):
-            volumes[checkpoint.key_of(row.number)] += math.prod(item.lengths)
-        tensors = (entry for entry in checkpoint.table.entries() if entry.properties)
-        in_part = {one.key for one in tensors if 0 < volumes[one.key] < math.prod(one.shape)}
+            by_key[checkpoint.key_of(row.number)].append(item)
+        blended = {key for key in own.keys() & by_key if not _make_up(by_key[key], *own[key])}
         for keys, outcome in (
-            (foreign & volumes.keys(), "this rank takes another's, having none at this world size"),
-            (own & in_part, "it is sharded now, so its shards are of different ranks' values"),
+            (foreign & by_key.keys(), "this rank takes another's, having no copy that fits"),
+            (blended, "it is sharded now in another way, so ranks' values may be mixed"),
         ):
             if keys:
                 problem = f"{_names.listed(sorted(keys), 3)} differed between the ranks that saved"
                 warnings.warn(f"{self.load.path}: {problem}, and {outcome}", ResumeWarning, 1)
 
     @collector_paused()
-    def _find(self, items: list[ReadItem]) -> list[_native.Row]:
+    def _find(self, indexes: list[MetadataIndex]) -> list[_native.Row]:
         checkpoint, table = self.load.checkpoint, self._storage_data
-        indexes = (item.storage_index for item in items)
         if table is None or (
             isinstance(table, StorageTable) and table.checkpoint and table.is_untouched
         ):
@@ -123,12 +141,13 @@ class PlanReader:
         # Someone may have edited the table, to rename keys for example, so go by what it says.
         records = enumerate(checkpoint.table.records())
         numbers = {(at.file, at.offset, at.length): number for number, at in records if at}
-        own, _ = checkpoint.kept_by_rank()
+        own = checkpoint.own_copies()
         rows = []
         for index in indexes:
             info = table.get(index)
             number = info and numbers.get((info.relative_path, info.offset, info.length))
-            if number is None and info and index.fqn in own:
+            is_a_copy = number is None or str(checkpoint.key_of(number)).startswith(_RANKS)
+            if is_a_copy and info and index.fqn in own:
                 # Stock torch, or another rank, has read this table, which lacks this rank's copy.
                 number = checkpoint.find(index.fqn, index.offset, index.index).number
             if number is None or (row := checkpoint.row(number)) is None:
@@ -141,6 +160,16 @@ class PlanReader:
             rows.append(row)
         self.load.check_keys(checkpoint.key_of(row.number) for row in rows)
         return rows
+
+
+def _make_up(items: list[ReadItem], offsets: list[int], sizes: list[int]) -> bool:
+    """Whether the items read all of one box of a stored tensor, and nothing else."""
+    for item in items:
+        chunk = item.storage_index.offset or ()
+        sides = zip(chunk, item.storage_offsets, item.lengths, offsets, sizes, strict=False)
+        if not all(0 <= at + skip - start <= size - span for at, skip, span, start, size in sides):
+            return False
+    return not sizes or sum(math.prod(item.lengths) for item in items) >= math.prod(sizes)
 
 
 @collector_paused()

@@ -1,13 +1,14 @@
-"""Keeps each rank's copy of the values and unsharded tensors that differ between ranks.
+"""Keeps each rank's copy of the values, tensors and shards that differ between ranks.
 
-DCP takes all that has one key for equal, and writes any one rank's. So each rank sends digests with
-its plan, and the coordinator's reply names the keys that differ. A rank then writes its copy of
-those under `dcpfast.ranks.RANK.KEY`, which the core gives back to that rank as `KEY`.
+DCP takes all that has one key and one place for equal, and writes any one rank's. So each rank
+sends digests with its plan, and the coordinator's reply names the keys that differ. A rank then
+writes its copy of those under `dcpfast.ranks.`, and the core gives that back under the usual key.
 """
 
 import contextlib
 import functools
 import marshal
+import math
 import warnings
 import zlib
 from collections.abc import Iterable
@@ -17,36 +18,69 @@ import torch
 from torch.distributed.checkpoint.planner import SavePlan
 
 from dcpfast import _native
+from dcpfast._compat import DTensor
 from dcpfast._compat.dcp import Caller
+from dcpfast._compat.dtensor import sharding_of
 from dcpfast._io.garbage import collector_paused
 from dcpfast._io.native import Entry
 from dcpfast._tensors.digest import digest_of, digests_of
 from dcpfast._tensors.shards import sole_shard
 from dcpfast.errors import CheckpointError
 from dcpfast.plugin import letters
-from dcpfast.plugin.packed import PlanItems, unpacked_entries
+from dcpfast.plugin.packed import PlanItems, Planned, unpacked_entries
 from dcpfast.plugin.planners import is_standard
 from dcpfast.plugin.results import Report
 from dcpfast.plugin.writes import PlanWrites
 
 _RANKS, _MARK = _native.SCHEMA["RANKS"], _native.SCHEMA["KEPT_BY_RANKS"]
 _COORDINATOR = None
+Place = tuple[str, tuple[int, ...]]
+"""A key, and a shard's offsets. What is whole has none."""
 
 
 class Claims(NamedTuple):
-    """What one rank holds whole. It takes about twelve bytes a key."""
+    """What one rank holds that others may hold too. It takes about twelve bytes a key."""
 
-    keys: bytes
+    places: bytes
     digests: bytes
 
     @staticmethod
-    def of(digests: dict[str, bytes]) -> "Claims":
+    def of(digests: dict[Place, bytes]) -> "Claims":
         # Version 2 writes equal lists as equal bytes.
         return Claims(zlib.compress(marshal.dumps([*digests], 2), 1), b"".join(digests.values()))
 
-    def unpack(self) -> dict[str, bytes]:
-        keys = marshal.loads(zlib.decompress(self.keys))
-        return {key: self.digests[8 * n : 8 * n + 8] for n, key in enumerate(keys)}
+    def unpack(self) -> dict[Place, bytes]:
+        places = marshal.loads(zlib.decompress(self.places))
+        return {place: self.digests[8 * n : 8 * n + 8] for n, place in enumerate(places)}
+
+
+def _place_of(row: Planned) -> Place:
+    return row.key, () if row.box is None or row.is_whole else tuple(map(int, row.box.offsets))
+
+
+def _state_of(planner: object) -> dict[str, Any]:
+    state = getattr(planner, "state_dict", None)
+    return state if isinstance(state, dict) else {}
+
+
+def _compared_rows(rows: list[Planned], state: dict[str, Any], world_size: int) -> list[Planned]:
+    """Returns what is whole, and the DTensors' shards of which another rank may have a replica."""
+    by_sharding: dict[object, bool] = {}
+
+    def may_have_replica(tensor: object) -> bool:
+        if type(tensor) is not DTensor:
+            return False
+        if (sharding := sharding_of(tensor)) not in by_sharding:
+            cuts = zip(tensor.placements, tensor.device_mesh.shape, strict=True)
+            shards = math.prod(size for placement, size in cuts if not placement.is_replicate())
+            by_sharding[sharding] = shards < world_size
+        return by_sharding[sharding] and sole_shard(tensor) is not None
+
+    return [
+        row
+        for row in rows
+        if row.is_whole or (may_have_replica(state.get(row.key)) and row.box and all(row.box.sizes))
+    ]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -54,41 +88,43 @@ def _digest_of_kind(dtype: torch.dtype, shape: torch.Size) -> int:
     return int.from_bytes(digest_of(f"{dtype}{shape}"), "little")
 
 
-@collector_paused()
-def _digests(items: PlanItems, planner: Any) -> dict[str, bytes]:
+def _digests(items: PlanItems, planner: Any) -> dict[Place, bytes]:
     """The planner is asked only for what its state lacks, since it may give a thing only once."""
-    state = getattr(planner, "state_dict", None)
-    state = state if isinstance(state, dict) else {}
-    digests, tensors = dict[str, bytes](), dict[str, torch.Tensor]()
-    for position, key, box, _ in items.rows:
-        if box is None:
+    state, digests, tensors = _state_of(planner), dict[Place, bytes](), dict[Place, torch.Tensor]()
+    for row in items.rows:
+        place = _place_of(row)
+        if row.box is None:
             # The planner may make this value, or have its own way to serialize it.
             with contextlib.suppress(Exception):
-                digests[key] = digest_of(state[key])
-        elif (tensor := sole_shard(state.get(key))) is not None:
-            tensors[key] = tensor
-        if key not in digests and key not in tensors:
-            digests[key] = digest_of(planner.resolve_data(items.item_at(position)))
+                digests[place] = digest_of(state[row.key])
+        elif (tensor := sole_shard(state.get(row.key))) is not None:
+            tensors[place] = tensor
+        if place not in digests and place not in tensors:
+            digests[place] = digest_of(planner.resolve_data(items.item_at(row.position)))
     of_bytes = digests_of([*tensors.values()])
-    for (key, tensor), digest in zip(tensors.items(), of_bytes, strict=True):
-        digests[key] = (digest ^ _digest_of_kind(tensor.dtype, tensor.shape)).to_bytes(8, "little")
+    for (place, tensor), digest in zip(tensors.items(), of_bytes, strict=True):
+        digest ^= _digest_of_kind(tensor.dtype, tensor.shape)
+        digests[place] = digest.to_bytes(8, "little")
     return digests
 
 
 def answer(plans: list[SavePlan]) -> list[SavePlan]:
-    """On the coordinator, tells the ranks which keys differ, and the lowest rank that has each."""
+    """On the coordinator, tells each rank which keys differ, and if it has the first copy."""
     claims: dict[Any, Claims] = letters.collect()
     if claims.keys() != set(range(len(plans))):
         return plans
     lowest_with = {claims[rank]: rank for rank in reversed(range(len(plans)))}
-    first: dict[str, tuple[int, bytes]] = {}
-    owners: dict[str, int] = {}
+    first: dict[Place, tuple[int, bytes]] = {}
+    differing: dict[str, bool] = {}
     for rank in sorted(lowest_with.values()):
-        for key, digest in claims[rank].unpack().items():
-            owner, expected = first.setdefault(key, (rank, digest))
-            if digest != expected:
-                owners[key] = owner
-    return [letters.attach(plan, owners, _COORDINATOR) for plan in plans]
+        for place, digest in claims[rank].unpack().items():
+            if digest != first.setdefault(place, (rank, digest))[1]:
+                differing[place[0]] = False
+    replies = [differing.copy() for _ in plans]
+    for (key, _), (rank, _) in first.items():
+        if key in differing:
+            replies[rank][key] = True
+    return [letters.attach(*pair, _COORDINATOR) for pair in zip(plans, replies, strict=True)]
 
 
 class Replicas:
@@ -96,20 +132,22 @@ class Replicas:
 
     def __init__(self, caller: Caller) -> None:
         self._rank, self._world_size = caller.rank, caller.world_size
-        self._whole = PlanItems.of([])
+        self._compared = PlanItems.of([])
 
+    @collector_paused()
     def claim(self, plan: SavePlan, planner: Any) -> SavePlan:
         # A planner that caches plans sends an empty one in place of one that has not changed.
         items = PlanItems.of((plan if getattr(plan, "usable", True) else planner.plan).items)
-        self._whole = items._replace(rows=[row for row in items.rows if row.is_whole])
+        rows = _compared_rows(items.rows, _state_of(planner), self._world_size)
+        self._compared = items._replace(rows=rows)
         # Any letters that are still there are of a save that failed.
         letters.collect()
-        return letters.attach(plan, Claims.of(_digests(self._whole, planner)), self._rank)
+        return letters.attach(plan, Claims.of(_digests(self._compared, planner)), self._rank)
 
     def add_own_copies(self, planned: PlanWrites) -> list[Entry]:
         """Changes the planned writes by the coordinator's reply, and returns the new entries."""
-        owners: dict[str, int] | None = letters.collect().get(_COORDINATOR)
-        if owners is None:
+        is_first: dict[str, bool] | None = letters.collect().get(_COORDINATOR)
+        if is_first is None:
             warnings.warn(
                 "the ranks' states were not compared, so of what differs between them only one "
                 "rank's is saved. Use FastWriter on every rank, and have a subclass return the "
@@ -117,19 +155,22 @@ class Replicas:
                 RuntimeWarning,
                 stacklevel=1,
             )
-        if not owners:
+        if not is_first:
             return []
-        added = []
-        # A planner's own global step may have made shards of what was whole in the local plans.
-        held = owners.keys() - {row.key for row in planned.items.rows if not row.is_whole}
+        added, held = [], {row.key: row for row in self._compared.rows if row.key in is_first}
+        # A planner's own global step may have cut up what the local plans had.
+        for row in planned.items.rows:
+            if row.key in held and _place_of(row) != _place_of(held[row.key]):
+                del held[row.key]
         if takes_over := is_standard(planned.planner, "create_global_plan", "finish_plan"):
             # DCP shares replicas out, which would leave a blend of the ranks under the usual keys.
             planned.drop(held)
-        for position, key, _, _ in (row for row in self._whole.rows if row.key in held):
-            item = self._whole.item_at(position)
-            added.append(planned.add(f"{_RANKS}.{self._rank}.{key}", item))
-            if takes_over and owners[key] == self._rank:
-                added.append(planned.add(key, item))
+        for key, row in held.items():
+            item, (_, offsets) = self._compared.item_at(row.position), _place_of(row)
+            holder = f"{self._rank}@{'x'.join(map(str, offsets))}" if offsets else self._rank
+            added.append(planned.add(f"{_RANKS}.{holder}.{key}", item, as_whole=True))
+            if takes_over and is_first[key]:
+                added.append(planned.add(key, item, as_whole=False))
         if self._rank == 0:
             added.append(planned.add_value(f"{_MARK}.{self._world_size}", True))
         return added
@@ -148,4 +189,13 @@ def with_own_copies(planned: list[Entry], reports: Iterable[Report]) -> list[Ent
             "Rename it. Nothing was committed",
             key=key,
         )
-    return [*{entry.key: entry for entry in (*planned, *added)}.values()]
+    entries = {entry.key: entry for entry in planned}
+    # The plan may describe another rank's copy than the one that was written under the usual key.
+    for entry in added:
+        if entry.key not in entries or _form_of(entries[entry.key]) != _form_of(entry):
+            entries[entry.key] = entry
+    return [*entries.values()]
+
+
+def _form_of(entry: Entry) -> object:
+    return entry.properties and (entry.properties.dtype, tuple(entry.shape))

@@ -9,7 +9,7 @@ from torch.distributed.checkpoint.planner import SavePlanner, WriteItem
 from dcpfast._io.garbage import collector_paused
 from dcpfast._io.native import Entry
 from dcpfast._io.writing import Write, serialized
-from dcpfast._tensors.shards import sole_shard
+from dcpfast._tensors.shards import AnyBox, Box, sole_shard
 from dcpfast.errors import CheckpointError
 from dcpfast.plugin.packed import PlanItems, entry_of
 from dcpfast.plugin.planners import lent_tensors
@@ -31,13 +31,17 @@ class PlanWrites:
     def drop(self, keys: Collection[str]) -> None:
         self.writes = [write for write in self.writes if write.key not in keys]
 
-    def add(self, key: str, item: WriteItem) -> Entry:
-        """Writes an item under a key that the plan does not give this rank."""
-        box = item.tensor_data.chunk if item.tensor_data else None
+    def add(self, key: str, item: WriteItem, as_whole: bool) -> Entry:
+        """Writes an item that the plan does not give this rank. A shard can stand `as_whole`."""
+        entry = entry_of(item)._replace(key=key)
+        box: AnyBox | None = item.tensor_data.chunk if item.tensor_data else None
+        if box is not None and as_whole:
+            box = Box(torch.Size([0] * len(box.sizes)), box.sizes)
+            entry = entry._replace(shape=box.sizes, boxes=[box])
         owner = None if box is None else self._lent.get(item.index.fqn)
         self.writes.append(Write(key, box, sole_shard(owner), owner))
         self._added[key] = lambda: self._resolve(item)
-        return entry_of(item)._replace(key=key)
+        return entry
 
     def add_value(self, key: str, value: object) -> Entry:
         self.writes.append(Write(key, None, None, None))

@@ -109,8 +109,27 @@ impl Checkpoint {
         self.inner.parts.as_ref().map(|parts| parts.differing.iter().map(|it| &**it).collect())
     }
 
-    fn kept_by_rank(&self) -> (&HashSet<String>, &HashSet<String>) {
-        (&self.inner.differing.own, &self.inner.differing.foreign)
+    fn own_copies(&self) -> &HashMap<String, (Vec<u64>, Vec<u64>)> {
+        &self.inner.differing.own
+    }
+
+    fn foreign_copies(&self) -> &HashSet<String> {
+        &self.inner.differing.foreign
+    }
+
+    fn has_copies(&self, py: Python<'_>) -> bool {
+        py.detach(|| self.inner.has_copies())
+    }
+
+    fn with_own_copies(
+        &self,
+        py: Python<'_>,
+        rank: u32,
+        world_size: u32,
+        saved_size: u32,
+    ) -> PyResult<Self> {
+        let inner = detached(py, || self.inner.with_own_copies(rank, world_size, saved_size))?;
+        Ok(Self { context: self.context.clone(), inner: Arc::new(inner) })
     }
 
     fn lost_ranks(&self) -> Vec<u32> {

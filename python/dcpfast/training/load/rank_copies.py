@@ -134,6 +134,11 @@ class RankCopies:
                 f"ranks saved different values of {_names.listed(self._cut_anew, 3)}, and it is "
                 "sharded in another way now, so all took one replica's"
             )
+        if mixed := self._mixed_copies(keymap):
+            yield (
+                f"{_names.listed(sorted(mixed), 3)} differed between the ranks that saved, and it "
+                "is sharded now in another way, so ranks' values may be mixed"
+            )
         # A rank-local save has everything by rank, whether it differs or not.
         in_parts = self.saved.differing_keys
         if not self.is_same_world:
@@ -150,6 +155,17 @@ class RankCopies:
             keys = {key for key, live in targets if key in in_parts and self._spans(key, live)}
         if keys:
             yield f"{_names.listed(sorted(keys), 3)} was saved by rank, and {why}"
+
+    def _mixed_copies(self, keymap: KeyMap) -> set[str]:
+        """The keys of which `FastWriter` kept this rank's copy, and the rank has another box."""
+        copies, finder = self.saved.load.checkpoint.own_copies(), ShardFinder()
+        own = {self.saved.new_key(key): (*map(tuple, box),) for key, box in copies.items()}
+        return {
+            key
+            for key, live in (keymap.targets() if own else ())
+            if key in own
+            and any(box != own[key] for box, part in finder.shards(key, live)[1] if part.numel())
+        }
 
     def _spans(self, key: str, live: torch.Tensor) -> bool:
         """Whether a shard is only part of a stored chunk, or spans several."""

@@ -6,7 +6,7 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::OnceLock;
 
-use super::schema::KeptByRanks;
+use super::schema::{self, KeptByRanks};
 use super::{DType, MAX_NAME, Parsed, checksum, long_name, malformed, reserve, unsupported};
 use crate::geometry::{self, Coverage, Dims, MAX_DIMS, Region};
 
@@ -307,6 +307,11 @@ impl Manifest {
 
     pub fn kept_by_ranks(&self) -> Option<KeptByRanks> {
         KeptByRanks::among(self.entries.iter().map(|entry| &*entry.key))
+    }
+
+    /// See [`schema::as_own_copy`].
+    pub fn as_own_copy<'k>(&self, key: &'k str) -> Option<[&'k str; 3]> {
+        schema::as_own_copy(key, |key| self.position(key).is_some())
     }
 
     pub fn has_unique_keys(&self) -> bool {

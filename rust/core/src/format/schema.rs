@@ -45,17 +45,27 @@ keys! {
     SHARDS = "shards.";
 }
 
-/// Cuts `{RANKS}RANK.KEY` into the rank and the key.
+/// Cuts `{RANKS}RANK.KEY`, or `{RANKS}RANK@OFFSETS.KEY`, into the rank and the key.
 pub fn of_rank(key: &str) -> Option<(u32, &str)> {
-    let (rank, rest) = key.strip_prefix(RANKS)?.split_once('.')?;
-    Some((rank.parse().ok()?, rest))
+    let (holder, rest) = key.strip_prefix(RANKS)?.split_once('.')?;
+    Some((holder.split('@').next()?.parse().ok()?, rest))
+}
+
+/// `FastWriter` keeps a rank's shard under `{RANKS}RANK@OFFSETS.KEY`, with offsets such as `8x0`.
+pub fn offsets_of_shard(key: &str) -> Option<Vec<u64>> {
+    let (holder, _) = key.strip_prefix(RANKS)?.split_once('.')?;
+    holder.split_once('@')?.1.split('x').map(|offset| offset.parse().ok()).collect()
 }
 
 /// Cuts the key of one rank's own copy into what comes before the usual key, that key, and the rest.
-pub fn as_own_copy(key: &str) -> Option<[&str; 3]> {
+///
+/// A caller's key may be spelled like one of ours, so `is_saved` is asked which keys there are.
+pub fn as_own_copy(key: &str, is_saved: impl Fn(&str) -> bool) -> Option<[&str; 3]> {
     let (_, rest) = of_rank(key)?;
-    let (usual, after) = match rest.strip_prefix(SHARDS) {
+    let is_private = [CLAIMS, LOADER_GENERATORS, RNG].contains(&rest) || rest.starts_with(PER_RANK);
+    let (usual, after) = match rest.strip_prefix(SHARDS).filter(|_| !is_saved(rest)) {
         Some(shard) => shard.split_at(shard.rfind('.')?),
+        None if is_private && is_saved(WORLD_SIZE) => return None,
         None => (rest, ""),
     };
     Some([&key[..key.len() - usual.len() - after.len()], usual, after])

@@ -82,7 +82,7 @@ class Saved:
                 self._prefixes.of(at): saved for at, saved in self._dicts_as_saved.items()
             }
             self.entries = _entries_of(self.load.checkpoint.table)
-        self.has_own_copies = bool(self.load.checkpoint.kept_by_rank()[0])
+        self.has_own_copies = bool(self.load.checkpoint.own_copies())
         self.is_ours = self.load.checkpoint.is_ours
         self.format, self.doubts = opened.format, opened.doubts
         is_hubs = opened.is_folder or str(self.path).endswith((".bin", ".json"))

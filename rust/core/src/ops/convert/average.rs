@@ -123,7 +123,7 @@ impl<'a> Terms<'a> {
     /// item that is to be dropped.
     fn give_to(&mut self, item: &mut Item<'a>, kept: &mut Vec<&'a Entry>) -> Result<bool> {
         let Entry { key, tensor: Some(own), .. } = item.entry else { return Ok(true) };
-        let copy_of = schema::as_own_copy(key).map(|[_, usual, _]| usual);
+        let copy_of = self.last.manifest().as_own_copy(key).map(|[_, usual, _]| usual);
         let usual = copy_of.filter(|it| self.last.manifest().find(it).is_some()).unwrap_or(key);
         if !is_weight(usual, &self.optimizers) {
             return Ok(true);

@@ -103,6 +103,21 @@ impl<'s> Moves<'s> {
         (moved.path, moved.key) = (nesting::renamed_to(&moved.path, &key), key);
     }
 
+    /// The copies that `FastWriter` kept are part of their keys, which the patterns speak of.
+    fn select_copies_with_their_keys(&mut self, filter: &Filter) {
+        let (manifest, mut has_copies) = (self.manifest(), false);
+        for (entry, Entry { key, .. }) in manifest.entries().iter().enumerate() {
+            let Some([_, usual, _]) = manifest.as_own_copy(key) else { continue };
+            let follows = self.new_key(usual).is_some() && !filter.excludes(key);
+            self.is_taken[entry] = follows || (self.is_taken[entry] && !filter.excludes(usual));
+            has_copies |= follows;
+        }
+        let is_mark = |entry: &Entry| entry.key.starts_with(schema::KEPT_BY_RANKS);
+        if let Some(mark) = manifest.entries().iter().position(is_mark) {
+            self.is_taken[mark] |= has_copies;
+        }
+    }
+
     fn apply_prefixes(&mut self, rules: &[(String, String)], keys: &[(usize, &str)]) -> Result<()> {
         let mut used = vec![false; rules.len()];
         for &(entry, key) in keys {
@@ -157,7 +172,15 @@ pub(super) fn select(
 ) -> Result<Selected> {
     let mut moves = Moves::new(context, source)?;
     moves.is_taken = moves.all.iter().map(|it| filter.takes(&[&it.key])).collect();
-    let keys = moves.taken();
+    let mut keys = moves.taken();
+    if let Some(kept) = moves.manifest().kept_by_ranks() {
+        moves.select_copies_with_their_keys(filter);
+        // They follow their usual keys, unless a rule is about them.
+        let is_named = |key: &str| {
+            rename.iter().any(|(old, _)| old.starts_with(schema::OWN) && key.starts_with(old))
+        };
+        keys.retain(|&(_, key)| !kept.has_added(key) || is_named(key));
+    }
     // With no key left, the patterns are at fault, which the caller reports.
     moves.apply_prefixes(if keys.is_empty() { &[] } else { rename }, &keys)?;
     let shapes = moves.follow(false, Some(filter))?;

@@ -9,7 +9,7 @@ use crate::format::Entry;
 use crate::format::saved::{self, Shape};
 use crate::format::schema::{
     DESCRIPTION, FLAT_STATES, GRADIENT_PLACEMENTS, GRADIENTS, LAYOUTS, MODEL, USED_GRADIENTS,
-    WHOLE_GRADIENTS, as_own_copy,
+    WHOLE_GRADIENTS,
 };
 use crate::ops::optimizer::splits;
 use crate::ops::some_of;
@@ -24,7 +24,8 @@ pub(super) fn follow(moves: &mut Moves, parameters: &Names) -> Result<()> {
         key.strip_prefix(MODEL).zip(moves.all[entry].key.strip_prefix(MODEL))
     });
     let weights: Names = names.map(|(old, new)| (old.to_owned(), new.to_owned())).collect();
-    let parts_of = |key| as_own_copy(key).unwrap_or(["", key, ""]);
+    let manifest = moves.manifest();
+    let parts_of = |key| manifest.as_own_copy(key).unwrap_or(["", key, ""]);
     for (entry, key) in unmoved {
         let [before, usual, after] = parts_of(key);
         let as_gradient =
@@ -71,7 +72,7 @@ pub(super) fn follow_layouts(
     let (mut layouts, mut shapes, mut dropped) = (Vec::new(), HashMap::new(), Vec::new());
     for (number, entry) in manifest.entries().iter().enumerate().filter(|it| it.1.tensor.is_none())
     {
-        let usual = as_own_copy(&entry.key).map_or(&*entry.key, |[_, usual, _]| usual);
+        let usual = manifest.as_own_copy(&entry.key).map_or(&*entry.key, |[_, usual, _]| usual);
         let Some(root) = usual.strip_prefix(LAYOUTS) else { continue };
         let is_implied = || {
             usual == entry.key
@@ -86,7 +87,7 @@ pub(super) fn follow_layouts(
         let Some(shape) = Shape::parse(&record) else { continue };
         let new_root = new_root(moves, root, &shape.keys(root));
         // A rank's own layout may have leaves that the usual keys lack, so it is never dropped.
-        if let Some([of_rank, ..]) = as_own_copy(key) {
+        if let Some([of_rank, ..]) = manifest.as_own_copy(key) {
             if let Some(new_root) = new_root.filter(|_| !moves.has_moved(entry)) {
                 moves.move_to(entry, format!("{of_rank}{LAYOUTS}{new_root}"));
             }
