@@ -125,6 +125,34 @@ def test_a_refusal_does_not_deny_what_hooks_have_changed(path):
     assert_same(model.doubled, 2 * model.weight.detach())
 
 
+def test_a_weight_that_loading_code_passes_over_gives_a_warning(path):
+    class Idle(nn.Linear):
+        def _load_from_state_dict(self, *_):
+            pass
+
+    checkpoints.save({"model": {"weight": torch.ones(2, 2), "old": torch.ones(1)}}, path)
+    with warns_only("load hooks dropped 'old', 'weight'"):
+        dcpfast.load(path, Idle(2, 2, bias=False))
+
+
+def test_a_hook_that_uses_another_modules_weight_is_sent_to_a_post_hook(path):
+    def rename(_, state, *rest):
+        state["1.weight"] = state.pop("1.old")
+
+    def cache(module, *_):
+        module.doubled = 2 * model[0].weight.detach()
+
+    checkpoints.save({"model": {"0.weight": torch.ones(2, 2), "1.old": torch.ones(2, 2)}}, path)
+    model = nn.Sequential(*(nn.Linear(2, 2, bias=False) for _ in range(2)))
+    model[1].register_load_state_dict_pre_hook(rename)
+    with model[1].register_load_state_dict_pre_hook(cache), warns_only("used '0.weight' before"):
+        dcpfast.load(path, model)
+    nn.init.zeros_(model[0].weight)
+    with model[1].register_load_state_dict_post_hook(cache), warns_only():
+        dcpfast.load(path, model)
+    assert_same(model[1].doubled, torch.full((2, 2), 2.0))
+
+
 class Strict(nn.Linear):
     _version = 2
 

@@ -224,3 +224,11 @@ def test_an_object_whose_state_is_not_all_of_it_is_replaced(path):
         path, nn.Identity(), state=(state := {"order": iter([7, 8, 9])}), weights_only=False
     )
     assert [*state["order"]] == [1, 2]
+
+
+def test_a_mapping_that_cannot_lose_a_key_is_replaced(path):
+    dcpfast.save(path, nn.Identity(), state={"chain": collections.ChainMap({"a": 1})})
+    dcpfast.load(
+        path, nn.Identity(), state=(state := {"chain": collections.ChainMap({}, {"b": 2})})
+    )
+    assert dict(state["chain"]) == {"a": 1}

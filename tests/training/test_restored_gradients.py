@@ -177,3 +177,19 @@ def test_a_rescue_gives_no_rank_a_gradient_that_only_another_had(path):
 
     run_ranks(2, job)
     assert run_ranks(2, resume) == [None, 1]
+
+
+def test_a_used_gradient_that_is_the_optimizers_state_is_not_zeroed(path):
+    class Remembering(torch.optim.SGD):
+        def step(self):
+            for param in self.param_groups[0]["params"]:
+                self.state[param]["previous"] = param.grad
+
+    optimizer = Remembering((model := torch.nn.Linear(2, 2)).parameters())
+    checkpointer = dcpfast.Checkpointer(path, model, optimizer, every=1)
+    model(torch.ones(2)).sum().backward()
+    optimizer.step()
+    checkpointer.step()
+    checkpointer.close()
+    dcpfast.load(checkpointer.stats.path, model, optimizer)
+    assert optimizer.state[model.bias]["previous"].tolist() == [1, 1] and model.bias.grad is None

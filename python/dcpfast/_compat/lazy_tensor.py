@@ -79,6 +79,8 @@ class PostponedCopies(TorchFunctionMode):
     ) -> None:
         self._tensors, self._copy = {id(tensor): tensor for tensor in tensors}, copy
         self.postponed: dict[int, torch.Tensor] = {}
+        self.operands: set[int] = set()
+        """The ids of the tensors that other operators took."""
 
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         is_copy = func is torch.Tensor.copy_ and len(args) == 2 and id(args[0]) in self._tensors
@@ -86,9 +88,10 @@ class PostponedCopies(TorchFunctionMode):
             if args[1] is not args[0] or id(args[0]) not in self.postponed:
                 self.postponed[id(args[0])] = args[1]
             return args[0]
-        if self.postponed and func not in _GETTERS:
-            operands = tree_leaves((args, kwargs))
-            while self.postponed and any(isinstance(arg, torch.Tensor) for arg in operands):
+        if func not in _GETTERS:
+            tensors = [arg for arg in tree_leaves((args, kwargs)) if isinstance(arg, torch.Tensor)]
+            self.operands.update(map(id, tensors))
+            while self.postponed and tensors:
                 target, source = self.postponed.popitem()
                 self._copy(self._tensors[target], source)
         return func(*args, **kwargs or {})

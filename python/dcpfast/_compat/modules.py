@@ -28,8 +28,10 @@ def has_load_post_hooks(module: nn.Module) -> bool:
 
 
 def _has_foreign(functions: Iterable[Any]) -> bool:
-    origins = (str(getattr(function, "__module__", "")) for function in functions)
-    return not all(origin.startswith("torch.distributed.") for origin in origins)
+    for function in functions:
+        if not str(getattr(function, "__module__", "")).startswith("torch.distributed."):
+            return True
+    return False
 
 
 class Outcome(NamedTuple):

@@ -161,13 +161,11 @@ class EntriesLoad:
             buffers = unsaved_buffers_of(stateful, key)
             check_unsaved_buffers(context, buffers, blank=[], is_unwritten=False)
             return
+        kind = context.description.kinds.get(key)
         if isinstance(stateful, torch.optim.Optimizer):
-            misfit = changes.stateful_misfit(
-                stateful, context.description.kinds.get(key), {}, saved
-            )
+            misfit = changes.stateful_misfit(stateful, kind, {}, saved)
         elif is_scheduler(stateful) or isinstance(stateful, torch.amp.GradScaler):
             live = stateful.state_dict() if live is None else live
-            kind = context.description.kinds.get(key)
             misfit = changes.stateful_misfit(stateful, kind, live, saved)
             if isinstance(stateful, torch.amp.GradScaler) and saved and not live:
                 context.warn(f"{key!r} was left unread, since this GradScaler is disabled")
@@ -282,12 +280,9 @@ class EntriesLoad:
         elif self._rng is not None:
             generators.derive(self._rng, devices)
             report.rng = "derived"
-            is_lost = self._context.copies.is_lost
-            why = (
-                "this rank's part was lost, so its"
-                if is_lost
-                else "the world size has changed, so each rank's"
-            )
+            why = "the world size has changed, so each rank's"
+            if self._context.copies.is_lost:
+                why = "this rank's part was lost, so its"
             report.notes.append(f"{why} RNG was derived from its present stream and the checkpoint")
 
 

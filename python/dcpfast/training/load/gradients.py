@@ -44,7 +44,8 @@ class GradientsLoad:
         for parameter in parameters_of(run, weights.model).values():
             members.setdefault(parameter.holder, []).append(parameter)
         for holder, parameters in members.items():
-            self._gradients[holder] = self._plan(holder, parameters)
+            if self._saved or self._placements or holder.grad is not None:
+                self._gradients[holder] = self._plan(holder, parameters)
         context.misfits.unread.extend(context.unread_under(schema.GRADIENTS))
         self._warn_of_partial_sums()
 
@@ -85,6 +86,9 @@ class GradientsLoad:
         }
         if not keys or (parameters[0].is_elsewhere and not parameters[0].is_flat):
             if live is None or not any(self._saved_name(p, self._used) for p in parameters):
+                return None
+            # An optimizer may have kept the gradient itself as its state.
+            if self._elementwise.is_claimed(live):
                 return None
             self._zeroed.append(live)
             return live
@@ -139,10 +143,8 @@ class GradientsLoad:
         for holder, gradient in self._gradients.items():
             if gradient is holder.grad:
                 continue
-            if gradient is None or getattr(holder, "grad_dtype", holder.dtype) in (
-                None,
-                gradient.dtype,
-            ):
+            allowed = getattr(holder, "grad_dtype", holder.dtype)
+            if gradient is None or allowed in (None, gradient.dtype):
                 holder.grad = gradient
             else:
                 # As FSDP does, to keep a gradient in a dtype that torch would refuse.

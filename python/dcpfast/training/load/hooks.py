@@ -41,6 +41,8 @@ class HookResult:
     """The names that hooks leave as they are."""
     taken: set[str] = dataclasses.field(default_factory=set)
     """The offered names that no module found unexpected."""
+    used_early: set[str] = dataclasses.field(default_factory=set)
+    """The names that the hooks of a module which does not hold them have computed with."""
     refusals: dict[str, str] = dataclasses.field(default_factory=dict)
     """By a module's name, what it objected to."""
 
@@ -141,6 +143,8 @@ class HookRun:
                     result.refusals[name] = f"{type(error).__name__}: {error}"
                 return given
         result.modules.append(module)
+        used = (self._names[own] for own in copies.operands & self._names.keys() - names.keys())
+        result.used_early.update(other for other in used if not other.startswith(start))
         if outcome.refusal is not None:
             result.refusals[name] = outcome.refusal
         for leaf, live in leaves.items():

@@ -117,10 +117,14 @@ class ModelLoad:
             context.misfits.mismatched[(start + name).rstrip(".")] = f"refused: {message}"
         # What only the state dict has is the business of the module that took it.
         result.written |= result.taken & self.spelled.keys() - result.sources.keys()
-        placed = {*result.sources.values(), *map(self.spelled.get, result.written)}
         taken = {spellings[name] for name in result.taken if name in spellings}
-        if dropped := sorted((taken & run.unread()) - placed):
+        if dropped := sorted((taken & run.unread()).difference(result.sources.values())):
             context.warn(f"the model's load hooks dropped {_names.listed(dropped, 3)}")
+        if result.used_early:
+            context.warn(
+                f"another module's load hooks used {_names.listed(sorted(result.used_early), 3)} "
+                "before it was loaded. Compute from it in a post-hook"
+            )
         return result, taken
 
     def _read(self, spelling: str, live: Any = None) -> Any:
@@ -237,10 +241,9 @@ class ModelLoad:
 
     def check_ties(self, strict: bool) -> None:
         """After the reads. A tensor that has two names cannot take two values."""
+        tensors = self._context.keymap.tensors
         for first, second in self._twins:
-            if not kinds.have_equal_bits(
-                *map(self._context.keymap.tensors.__getitem__, (first, second))
-            ):
+            if not kinds.have_equal_bits(tensors[first], tensors[second]):
                 problem = f"{first!r} and {second!r} are tied in the model, but were saved unequal"
                 advice = "Untie them, or pass strict=False to take the first"
                 self._object(strict, second, problem, advice, "the first was taken")

@@ -27,11 +27,8 @@ class RankCopies:
     def __init__(self, source: Source, ranks: Ranks, weights_only: bool) -> None:
         self.saved = saved = Saved(source, ranks.rank, ranks.size, weights_only)
         self.saved_size: int | None = saved.value_or(schema.WORLD_SIZE, None)
-        self.rank, self.size, self.is_same_world = (
-            ranks.rank,
-            ranks.size,
-            self.saved_size == ranks.size,
-        )
+        self.rank, self.size = ranks.rank, ranks.size
+        self.is_same_world = self.saved_size == ranks.size
         if not self.is_same_world and saved.differing_keys and ranks.rank:
             # Ranks that each took their own part's copy would blend them.
             self.saved = saved = Saved(source, 0, ranks.size, weights_only)
@@ -85,11 +82,8 @@ class RankCopies:
 
     def private(self, name: str) -> str | None:
         """Returns the key of something that is of use only to the rank that saved it."""
-        return (
-            self._start + name
-            if self.is_same_world and self.saved.has(self._start + name)
-            else None
-        )
+        own = self._start + name
+        return own if self.is_same_world and self.saved.has(own) else None
 
     def private_or_first(self, name: str) -> str:
         return self._start + name if self.has_own else schema.of_rank(self.saved.first_rank, name)

@@ -63,9 +63,8 @@ class Replicas:
 
     def __init__(self, copies: RankCopies, targets: Iterable[Target], ranks: Ranks) -> None:
         self._ranks, targets = ranks, list(targets)
-        candidates = [
-            own for own in _maybe_replicated(targets, ranks.size) if copies.is_common(own[0])
-        ]
+        replicated = _maybe_replicated(targets, ranks.size)
+        candidates = [target for target in replicated if copies.is_common(target[0])]
         most = sum(tensor.shape.numel() * tensor.dtype.itemsize for _, tensor in candidates)
         self.sets = _sets_of(candidates, copies.saved) if most >= LEAST_BYTES else {}
         shared = {id(target) for members in self.sets.values() for target in members}
@@ -108,9 +107,8 @@ def _maybe_replicated(targets: list[Target], world_size: int) -> Iterator[Target
     """Leaves out a DTensor of which every rank has another part."""
     is_whole_world: dict[int, bool] = {}
     for target in targets if world_size > 1 else ():
-        if isinstance(tensor := target[1], DTensor) and Replicate not in map(
-            type, tensor.placements
-        ):
+        tensor = target[1]
+        if isinstance(tensor, DTensor) and Replicate not in map(type, tensor.placements):
             if id(mesh := tensor.device_mesh) not in is_whole_world:
                 is_whole_world[id(mesh)] = mesh.size() == world_size
             if is_whole_world[id(mesh)]:
@@ -131,7 +129,7 @@ def _sets_of(targets: list[Target], saved: Saved) -> dict[bytes, list[Target]]:
             sets[sharding].append(target)
             boxes = [(*box.offsets, *box.sizes) for box, _ in finder.shards(key, tensor)[1]]
             # Not the key, since ranks may each have renamed another to it.
-            forms[sharding].append((saved.number_of(key), tensor.dtype, boxes))
+            forms[sharding].append((saved.numbers[key], tensor.dtype, boxes))
     large = (sharding for sharding in sets if sum(map(_size, sets[sharding])) >= LEAST_BYTES)
     return {hashlib.sha256(ascii(forms[own]).encode()).digest(): sets[own] for own in large}
 

@@ -56,12 +56,15 @@ class Restorer:
         }
         # A class that a checkpoint cannot name comes back as a dict.
         is_alike = type(saved) in (type(entry), dict)
-        target = entry if is_free and is_alike and isinstance(entry, MutableMapping) else saved
-        if isinstance(target, MutableMapping):
-            target.clear()
-            for name, inner in items.items():
-                target[name] = inner
-        return target
+        for target in (entry, saved) if is_free and is_alike else (saved,):
+            if isinstance(target, MutableMapping):
+                target.clear()
+                for name, inner in items.items():
+                    target[name] = inner
+                # A ChainMap cannot lose the keys of its parents.
+                if len(target) == len(items):
+                    return target
+        return saved
 
     def _restored_sequence(self, key: str, entry: Any, saved: Any, is_free: bool) -> Any:
         pairs = zip(itertools.chain(entry, itertools.repeat(None)), saved, strict=False)

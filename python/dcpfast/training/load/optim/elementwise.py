@@ -5,7 +5,7 @@ import functools
 import torch
 
 from dcpfast._compat import DTensor
-from dcpfast._compat.dtensor import local_tensor, sharding_of
+from dcpfast._compat.dtensor import local_or_same, local_tensor, sharding_of
 from dcpfast._tensors import kinds
 from dcpfast._tensors.shards import sole_shard
 from dcpfast.training.load.allocation import Wanted, has_order, in_order
@@ -22,12 +22,11 @@ class Elementwise:
     def _claimed(self) -> set[int]:
         """Where the tensors start that are filled already."""
         holders = (parameter.holder for parameter in self._weights.model.parameters)
-        local = [local_tensor(own) if isinstance(own, DTensor) else own for own in holders]
-        return {
-            tensor.data_ptr()
-            for tensor in local
-            if type(tensor) in kinds.PLAIN_TYPES and tensor.layout is torch.strided
-        }
+        return {*map(_address, local_or_same(holders))}
+
+    def is_claimed(self, tensor: torch.Tensor) -> bool:
+        address = _address(*local_or_same([tensor]))
+        return bool(address) and address in self._claimed
 
     def is_loaded(self, parameter: Parameter) -> bool:
         """A weight that was left as it was has no use for what belonged to the saved one."""
@@ -78,6 +77,11 @@ class Elementwise:
             return False
         self._claimed.add(address)
         return True
+
+
+def _address(tensor: torch.Tensor) -> int:
+    is_plain = type(tensor) in kinds.PLAIN_TYPES and tensor.layout is torch.strided
+    return tensor.data_ptr() if is_plain and tensor.numel() else 0
 
 
 def is_cut_like(tensor: torch.Tensor, holder: torch.Tensor) -> bool:

@@ -141,10 +141,8 @@ class SavedGroups:
             if (member := self.members.get(parameter)) is None:
                 continue
             if not self.groups:
-                sources[member] = (
-                    parameter.names[0],
-                    self._context.tree_now(f"{self._key}.{member}"),
-                )
+                settings = self._context.tree_now(f"{self._key}.{member}")
+                sources[member] = parameter.names[0], settings
             elif (number := self._numbers.get(member)) is not None and number not in sources:
                 sources[number] = parameter.names[0], settings_in(self.groups[number])
         conflicts = []

@@ -53,9 +53,8 @@ class StatePlanner:
         if not stateful:
             context.report.fresh += (parameter.names[0] for parameter in parameters)
             return None
-        if not context.copies.has_own and context.copies.was_divided(
-            key := self._keys[stateful[0]]
-        ):
+        key = self._keys[stateful[0]]
+        if not context.copies.has_own and context.copies.was_divided(key):
             context.misfits.mismatched[key] = (
                 "divided among the ranks by the optimizer itself, and cannot be resharded. Load "
                 "it with the world size that saved it"

@@ -25,7 +25,6 @@ from dcpfast.training.load.saved.nesting import Nesting
 from dcpfast.training.state import schema, trees
 from dcpfast.training.state.trees import Layout
 
-_TENSOR: Layout = ("tensor", None)
 _EMPTY: Layout = ("dict", "dict", [])
 
 
@@ -43,8 +42,6 @@ class SavedTensor(NamedTuple):
     dtype: Any
     """An inert stand-in, if this torch lacks it."""
     layout: Any
-    number: int
-    """Of its entry in the core's table."""
 
 
 class Saved:
@@ -52,6 +49,7 @@ class Saved:
 
     Attributes:
         entries: Every key, in the order of saving. A value that is no tensor has None.
+        numbers: Each key's place in the core's table, which no renaming changes.
         is_published: Whether it is in a form that `from_pretrained` reads, and holds a model alone.
         has_own_copies: Whether a usual key stands for this rank's copy, which `FastWriter` kept.
         doubts: What the load may lack, whether or not it fits.
@@ -67,10 +65,8 @@ class Saved:
         self.is_renamed = bool(source.rename)
         self.new_key = functools.partial(renaming.new_key, source.rename)
         with timed(stats, "metadata"):
-            context, place = (
-                native_context(options.thread_count),
-                options.applied_to(location, world_size),
-            )
+            context = native_context(options.thread_count)
+            place = options.applied_to(location, world_size)
             self._source = opened = _native.Source(
                 place, context, rank, source.only_dcp, source.union
             )
@@ -83,6 +79,7 @@ class Saved:
             }
             self.entries = _entries_of(self.load.checkpoint.table)
         self.has_own_copies = bool(self.load.checkpoint.own_copies())
+        self.numbers = {key: number for number, key in enumerate(self.entries)}
         self.is_ours = self.load.checkpoint.is_ours
         self.format, self.doubts = opened.format, opened.doubts
         is_hubs = opened.is_folder or str(self.path).endswith((".bin", ".json"))
@@ -195,31 +192,25 @@ class Saved:
         leaves, is_a_run = self.leaves(key), schema.WORLD_SIZE in self.entries
         if is_a_run and self.is_ours and (flat := self._flat_layout(key, leaves)):
             return flat
-        found = [(leaf, _TENSOR if self.tensor_entry(leaf) else trees.VALUE) for leaf in leaves]
+        found = [
+            (leaf, trees.TENSOR if self.tensor_entry(leaf) else trees.VALUE) for leaf in leaves
+        ]
         found += ((leaf, _EMPTY) for leaf in _names.under(self._empty, key))
         # What we saved with no layout needs no template, which could only mislead.
         return self._nesting.layout(key, found, None if is_a_run else live)
 
     def _flat_layout(self, key: str, leaves: list[str]) -> Layout | None:
-        """Nearly all of an optimizer's state is a dict of tensors, which its keys describe."""
-        numbered, start = [], len(key) + 1
-        for leaf in leaves:
+        """Nearly all of an optimizer is dicts of leaves, which their keys describe."""
+        items, start = [], len(key) + 1
+        for leaf in sorted(leaves, key=self.numbers.__getitem__):
             # A list would have the index 0.
-            if (
-                (entry := self.entries[leaf]) is None
-                or (name := leaf[start:]) in ("", "0")
-                or "." in name
-            ):
+            if (name := leaf[start:]) in ("", "0") or "." in name:
                 return None
-            numbered.append((entry.number, name))
-        return "dict", "dict", [(name, _TENSOR) for _, name in sorted(numbered)]
-
-    def number_of(self, key: str) -> int:
-        """Returns a tensor's place in the checkpoint, which no renaming changes."""
-        return self._entry(key).number
+            items.append((name, trees.TENSOR if self.entries[leaf] else trees.VALUE))
+        return "dict", "dict", items
 
     def boxes(self, key: str) -> set[Box]:
-        chunks = self.load.checkpoint.table.chunks(self.number_of(key))
+        chunks = self.load.checkpoint.table.chunks(self.numbers[key])
         return {Box(*map(torch.Size, chunk)) for chunk in chunks}
 
     def examine(self, wanted: Iterable[tuple[str, torch.Tensor]]) -> None:
@@ -228,7 +219,8 @@ class Saved:
         for root, tensor in wanted if self._archived else ():
             for key in self._archived.intersection(self.leaves(root)):
                 shape, shards = finder.shards(key, tensor)
-                reads += self._reads(key, shards) if shape == self._entry(key).shape else []
+                if (entry := self.entries[key]) and entry.shape == shape:
+                    reads += self._reads(key, shards)
         self.load.wrappers.examine(reads)
 
     def may_be_subclass(self, key: str) -> bool:
@@ -247,14 +239,9 @@ class Saved:
             for read in reads
         ]
 
-    def _entry(self, key: str) -> SavedTensor:
-        entry = self.entries[key]
-        assert entry is not None
-        return entry
-
     def _reads(self, key: str, shards: list[Shard]) -> list[Read]:
         self.load.check_keys([key])
-        return self.load.reads_into(key, self.number_of(key), shards)
+        return self.load.reads_into(key, self.numbers[key], shards)
 
     def reads_for(self, targets: Iterable[tuple[str, torch.Tensor]]) -> list[Read]:
         """Checks that the tensors can be filled, and returns the reads that fill them."""
@@ -267,7 +254,7 @@ class Saved:
             if saved is None or saved.shape != shape:
                 problem = f"{self.path}: key {key!r} was not saved as a tensor of {list(shape)}"
                 raise CheckpointError(problem, str(self.path), key)
-            reads += self.load.reads_into(key, saved.number, shards)
+            reads += self.load.reads_into(key, self.numbers[key], shards)
         self.load.checkpoint.check_files([read.row.number for read in reads])
         self.load.wrappers.check(into_wrappers(reads))
         return reads
@@ -290,15 +277,13 @@ class Saved:
 
 
 def _entries_of(table: _native.Table) -> dict[str, SavedTensor | None]:
-    entries: dict[str, SavedTensor | None] = {}
-    # A model has few shapes, and neighbours with equal properties share one object.
-    size_of, last = functools.cache(torch.Size), None
-    for number, entry in enumerate(table.entries()):
-        if (properties := entry.properties) is None:
-            entries[entry.key] = None
-            continue
-        if properties is not last:
-            last, dtype = properties, torch_constant(properties.dtype, torch.dtype)
-            layout = torch_constant(properties.layout, torch.layout)
-        entries[entry.key] = SavedTensor(size_of(entry.shape), dtype, layout, number)
-    return entries
+    # A model has few shapes and dtypes.
+    @functools.cache
+    def tensor(shape: tuple[int, ...], dtype_name: str, layout_name: str) -> SavedTensor:
+        dtype = torch_constant(dtype_name, torch.dtype)
+        return SavedTensor(torch.Size(shape), dtype, torch_constant(layout_name, torch.layout))
+
+    return {
+        entry.key: (own := entry.properties) and tensor(entry.shape, own.dtype, own.layout)
+        for entry in table.entries()
+    }
