@@ -32,10 +32,8 @@ def take_prefix(storage_data: object) -> tuple[int | None, str | None]:
     """Returns the rank and the token. Removes the token, so that a cached plan cannot reuse it."""
     if not isinstance(storage_data, filesystem._StoragePrefix):
         return None, None
-    digits = storage_data.prefix.strip("_")
-    return int(digits) if digits.isdecimal() else None, vars(storage_data).pop(
-        "dcpfast_token", None
-    )
+    digits, token = storage_data.prefix.strip("_"), vars(storage_data).pop("dcpfast_token", None)
+    return int(digits) if digits.isdecimal() else None, token
 
 
 def stock_attributes(side: str) -> dict[str, Any]:
@@ -58,9 +56,8 @@ def checkpointed_parts(
     key: str, tensor: torch.Tensor
 ) -> tuple[torch.Size, list[tuple[ChunkStorageMetadata, torch.Tensor]]]:
     """Returns the whole shape and the local parts that DCP would save of a tensor."""
-    items = [
-        (it.index, it.tensor_data) for it in _create_write_items(key, tensor) if it.tensor_data
-    ]
+    planned = _create_write_items(key, tensor)
+    items = [(item.index, item.tensor_data) for item in planned if item.tensor_data]
     parts = [(data.chunk, find_tensor_shard(tensor, index)) for index, data in items]
     return items[0][1].size if items else tensor.size(), parts
 

@@ -1,7 +1,7 @@
 """Converts torch's `Metadata` to and from the core's form of it."""
 
 import functools
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch.distributed.checkpoint.metadata import (
@@ -32,11 +32,8 @@ class Unreadable(Metadata):
 
     def __getattribute__(self, name: str) -> Any:
         if name in Metadata.__dataclass_fields__:
-            self.fail()
+            raise self._error
         return super().__getattribute__(name)
-
-    def fail(self) -> NoReturn:
-        raise self._error
 
 
 def torch_properties(given: _native.Properties) -> TensorProperties:

@@ -152,10 +152,8 @@ class FastReader(StorageReader):
         else:
             checkpoint = self._open(caller) if self._plans is None else self._plans.load.checkpoint
         self.stats = ReadStats(seconds=dict(self.stats.seconds))
-        self._plans, self._set_up_at = (
-            PlanReader(self._load_of(checkpoint), table),
-            time.perf_counter(),
-        )
+        self._plans = PlanReader(self._load_of(checkpoint), table)
+        self._set_up_at = time.perf_counter()
         self.report, self._repairs = [], None
         if self.repair and caller is not None:
             value_of = self._plans.value_of

@@ -172,7 +172,7 @@ class Replicas:
             if takes_over and is_first[key]:
                 added.append(planned.add(key, item, as_whole=False))
         if self._rank == 0:
-            added.append(planned.add_value(f"{_MARK}.{self._world_size}", True))
+            added.append(planned.add_mark(f"{_MARK}.{self._world_size}"))
         return added
 
 

@@ -1,7 +1,7 @@
 """Turns the items of a save plan into writes."""
 
 import io
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 
 import torch
 from torch.distributed.checkpoint.planner import SavePlanner, WriteItem
@@ -22,7 +22,6 @@ class PlanWrites:
     def __init__(self, items: PlanItems, planner: SavePlanner) -> None:
         self.items, self.planner = items, planner
         self._lent = lent_tensors(planner)
-        self._added: dict[str, Callable[[], torch.Tensor | io.BytesIO]] = {}
         self.writes = []
         for position, key, box, _ in items.rows:
             owner = None if box is None else self._lent.get(key)
@@ -39,21 +38,19 @@ class PlanWrites:
             box = Box(torch.Size([0] * len(box.sizes)), box.sizes)
             entry = entry._replace(shape=box.sizes, boxes=[box])
         owner = None if box is None else self._lent.get(item.index.fqn)
-        self.writes.append(Write(key, box, sole_shard(owner), owner))
-        self._added[key] = lambda: self._resolve(item)
+        self.writes.append(Write(key, box, sole_shard(owner), owner, item))
         return entry
 
-    def add_value(self, key: str, value: object) -> Entry:
+    def add_mark(self, key: str) -> Entry:
+        """Writes a key that says all by its name."""
         self.writes.append(Write(key, None, None, None))
-        self._added[key] = lambda: serialized(value)
         return Entry(key)
 
     def fetch(self, write: Write) -> torch.Tensor | io.BytesIO:
-        if write.source is None:
-            return self._added[write.key]()
-        return self._resolve(self.items.item_at(write.source))
-
-    def _resolve(self, item: WriteItem) -> torch.Tensor | io.BytesIO:
+        """A write's source is its position in the plan, or an added item, or None for a mark."""
+        if (source := write.source) is None:
+            return serialized(True)
+        item = self.items.item_at(source) if isinstance(source, int) else source
         data, key = self.planner.resolve_data(item), item.index.fqn
         if not isinstance(data, io.BytesIO if item.tensor_data is None else torch.Tensor):
             raise CheckpointError(
