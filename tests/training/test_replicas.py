@@ -159,3 +159,27 @@ def test_groups_of_flat_shards_that_were_trained_apart(path):
         assert_same(*(next(model.parameters()) for model, _ in runs))
 
     run_ranks(4, job)
+
+
+@pytest.mark.parametrize("rename", [None, {"model.weight": "model.table"}])
+def test_a_ranks_own_shard_goes_back_only_to_its_own_rows(path, rename):
+    def model(name, whole, placements):
+        grid = dist.init_device_mesh("cpu", (2, 2))
+        local = whole.chunk(2)[grid.get_coordinate()[placements.index(Shard(0))]]
+        return nn.ParameterDict({name: DTensor.from_local(local.clone(), grid, placements)})
+
+    def job(rank):
+        rows, name = torch.arange(4.0), "table" if rename else "weight"
+        saved = model("weight", rows + 10 * (rank // 2), [Replicate(), Shard(0)])
+        with warns_only("ranks hold different values"):
+            dcpfast.save(path, saved)
+        same = model(name, -rows, [Replicate(), Shard(0)])
+        with warns_only():
+            dcpfast.load(path, same, rename=rename)
+        assert_same(same[name].to_local(), saved["weight"].to_local())
+        turned = model(name, -rows, [Shard(0), Replicate()])
+        with warns_only(*["sharded in another way now"] * (rank in (1, 2))):
+            dcpfast.load(path, turned, rename=rename)
+        return turned[name].to_local().tolist()
+
+    assert run_ranks(4, job) == [[0, 1], [0, 1], [2, 3], [12, 13]]

@@ -37,6 +37,8 @@ class RankCopies:
         self.superseded: set[str] = set()
         self._start = schema.of_rank(ranks.rank, "")
         self._has_shards = self.is_same_world and bool(saved.under(self._start + schema.SHARDS))
+        if self._has_shards:
+            saved.prefetch([self._start + schema.SHARDS])
         self._cut_anew: list[str] = []
 
     @functools.cached_property
@@ -106,7 +108,10 @@ class RankCopies:
         if self._has_shards and (stored := self.shard_keys(key)):
             boxes = [shard.box for shard in ShardFinder().shards(key, tensor)[1]]
             shapes = [getattr(self.saved.entries[shard], "shape", None) for shard in stored]
-            if shapes == [box.sizes for box in boxes]:
+            offsets = tuple(tuple(box.offsets) for box in boxes)
+            # Release 71f6fa0 saved no offsets.
+            saved_offsets = self.saved.value_or(schema.shard_offsets(self.rank, key), offsets)
+            if (shapes, saved_offsets) == ([box.sizes for box in boxes], offsets):
                 pairs = zip(stored, boxes, strict=True)
                 moves = [Move.whole(shard, box.sizes, box.offsets) for shard, box in pairs]
                 keymap.add_moves(name, tensor, moves)
@@ -126,7 +131,7 @@ class RankCopies:
         if self._cut_anew:
             yield (
                 f"ranks saved different values of {_names.listed(self._cut_anew, 3)}, and it is "
-                "sharded in another way now, so all took one replica's"
+                "sharded in another way now, so a rank whose shard has changed took one replica's"
             )
         if mixed := self._mixed_copies(keymap):
             yield (

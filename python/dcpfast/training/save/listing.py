@@ -105,6 +105,8 @@ class Listing:
                     whole = Box(torch.Size([0] * len(box.sizes)), box.sizes)
                     local = Leaf((), range(part, part + 1), leaf.properties, box.sizes, [whole])
                     self._add(schema.path_of(schema.own_shard(self._rank, key, n)), local)
+                offsets = tuple(tuple(box.offsets) for box in leaf.boxes)
+                self._add_layout(schema.path_of(schema.shard_offsets(self._rank, key)), offsets)
         self._add_tree(path, leaves, layout, left_out=self._seconds)
 
     def _add_stage_group(self, group: Item, leaves: list[Leaf]) -> None:

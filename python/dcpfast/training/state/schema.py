@@ -78,6 +78,11 @@ def own_shard(rank: int, key: str, position: int) -> str:
     return of_rank(rank, f"{SHARDS}.{key}.{position}")
 
 
+def shard_offsets(rank: int, key: str) -> str:
+    """The key of where those local tensors lie in the whole."""
+    return of_rank(rank, f"{SHARDS}.{key}.offsets")
+
+
 def flat_state(rank: int, name: str) -> str:
     return of_rank(rank, f"{FLAT_STATES}.{name}")
 
