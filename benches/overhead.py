@@ -8,9 +8,7 @@ of one thread, and the median of the rounds after the first. Only public names a
 import argparse
 import os
 import statistics
-import threading
 import time
-from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import dcpfast
@@ -52,37 +50,18 @@ def unit():
     return seconds(lambda: [tiny.add(tiny) is None for _ in range(5000)]) / 5000
 
 
-def waiting_for_the_gil(start, is_over):
-    """Returns for how long other threads held the GIL, as a thread that always wants it sees it.
-
-    Time in which that thread could run and had no core does not count.
-    """
-
-    def off_the_run_queue():
-        running, runnable, _ = Path("/proc/thread-self/schedstat").read_text().split()
-        return time.perf_counter() - (int(running) + int(runnable)) / 1e9
-
-    start()
-    before = off_the_run_queue()
-    while not is_over():
-        sum(range(2000))
-    return off_the_run_queue() - before
-
-
 def measure(folder, tensors, rounds):
     run, times = build(tensors), {name: [] for name in ("unit", "save", "gil", "step", "load")}
-    checkpointer = dcpfast.Checkpointer(folder, *run, keep=1, writer_options={"sync_files": False})
+    # Each save has a new thread, which calls `on_commit` last.
+    checkpointer = dcpfast.Checkpointer(
+        folder, *run, keep=1, on_commit=lambda *_: times["gil"].append(time.thread_time())
+    )
     with checkpointer:
         for _ in range(rounds + 1):
             update(*run)
             times["unit"].append(unit())
             times["step"].append(seconds(checkpointer.step))
-            times["gil"].append(
-                waiting_for_the_gil(
-                    lambda: times["save"].append(seconds(checkpointer.save)),
-                    lambda: all(one.name != "dcpfast-save" for one in threading.enumerate()),
-                )
-            )
+            times["save"].append(seconds(checkpointer.save))
             checkpointer.wait()
     for _ in range(rounds + 1):
         times["load"].append(seconds(lambda: dcpfast.load(checkpointer.stats.path, *run)))
@@ -106,7 +85,7 @@ def main():
     )
     for name, label in {
         "save": "the training thread, in save()",
-        "gil": "the GIL, taken by the background save",
+        "gil": "the save's thread, which bounds what it takes of the GIL",
         "step": "step() with no save due, its read of the state included",
         "load": "dcpfast.load",
     }.items():

@@ -161,6 +161,20 @@ def test_those_that_were_kept_by_rank(tmp_path):
     run_ranks(1, elsewhere)
 
 
+def test_a_dtensors_replica_gets_no_gradient_that_only_another_had(path):
+    def job(rank):
+        model = torch.nn.Module()
+        model.weight = torch.nn.Parameter(distribute_tensor(torch.ones(2), mesh(2), [Replicate()]))
+        optimizer = sgd(model.parameters())
+        model.weight.grad = torch.ones_like(model.weight) if rank else None
+        dcpfast.save(path, model, optimizer)
+        optimizer.zero_grad()
+        dcpfast.load(path, model, optimizer)
+        return model.weight.grad is not None
+
+    assert run_ranks(2, job) == [False, True]
+
+
 def test_a_rescue_gives_no_rank_a_gradient_that_only_another_had(path):
     def job(rank):
         model, optimizer = started("plain", sgd)

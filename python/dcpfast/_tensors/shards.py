@@ -38,11 +38,12 @@ class Shard(NamedTuple):
 
 def sole_shard(value: Any) -> torch.Tensor | None:
     """Returns this rank's one plain tensor or wrapper of a value, if that is all there is to it."""
-    if type(value) is _compat.DTensor and _SHARD_ATTRIBUTES.isdisjoint(value.__dict__):
-        value = local_tensor(value)
+    local: Any = value
+    if type(local) is _compat.DTensor and _SHARD_ATTRIBUTES.isdisjoint(local.__dict__):
+        local = local_tensor(local)
     # Attributes can make a plain tensor stand for shards of a larger one.
-    is_single = type(value) in PLAIN_TYPES or is_wrapper(value)
-    return value if is_single and _SHARD_ATTRIBUTES.isdisjoint(value.__dict__) else None
+    is_single = type(local) in PLAIN_TYPES or is_wrapper(local)
+    return local if is_single and _SHARD_ATTRIBUTES.isdisjoint(local.__dict__) else None
 
 
 class ShardFinder:

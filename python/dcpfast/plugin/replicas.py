@@ -23,7 +23,7 @@ from dcpfast._compat.dcp import Caller
 from dcpfast._compat.dtensor import sharding_of
 from dcpfast._io.garbage import collector_paused
 from dcpfast._io.native import Entry
-from dcpfast._tensors.digest import digest_of, digests_of
+from dcpfast._tensors.digest import digest_of, digests_of, exact_digest_of
 from dcpfast._tensors.shards import sole_shard
 from dcpfast.errors import CheckpointError
 from dcpfast.plugin import letters
@@ -96,7 +96,7 @@ def _digests(items: PlanItems, planner: Any) -> dict[Place, bytes]:
         if row.box is None:
             # The planner may make this value, or have its own way to serialize it.
             with contextlib.suppress(Exception):
-                digests[place] = digest_of(state[row.key])
+                digests[place] = exact_digest_of(state[row.key])
         elif (tensor := sole_shard(state.get(row.key))) is not None:
             tensors[place] = tensor
         if place not in digests and place not in tensors:

@@ -10,16 +10,21 @@ from dcpfast._compat.training import copy_all
 from dcpfast._tensors import arrays, devices, ring
 from dcpfast._tensors.copies import Downloads
 
-_FORM = operator.attrgetter("device", "dtype", "shape")
+_FORM = (
+    *map(operator.attrgetter, ("device", "dtype", "shape")),
+    torch.Tensor.is_conj,
+    torch.Tensor.is_neg,
+)
 
 
 def signature_of(sources: Sequence[torch.Tensor], is_late: Sequence[bool]) -> list[Any]:
     """Returns all that decides their placement: their forms, and which are the same memory."""
-    methods = torch.Tensor.stride, torch.Tensor.is_conj, torch.Tensor.is_neg
-    forms = [*zip(map(_FORM, sources), is_late, *(map(m, sources) for m in methods), strict=True)]
-    views = zip(map(torch.Tensor.data_ptr, sources), forms, strict=True)
-    firsts: dict[Any, int] = {}
-    return [forms, [*map(firsts.setdefault, views, range(len(forms)))]]
+    columns: list[Sequence[Any]] = [is_late, *([*map(read, sources)] for read in _FORM)]
+    columns.append([None if array.is_contiguous() else array.stride() for array in sources])
+    addresses, firsts = [*map(torch.Tensor.data_ptr, sources)], dict[Any, int]()
+    are_distinct = len(set(addresses)) == len(addresses)
+    views = addresses if are_distinct else zip(addresses, *columns, strict=True)
+    return [columns, [*map(firsts.setdefault, views, range(len(sources)))]]
 
 
 class Placement:

@@ -54,8 +54,9 @@ class GradientsLoad:
         return key and self._context.saved.value(key)
 
     def _is_another_replicas(self, parameter: Parameter, name: str) -> bool:
-        """Whether other ranks had this gradient whole, and this rank had none."""
-        is_own = not self._context.copies.has_own or parameter.is_sharded or name in self._whole
+        """Whether other replicas had this gradient, and this one had none."""
+        has_others = self._context.copies.has_own and parameter.may_have_replicas
+        is_own = not has_others or name in self._whole
         return not is_own and name in self._whole_anywhere
 
     @functools.cached_property

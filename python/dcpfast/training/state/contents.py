@@ -264,7 +264,7 @@ def _gradients(params: dict[str, Parameter], volatile: Volatile, rank: int) -> I
             yield own_item(schema.own_shard(rank, key, 0), kinds.local_tensors(gradient)[0])
         else:
             yield Item(schema.path_of(key), Role.GRADIENT, trees.single(param.view_of(gradient)))
-            whole += [] if param.is_sharded else [name]
+            whole += [name] if param.may_have_replicas else []
     if whole:
         # A replica that has no gradient must not be given this rank's.
         yield own_item(schema.of_rank(rank, schema.WHOLE_GRADIENTS), whole)

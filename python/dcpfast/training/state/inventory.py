@@ -97,22 +97,23 @@ class Snapshot(NamedTuple):
         """Its tensors are the live ones. It takes one of the `known` inventories if that fits."""
         signature: list[Any] = []
         parts, owners, finder = list[Any](), list[Any](), ShardFinder()
-        for path, role, (leaves, layout), *others in items:
-            signature += path, role, layout, others
+        for path, role, (leaves, layout), params, is_idle, is_frozen in items:
+            signature += path, role, layout, params, is_idle, is_frozen
             for value in leaves.values():
                 if (local := sole_shard(value)) is not None:
                     sharding = sharding_token(value) if type(value) is DTensor else None
                     signature += _FORM(local), sharding, value.requires_grad
-                    own = [local]
+                    parts.append(local)
+                    owners.append(value)
                 elif isinstance(value, torch.Tensor):
                     shape, shards = finder.shards(trees.key_of(path), value)
                     signature += shape, value.dtype, [(box, _FORM(one)) for box, one in shards]
-                    own = [shard.tensor for shard in shards]
+                    parts += (shard.tensor for shard in shards)
+                    owners += [value] * len(shards)
                 else:
                     signature.append(None)
-                    own = [value]
-                parts += own
-                owners += [value] * len(own)
+                    parts.append(value)
+                    owners.append(None)
         inventory = next((one for one in known if one.signature == signature), None)
         inventory = inventory or Inventory(items, signature, parts)
         keys = itertools.compress(inventory.keys, inventory.is_array)

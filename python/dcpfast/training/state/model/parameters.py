@@ -27,6 +27,11 @@ class Parameter:
         return self.member is not None and self.member.original is None
 
     @property
+    def may_have_replicas(self) -> bool:
+        placements = getattr(self.holder, "placements", ())
+        return not self.is_sharded or any(placement.is_replicate() for placement in placements)
+
+    @property
     def is_sharded(self) -> bool:
         return self.member is not None or kinds.is_distributed(self.holder)
 
