@@ -26,14 +26,16 @@ def torch_globals() -> dict[str, Any]:
     No pickle that torch writes calls those, and they would skip the check of the indices.
     """
     allowed = _weights_only_unpickler._get_allowed_globals()
-    return {name: it for name, it in allowed.items() if ".sparse." not in name}
+    return {name: thing for name, thing in allowed.items() if ".sparse." not in name}
 
 
 def user_globals() -> dict[str, Any]:
     """What `add_safe_globals` has been given, by name, but for the modules that torch blocks."""
     blocked = _weights_only_unpickler._blocklisted_modules
     allowed = _weights_only_unpickler._get_user_allowed_globals()
-    return {name: it for name, it in allowed.items() if name.rpartition(".")[0] not in blocked}
+    return {
+        name: thing for name, thing in allowed.items() if name.rpartition(".")[0] not in blocked
+    }
 
 
 def is_weights_only_forced() -> bool:

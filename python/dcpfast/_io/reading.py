@@ -99,7 +99,7 @@ class _Piece(NamedTuple):
     """In the slot."""
 
 
-class _Batch(NamedTuple):
+class _SlotRead(NamedTuple):
     slot: ring.Slot
     pieces: list[_Piece]
     reading: _native.StartedRead
@@ -143,7 +143,7 @@ class RankReader:
         # An object store needs more requests in flight than a disk does.
         count = max(ring.SLOTS, (self._core.bytes_in_flight or 0) // ring.SLOT_BYTES)
         slots = ring.Ring(device_to_pin_for(staged.target for staged in all_staged), count=count)
-        ahead: collections.deque[_Batch] = collections.deque()
+        ahead: collections.deque[_SlotRead] = collections.deque()
         try:
             for batch in self._started_batches(all_staged, slots):
                 ahead.append(batch)
@@ -157,7 +157,7 @@ class RankReader:
             ahead.clear()
             self._uploads.fence().wait_on_host()
 
-    def _started_batches(self, all_staged: list[_Staged], slots: ring.Ring) -> Iterator[_Batch]:
+    def _started_batches(self, all_staged: list[_Staged], slots: ring.Ring) -> Iterator[_SlotRead]:
         slot = slots.next_slot()
         pieces: list[_Piece] = []
         requests: list[Request] = []
@@ -170,16 +170,16 @@ class RankReader:
             for offsets, sizes in arrays.pieces(read.sizes, piece_limit(dtype)):
                 size, itemsize = math.prod(sizes) * dtype.itemsize, dtype.itemsize
                 while (start := slot.take(size, itemsize)) is None:
-                    yield _Batch(slot, pieces, self._core.start(requests, slot.memory))
+                    yield _SlotRead(slot, pieces, self._core.start(requests, slot.memory))
                     slot, pieces, requests = slots.next_slot(), [], []
                 pieces.append(_Piece(staged, dtype, offsets, sizes, start))
                 at, strides = _added(read.offsets, offsets), arrays.row_major_strides(sizes)
                 address = slot.address + start
                 requests.append(Request(read.row.number, at, address, sizes, strides, itemsize))
                 self.bytes += size
-        yield _Batch(slot, pieces, self._core.start(requests, slot.memory))
+        yield _SlotRead(slot, pieces, self._core.start(requests, slot.memory))
 
-    def _deliver(self, batch: _Batch) -> None:
+    def _deliver(self, batch: _SlotRead) -> None:
         """Waits for a slot's read, and starts copying its pieces on."""
         foreign = set(batch.reading.wait())
         for piece in batch.pieces:

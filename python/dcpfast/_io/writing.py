@@ -5,7 +5,7 @@ import functools
 import io
 import itertools
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -53,13 +53,32 @@ class _Batch(NamedTuple):
     copied: Fence
 
 
-def _check_unchanged(key: str, tensor: torch.Tensor, version: int) -> None:
-    if _compat.version_of(tensor) != version:
-        raise CheckpointError(
-            f"key {key!r} was changed during the save, so nothing was committed. Pause "
-            "whatever changes it, or use dcp.async_save, which takes a snapshot",
-            key=key,
-        )
+class _Watch:
+    """Notices a change in place to any of the tensors that it is given."""
+
+    def __init__(self) -> None:
+        self._keys: list[str] = []
+        self._tensors: list[torch.Tensor] = []
+        self._versions: list[int] = []
+
+    def add(self, keys: Iterable[str], tensors: Sequence[torch.Tensor]) -> None:
+        self._keys += keys
+        self._tensors += tensors
+        self._versions += _compat.versions_of(tensors)
+
+    def add_owners(self, writes: Iterable[Write]) -> None:
+        """A change to a DTensor counts on it, and not on its local tensor."""
+        pairs = [(one.key, one.owner) for one in writes if isinstance(one.owner, _compat.DTensor)]
+        self.add((key for key, _ in pairs), [owner for _, owner in pairs])
+
+    def check_unchanged(self) -> None:
+        changed = map(operator.ne, self._versions, _compat.versions_of(self._tensors))
+        if (key := next(itertools.compress(self._keys, changed), None)) is not None:
+            raise CheckpointError(
+                f"key {key!r} was changed during the save, so nothing was committed. Pause "
+                "whatever changes it, or use dcp.async_save, which takes a snapshot",
+                key=key,
+            )
 
 
 def _can_be_lent(write: Write) -> bool:
@@ -86,8 +105,11 @@ def serialized(value: Any) -> io.BytesIO:
 
 def most_bytes_of(writes: Iterable[Write]) -> int:
     """An estimate that errs on the high side, but leaves the values out."""
-    sizes = ((it.box.sizes, it.tensor) for it in writes if it.box is not None)
-    return sum(box.numel() * (8 if it is None else it.itemsize) for box, it in sizes)
+    return sum(
+        box.sizes.numel() * (8 if tensor is None else tensor.itemsize)
+        for _, box, tensor, _, _ in writes
+        if box is not None
+    )
 
 
 def _size_class(write: Write) -> int:
@@ -115,13 +137,14 @@ class RankWriter:
         self._last_batch = 0
         self._bytes_sent = 0
         self._serialized = 0
-        self._watched: list[tuple[str, torch.Tensor, int]] = []
+        self._watch = _Watch()
         self.bytes = 0
 
     def write(self, writes: Iterable[Write], fetch: Fetch) -> None:
         """Returns once the core has taken every byte. It raises if a tensor changed meanwhile."""
         # Large chunks go first, so that the files end together. Small ones keep their order.
         in_order = sorted(writes, key=_size_class, reverse=True)
+        self._watch.add_owners(in_order)
         is_lent = [] if self._audit else [*map(_can_be_lent, in_order)]
         if any(is_lent):
             self._lend([*itertools.compress(in_order, is_lent)])
@@ -135,8 +158,7 @@ class RankWriter:
             if next(work, False):
                 turns.append((self._lane, work))
         self._send_all()
-        for key, tensor, version in self._watched:
-            _check_unchanged(key, tensor, version)
+        self._watch.check_unchanged()
         for array, digests in self._digests:
             assert self._audit is not None
             self._audit(array, sum(digests) % digest.MODULUS)
@@ -144,16 +166,8 @@ class RankWriter:
     def _lend(self, writes: list[Write]) -> None:
         """Hands over arrays that the core can use where they are, a column at a time."""
         for start in range(0, len(writes), _BATCH_PIECES):
-            keys, boxes, tensors, owners, _ = zip(
-                *writes[start : start + _BATCH_PIECES], strict=True
-            )
-            self._watched += zip(keys, tensors, _compat.versions_of(tensors), strict=True)
-            # A change to a DTensor counts on it, and not on its local tensor.
-            self._watched += (
-                (key, owner, _compat.version_of(owner))
-                for key, owner in zip(keys, owners, strict=True)
-                if type(owner) is _compat.DTensor
-            )
+            keys, boxes, tensors, *_ = zip(*writes[start : start + _BATCH_PIECES], strict=True)
+            self._watch.add(keys, tensors)
             storages, addresses, sizes = arrays.checked_spans(tensors, keys, are_contiguous=True)
             dtypes = [arrays.DTYPE_NAMES[tensor.dtype] for tensor in tensors]
             self._pieces += map(Piece, keys, dtypes, boxes, storages, addresses, sizes)
@@ -179,24 +193,20 @@ class RankWriter:
         assert box is not None
         tensor = kinds.unwrapped(given)
         arrays.check_shape(tensor, box.sizes, key, "says")
-        watched = [(key, tensor, _compat.version_of(tensor))]
-        # A change to a DTensor counts on it, and not on its local tensor.
-        if isinstance(owner, _compat.DTensor):
-            watched.append((key, owner, _compat.version_of(owner)))
+        watch = _Watch() if owner is None else self._watch
+        watched = [tensor, *kinds.leaves(tensor)] if kinds.is_wrapper(tensor) else [tensor]
+        watch.add([key] * len(watched), watched)
         dtype = arrays.short_name(tensor.dtype)
         if kinds.is_array(tensor):
             yield from self._add_array(write, key, dtype, tensor)
         elif kinds.is_wrapper(tensor):
-            watched += ((key, it, _compat.version_of(it)) for it in kinds.leaves(tensor))
             yield from self._add_wrapper(write, dtype, tensor)
         else:
             self._add_record(write, dtype, serialized(_compact(tensor)))
-        if owner is not None:
-            self._watched += watched
-        else:
+        if owner is None:
             # The planner may fill the same buffer again for the next chunk.
             self._downloads.flush()
-            _check_unchanged(*watched[0])
+            watch.check_unchanged()
 
     def _add_wrapper(self, write: Write, dtype: str, wrapper: torch.Tensor) -> Iterator[bool]:
         # The twin has none of the attributes that a framework hangs on a parameter.

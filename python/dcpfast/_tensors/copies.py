@@ -96,7 +96,7 @@ class Downloads(_Transfers):
 
     def _enqueue(self, memory: torch.Tensor, queued: list[_Queued]) -> None:
         start, end, device = queued[0].start, queued[-1].end, queued[0].array.device
-        source, *others = parts = [bytes_of(it.array) for it in queued]
+        source, *others = parts = [bytes_of(copy.array) for copy in queued]
         if others:
             source = torch.cat(parts, out=self._scratch_on(device)[: end - start])
         _transfer(memory[start:end], source, device)
@@ -133,12 +133,14 @@ class Uploads(_Transfers):
         scratch = self._scratch_on(device)
         _transfer(scratch[: end - base], memory[base:end], device)
         targets, sources = [], []
-        for it in queued:
-            if _takes_bytes(it):
-                targets.append(bytes_of(it.array))
-                sources.append(scratch[it.start - base : it.end - base])
+        for copy in queued:
+            if _takes_bytes(copy):
+                targets.append(bytes_of(copy.array))
+                sources.append(scratch[copy.start - base : copy.end - base])
             else:
-                copy_bits(it.array, typed(scratch, it.start - base, it.dtype, it.array.shape))
+                copy_bits(
+                    copy.array, typed(scratch, copy.start - base, copy.dtype, copy.array.shape)
+                )
         if targets:
             copy_all(targets, sources)
 

@@ -113,7 +113,7 @@ def devices_in_use(of_tensors: Sequence[torch.device]) -> list[torch.device]:
 
 def device_to_pin_for(tensors: Iterable[torch.Tensor | None]) -> torch.device | None:
     """Returns one of their devices, if they have any. None stands for a tensor yet unknown."""
-    found = {None if it is None else it.device for it in tensors}
+    found = {None if tensor is None else tensor.device for tensor in tensors}
     known = with_streams(filter(None, found))
     return next(iter(known or (devices_in_use([]) if None in found else [])), None)
 

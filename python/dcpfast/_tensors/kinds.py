@@ -119,7 +119,9 @@ def with_leaves(tensor: Any, replace: Replace) -> torch.Tensor:
         return replace(unwrapped(tensor))
     names, context = tensor.__tensor_flatten__()
     inner = {name: getattr(tensor, name) for name in names}
-    inner = {name: it if it is None else with_leaves(it, replace) for name, it in inner.items()}
+    inner = {
+        name: part if part is None else with_leaves(part, replace) for name, part in inner.items()
+    }
     return new_wrapper(type(tensor), inner, context, tensor.shape, tensor.stride())
 
 

@@ -12,7 +12,7 @@ from dcpfast._tensors.staging.late import STREAM, LateCopies
 from dcpfast.errors import CheckpointError
 from dcpfast.training.folder import RunFolder
 from dcpfast.training.save import writing
-from dcpfast.training.save.plan import Planned
+from dcpfast.training.save.plan import PlannedSave
 from dcpfast.training.save.sharing import History, Offer, Shares
 from dcpfast.training.save.unchanged import forms_if_stored, forms_of
 from dcpfast.training.state.inventory import Snapshot
@@ -28,7 +28,7 @@ class StagedSave:
 
     def __init__(
         self,
-        planned: Planned,
+        planned: PlannedSave,
         ranks: Ranks,
         stager: Stager,
         overlaps: bool,

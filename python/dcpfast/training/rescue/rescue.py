@@ -20,7 +20,7 @@ from dcpfast.training.state.inventory import Snapshot
 from dcpfast.training.state.optimizers import name_optimizers
 
 
-class Saves(Protocol):
+class CommittedSteps(Protocol):
     """What a rescue needs to know of the run's background saves."""
 
     differences: Differences
@@ -30,7 +30,7 @@ class Saves(Protocol):
         """Whether a step needs no rescue."""
 
 
-class Outcome(NamedTuple):
+class RescueOutcome(NamedTuple):
     step: int
     refusal: str | None
 
@@ -48,7 +48,7 @@ class Rescue:
         folder: RunFolder,
         ranks: Ranks,
         token: str,
-        saves: Saves,
+        saves: CommittedSteps,
         without_base: Callable[[list[Item]], list[Item]],
         device_timeout: float,
     ) -> None:
@@ -57,13 +57,13 @@ class Rescue:
         self._folder, self._catalog, self._ranks, self._token = folder, folder.catalog, ranks, token
         self._saves, self._without_base, self._device_timeout = saves, without_base, device_timeout
         self._differences, self._holding = _compare_ranks(marker.run_map, ranks)
-        self._outcomes: dict[int, Outcome | None] = {}
+        self._outcomes: dict[int, RescueOutcome | None] = {}
         self.is_abandoned = False
 
     def _name(self, step: int) -> str:
         return self._folder.line.rescue_name(step, self._token)
 
-    def write(self, needed_step: int | None = None) -> Outcome | None:
+    def write(self, needed_step: int | None = None) -> RescueOutcome | None:
         """Writes the marked step. Returns None if none has been since the last checkpoint."""
         with self._gate:
             latest = self._marker.mark
@@ -86,7 +86,7 @@ class Rescue:
         else:
             self._folder.end_rescue(name)
 
-    def describe(self, outcome: Outcome | None) -> str:
+    def describe(self, outcome: RescueOutcome | None) -> str:
         if outcome is None:
             return "no rescue: no step was marked in this block since the last checkpoint"
         step, name, size = outcome.step, self._name(outcome.step), self._ranks.size
@@ -103,7 +103,7 @@ class Rescue:
             return shortfall
         return f"step {step} was rescued to {path}, and Checkpointer.resume() will take it"
 
-    def _attempt(self, latest: Mark, needed_step: int | None) -> Outcome | None:
+    def _attempt(self, latest: Mark, needed_step: int | None) -> RescueOutcome | None:
         mark = latest
         try:
             if needed_step not in (None, latest.step):
@@ -122,8 +122,8 @@ class Rescue:
                 self._catalog.record_refusal(self._name(mark.step), self._ranks.rank, reason)
             except OSError as failure:
                 reason += f" (and that could not be recorded: {failure})"
-            return Outcome(mark.step, reason)
-        return self._outcomes.setdefault(mark.step, Outcome(mark.step, None))
+            return RescueOutcome(mark.step, reason)
+        return self._outcomes.setdefault(mark.step, RescueOutcome(mark.step, None))
 
     def _gives_up(self, waited: float) -> bool:
         return waited > self._device_timeout or self.is_abandoned

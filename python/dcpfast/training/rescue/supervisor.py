@@ -20,7 +20,7 @@ from dcpfast import _native
 from dcpfast._io.ranks import Ranks
 from dcpfast.stats import logger
 from dcpfast.training.rescue.counters import SharedCounters
-from dcpfast.training.rescue.rescue import Outcome, Rescue
+from dcpfast.training.rescue.rescue import Rescue, RescueOutcome
 from dcpfast.training.rescue.signals import EXIT_STATUS, Listener
 
 _POLL = 0.05
@@ -256,13 +256,13 @@ class Supervisor:
         except Exception as error:
             return f"the rescue could not be checked: {error}", False
 
-    def _is_kept(self, outcome: Outcome | None) -> bool:
+    def _is_kept(self, outcome: RescueOutcome | None) -> bool:
         rescue = self._rescue
         if rescue is None or outcome is None:
             return rescue is not None
         return not outcome.refusal and rescue.is_whole(outcome.step)
 
-    def _conclude(self, outcome: Outcome | None) -> None:
+    def _conclude(self, outcome: RescueOutcome | None) -> None:
         if self._rescue is None or outcome is None or outcome.refusal or self._closed.is_set():
             return
         try:

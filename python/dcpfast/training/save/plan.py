@@ -111,7 +111,7 @@ class Plan:
         return self._amended if units and self._amended else self
 
 
-class Planned(NamedTuple):
+class PlannedSave(NamedTuple):
     snapshot: Snapshot
     plan: Plan
     """Its replicas have yet to be compared."""
@@ -142,7 +142,7 @@ class Planner:
         ranks: Ranks,
         step: int | None = None,
         tag: str | None = None,
-    ) -> Planned | None:
+    ) -> PlannedSave | None:
         """A collective. Returns None on every rank if `take` does on any."""
         snapshots: list[Snapshot] = []
 
@@ -166,7 +166,7 @@ class Planner:
             differences = agreement.compare_structures(claims, ranks, senders)
             known = Plan(inventory, differences, ranks, ranks.rank), _structure(inventory)
         self._plans = [known, *(pair for pair in self._plans if pair is not known)][:_PLANS_KEPT]
-        return Planned(snapshots.pop(), known[0], token)
+        return PlannedSave(snapshots.pop(), known[0], token)
 
 
 def facts_of(step: int | None, world_size: int) -> list[Item]:

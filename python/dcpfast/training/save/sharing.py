@@ -87,16 +87,16 @@ class History:
 
     def note(self, reports: list[bytes]) -> None:
         """Takes the checksums of the save that was last grouped."""
-        now: collections.Counter[str] = collections.Counter()
-        for report in reports:
-            now.update(_native.checksums_by_key(report))
+        now, *others = map(_native.checksums_by_key, reports)
+        for more in others:
+            now |= more | {key: now[key] + more[key] for key in now.keys() & more.keys()}
         unchanged = {key for key, _ in now.items() & self._checksums.items()}
         self._waits = {
             key: max(wait - 1, 0) for key, wait in self._waits.items() if key in unchanged
         }
         self._waits |= dict.fromkeys(self._checksums.keys() - unchanged, _SAVES_TO_SETTLE)
         self._still = unchanged - self._waits.keys()
-        self._checksums = {key: now[key] for key in self._kinds}
+        self._checksums = {key: now.get(key, 0) for key in self._kinds}
 
 
 class Shares:

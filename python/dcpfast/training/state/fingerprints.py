@@ -62,7 +62,7 @@ def joined(of_ranks: Iterable[Mapping[str, Partial]]) -> dict[str, str | None]:
     for partials in of_ranks:
         for name, (kind, sums) in partials.items():
             whole = wholes.setdefault(name, Partial(kind, {}))
-            if any(whole.sums.setdefault(box, it) != it for box, it in sums.items()):
+            if any(whole.sums.setdefault(box, total) != total for box, total in sums.items()):
                 differing.add(name)
     return {
         name: None if name in differing else f"{kind} {sum(sums.values()) % _MODULUS:032x}"

@@ -40,7 +40,7 @@ def state_of(entry: Any, may_defer: bool = False) -> Any:
     """If it `may_defer`, a GradScaler's numbers are `Deferred`."""
     if may_defer and (parts := scaler_parts(entry)) is not None:
         state, tensors = parts
-        return state | {name: deferred([it], _number) for name, it in tensors.items()}
+        return state | {name: deferred([scalar], _number) for name, scalar in tensors.items()}
     if is_stateful(entry):
         return entry.state_dict()
     if not statefuls(entry):
