@@ -1,7 +1,7 @@
 """Where the arrays of a snapshot lie in its arena."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from dcpfast._compat.training import copy_all
 from dcpfast._tensors import arrays, devices, ring
 from dcpfast._tensors.copies import Downloads
 
-_FORM = (
+_FORM: tuple[Callable[[torch.Tensor], Any], ...] = (
     *map(operator.attrgetter, ("device", "dtype", "shape")),
     torch.Tensor.is_conj,
     torch.Tensor.is_neg,
