@@ -192,7 +192,7 @@ def test_a_load_reads_ahead_of_what_it_copies(path, device, small_pieces, monkey
 
     state, events = {"long": random_bits((40_000,))}, []
     save(state, path)
-    monkeypatch.setattr(reading, "_Batch", functools.partial(note, "read", reading._Batch))
+    monkeypatch.setattr(reading, "_SlotRead", functools.partial(note, "read", reading._SlotRead))
     deliver = reading.RankReader._deliver
     monkeypatch.setattr(reading.RankReader, "_deliver", lambda *it: note("copy", deliver, *it))
     load(blank_on(device, state), path)
