@@ -227,7 +227,12 @@ def test_no_thread_descriptor_or_hook_is_left(tmp_path, closes):
         return job if closes else None
 
     def job(rank):
-        Job(tmp_path).update()
+        gc.collect()
+        (first := Job(tmp_path)).update()
+        # One hook serves all Checkpointers, and only close() can remove it.
+        if closes:
+            first.checkpointer.close()
+        del first
         gc.collect()
         gc.disable()
         before = usage()
