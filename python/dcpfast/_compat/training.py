@@ -99,6 +99,9 @@ def scaler_parts(entry: Any) -> tuple[dict[str, Any], dict[str, torch.Tensor]] |
 def naming_of(modules: list[nn.Module]) -> list[Any] | None:
     """Returns all that decides the keys of their state dict, if only torch's own code makes it."""
     kinds, tables = set(map(type, modules)), [*map(vars, modules)]
+    if any(issubclass(kind, torch.jit.ScriptModule) for kind in kinds):
+        # Its tables are not dicts.
+        return None
     for name in ("state_dict", "_save_to_state_dict"):
         if any(not _is_torchs(getattr(kind, name)) for kind in kinds):
             return None
