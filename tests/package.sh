@@ -11,7 +11,7 @@ wheel=$(realpath "$4")
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 # The builds share their compiled dependencies, and optimizing them would prove nothing here.
-export CARGO_TARGET_DIR="$root/target/package" CARGO_PROFILE_RELEASE_OPT_LEVEL=0
+export CARGO_TARGET_DIR="${CARGO_TARGET_DIR:-$root/target}/package" CARGO_PROFILE_RELEASE_OPT_LEVEL=0
 sdist_files='^(PKG-INFO|README\.md|pyproject\.toml|Cargo\.(toml|lock))$'
 sdist_files+='|^python/dcpfast/.*(\.pyi?|py\.typed)$|^rust/.*(\.rs|Cargo\.toml)$'
 
