@@ -39,7 +39,7 @@ class Rescue:
     """This rank's side of the rescues of one `with` block. Any thread may write.
 
     Attributes:
-        is_abandoned: Once set, the shards are no longer watched, so nothing may be committed.
+        is_abandoned: Set once the block has stopped waiting for it. Nothing is then committed.
     """
 
     def __init__(

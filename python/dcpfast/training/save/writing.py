@@ -1,6 +1,5 @@
 """Writes a snapshot by its plan: with collectives for a save, and with none for a rescue."""
 
-import contextlib
 import io
 import uuid
 from collections.abc import Callable
@@ -96,13 +95,11 @@ def write(
         warnings = _warnings_of(plan) + Refusals.warnings(found for _, found in results)
         return Written(size, shared, warnings)
 
-    def discard() -> None:
+    try:
+        return ranks.decide(local, commit)
+    finally:
         if ranks.rank == 0 and not is_committing:
             save.destination.discard_by_token(token)
-
-    with contextlib.ExitStack() as stack:
-        stack.callback(discard)
-        return ranks.decide(local, commit)
 
 
 def _warnings_of(plan: Plan) -> list[str]:
