@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from dcpfast import CorruptCheckpoint, _native
-from dcpfast._io import reading
+from dcpfast._io import ring_reading
 from dcpfast._tensors import ring
 from support.checkpoints import (
     WRITERS,
@@ -192,9 +192,9 @@ def test_a_load_reads_ahead_of_what_it_copies(path, device, small_pieces, monkey
 
     state, events = {"long": random_bits((40_000,))}, []
     save(state, path)
-    monkeypatch.setattr(reading, "_SlotRead", functools.partial(note, "read", reading._SlotRead))
-    deliver = reading.RankReader._deliver
-    monkeypatch.setattr(reading.RankReader, "_deliver", lambda *it: note("copy", deliver, *it))
+    monkeypatch.setattr(ring_reading, "_SlotRead", functools.partial(note, "read", ring_reading._SlotRead))
+    deliver = ring_reading.RingReader._deliver
+    monkeypatch.setattr(ring_reading.RingReader, "_deliver", lambda *it: note("copy", deliver, *it))
     load(blank_on(device, state), path)
     assert events[:9] == ["read"] * 6 + ["copy", "read", "copy"]
 

@@ -8,7 +8,8 @@ from typing import Any
 from dcpfast import _inert, _native
 from dcpfast._compat import DTensor
 from dcpfast._io.options import ReaderOptions, native_context
-from dcpfast._io.reading import Hooks, RankReader, Read, Records, into_wrappers
+from dcpfast._io.reading import RankReader
+from dcpfast._io.reads import Hooks, Read, Records, into_wrappers
 from dcpfast._io.wrapper_reads import WrapperReader
 from dcpfast._tensors import arrays, kinds
 from dcpfast._tensors.casts import LossyCasts

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from dcpfast import _native
-from dcpfast._io.reading import Read, Records
+from dcpfast._io.reads import Read, Records
 from dcpfast._tensors import arrays, kinds, wrappers
 from dcpfast._tensors.casts import LossyCasts
 from dcpfast._tensors.wrappers import Part, Resharder

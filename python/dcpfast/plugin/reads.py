@@ -16,7 +16,7 @@ from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPla
 from dcpfast import _names, _native
 from dcpfast._io.garbage import collector_paused
 from dcpfast._io.load import Load
-from dcpfast._io.reading import Hooks, Read
+from dcpfast._io.reads import Hooks, Read
 from dcpfast._pickles import unpickled
 from dcpfast._tensors.arrays import Dims
 from dcpfast._tensors.kinds import is_wrapper

@@ -8,7 +8,7 @@ from dcpfast import _native
 from dcpfast._io.load import Load, open_checkpoint
 from dcpfast._io.options import ReaderOptions, WriterOptions
 from dcpfast._io.ranks import Ranks
-from dcpfast._io.reading import Read
+from dcpfast._io.reads import Read
 from dcpfast._io.writing import Write, is_record_of, serialized
 from dcpfast._pickles import unpickled
 from dcpfast._tensors import arrays, kinds

@@ -14,7 +14,7 @@ from dcpfast._io.garbage import collector_paused
 from dcpfast._io.load import Load
 from dcpfast._io.native import torch_constant
 from dcpfast._io.options import ReaderOptions, native_context
-from dcpfast._io.reading import Read, into_wrappers
+from dcpfast._io.reads import Read, into_wrappers
 from dcpfast._io.wrapper_reads import part_of
 from dcpfast._pickles import unpickled
 from dcpfast._published.conversions import BLOCK_SCALES
