@@ -271,7 +271,7 @@ def test_close_waits_and_is_final(tmp_path):
 
 
 def test_the_manual_has_every_state():
-    manual = (Path(__file__).parents[2] / "docs/checkpointer.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/architecture.md").read_text()
     assert set(re.findall(r"^\| `([A-Z]+)` \|", manual, re.M)) == set(State.__members__)
 
 
