@@ -75,8 +75,10 @@ def patch(
 ) -> Patch:
     """Route DCP's file-system saves and loads through `FastWriter` and `FastReader`.
 
-    Call it on every rank, before the framework loads or saves. Safetensors and stream extensions
-    are left to stock torch.
+    Call it on every rank, before the framework loads or saves. Safetensors, stream extensions and
+    unknown subclasses are left to stock torch, as are writers and readers that were built earlier.
+    It reaches the thread and the process of `dcp.async_save`. Patches nest. A leading `~` stays a
+    folder's name, as it is to stock torch, since the framework looks there.
 
     Args:
         writer_options: Arguments for each `FastWriter`. They win over the framework's.

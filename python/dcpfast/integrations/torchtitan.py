@@ -71,6 +71,9 @@ class FastCheckpointManager(CheckpointManager):  # type: ignore[misc]
     """Give a recipe `FastCheckpointManager.Config` in place of `CheckpointManager.Config`.
 
     Hugging Face files are left to torchtitan. So are URLs, which `patch(urls=True)` then takes.
+
+    It handles SIGTERM unless it is `load_only`, so every rank must build it, and call `save` after
+    each step. `keep_latest_k` neither counts nor deletes a step that was skipped as damaged.
     """
 
     # torchtitan builds the class that declares the Config.

@@ -37,13 +37,17 @@ def export(
     Each rank writes files of its own, and gets from the others only the parts that go there. The
     folder is whole or absent. The result is a report, as that of `convert`.
 
+    Replicas of a parameter must be equal, while a buffer is taken from the lowest rank. An adapter
+    and a whole model cannot share a folder. A module that is not of transformers or peft gives its
+    state dict under its own names, with no config.
+
     Args:
         path: A local or mounted directory, or an s3://, gs:// or az:// URL.
         model: A module under any of torch's wrappers, or a list of this rank's pipeline stages. A
             peft model gives its active adapter.
         like: A Hugging Face folder whose keys, dtypes, config and tokenizer the result gets. By
             default it gets what `save_pretrained` writes.
-        dtype: What floating weights are cast to.
+        dtype: What floating weights are cast to, except those that transformers keeps in float32.
         merge_adapters: Write a peft model as a whole model, with its adapters merged. The live
             model is not changed.
         overwrite: Replace the weights that are at `path`.

@@ -57,6 +57,20 @@ def load(
 ) -> LoadReport:
     """Resume a run, or start from published weights. Every rank calls it, and reads its own parts.
 
+    In `state` and `per_rank`, a module is matched as the model is, and any other `Stateful` is
+    given its state. A tensor or an array of the saved shape is refilled, and so is a mutable object
+    of the saved class. Anything else is replaced, as is a tensor that shares a module's memory. An
+    entry that only the checkpoint has is added, unless it was a `Stateful`, which gives a warning.
+
+    The model's load pre-hooks run once, before it is filled. What they do to their modules stays
+    even if the load is then refused. Post-hooks and overrides of `load_state_dict` run only on what
+    fits. A buffer must have its saved shape or be None, so a quantization observer needs one
+    forward before the load.
+
+    The checkpoint decides which parameters have optimizer state. That state is cast only if it had
+    its parameter's dtype, and that dtype has changed. A `torch.save` file's optimizer may be keyed
+    by index, if this one has the same groups in the same order.
+
     Args:
         path: What `save` or torch's own recipe wrote, a Hugging Face folder, or any other
             checkpoint that the tools read. A run's root means its newest checkpoint.
@@ -76,7 +90,8 @@ def load(
         weights_only: If false, non-tensor values may be any pickle, which can run code.
         on_world_change: What to do with `per_rank` if another number of ranks saved it: "skip",
             a function `(saved_by_rank, rank, world_size)` that returns this rank's state, or a
-            dict of those by name.
+            dict of those by name. After a rescue that lost ranks, a function is called on those
+            ranks, with None in `saved_by_rank` for each of them.
         model_key: The prefix of the model's keys.
         optim_key: The prefix of the optimizers' keys.
         process_group: The ranks that load. By default, all.

@@ -50,6 +50,10 @@ def save(
     The result is an ordinary checkpoint with keys `model.*` and `optim.*`, and replaces any that
     is at `path` atomically. Nothing is gathered, and the run is not altered.
 
+    With an optimizer, it also saves each gradient that no update has used. It refuses a gradient
+    that is not zero where it cannot tell: with master weights, with an optimizer's step inside a
+    graph, or with an optimizer that was made before dcpfast was imported and has not stepped since.
+
     Args:
         path: A local or mounted directory, or an s3://, gs:// or az:// URL.
         model: A module under any of torch's wrappers, or a list of this rank's pipeline stages.

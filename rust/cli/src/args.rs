@@ -13,6 +13,10 @@ use dcpfast_core::ops::{Format, Options, Selection, parse_age, parse_size};
 ///
 /// The source is verified as it is read, and never changed. The destination appears whole or not
 /// at all. Values, per-rank state, other tools' files and unknown metadata are carried over.
+///
+/// A pattern or a rule may be repeated, and one that applies to no key is an error. Casts round to
+/// nearest even, and a finite number that would become infinite is an error. In sizes, MB and GB
+/// are decimal, while MiB, M, GiB and G are binary.
 #[derive(Parser)]
 #[command(name = "reshard", version, arg_required_else_help = true)]
 #[command(override_usage = "reshard <SRC> <DST> <--world-size <N>|--mesh <AxB>> [OPTIONS]")]
@@ -94,6 +98,11 @@ Examples:
     /// Print the path of a run's newest step that verifies
     ///
     /// If there is none it prints an empty line, and the exit status is 1.
+    ///
+    /// A framework's step counts only if it has what the framework writes last. For Megatron and
+    /// verl, it must be no later than the step in latest_checkpointed_iteration.txt. Lightning's
+    /// needs meta.pt. The Trainer's needs a whole trainer_state.json and, with shards, optimizer_0
+    /// and each rank's rng_state_N.pth. One of accelerate alone needs random_states_0.pkl.
     #[command(after_help = "\
 Examples:
   dcpfast latest runs
@@ -103,6 +112,10 @@ Examples:
     /// Check every checksum, every file's size, and that the chunks make up each tensor
     ///
     /// Given a run's folder, it checks each checkpoint and rescue there, and the run's record.
+    /// In a framework's step, it checks each checkpoint and each loose torch.save file.
+    ///
+    /// A stock data file that is newer or longer than its .metadata says is listed, but is no
+    /// failure. An interrupted overwrite looks like that, and so can a copy.
     #[command(after_help = "\
 Examples:
   dcpfast verify runs/step-1000 && rm -r runs/step-900
@@ -118,6 +131,7 @@ Examples:
     /// Compare two checkpoints by value, whatever their formats and sharding
     ///
     /// The patterns speak of A's keys, and select on both sides. Only A's keys are renamed.
+    /// Within one dtype, elements differ if any bit does. Values are compared by their structure.
     #[command(after_help = "\
 Examples:
   dcpfast diff runs/step-1000 resharded
@@ -133,6 +147,14 @@ Examples:
     ///
     /// A destination that ends in .safetensors, or in .pt, .pth, .bin or .ckpt, is one such file.
     /// Any other is a folder: see --to. What the format cannot hold is listed.
+    ///
+    /// From a torch.save file, dicts lose their class, a DTensor becomes a plain tensor, and tensors
+    /// that shared memory become separate. A sharded Lightning checkpoint that becomes a .ckpt file
+    /// opens with load_from_checkpoint, but the Trainer does not resume its optimizers.
+    ///
+    /// With --like, a base that has only a config, or that is quantized where the run is not, gives
+    /// the keys of save_pretrained. If the run changed a setting that the base's config states, the
+    /// result has the run's config. A weight that matches no key of the base is an error.
     #[command(after_help = "\
 Examples:
   dcpfast convert runs/step-1000 tuned --like base-model

@@ -52,6 +52,10 @@ class Checkpointer:
 
     Inside the block, a stop signal ends in a checkpoint and `SystemExit(143)`.
 
+    The end of the block saves the run as `step` left it, so the loop may fetch a batch or validate
+    before it ends. If an exception leaves the block, a save in flight is waited for up to
+    `deadline`, and is named in a note on the exception if it has not finished by then.
+
     Args:
         root: The directory or the URL of this run's checkpoints.
         model, optimizer, state, per_rank: As for `dcpfast.save`.
@@ -72,7 +76,8 @@ class Checkpointer:
             completed and no byte written. After an exception, the block ends within this time.
         signals: The signals that mean "save and stop".
         on_commit: Called as `on_commit(step, path)` for each new checkpoint, on the first rank and
-            on a background thread. The next save waits for it. Its errors are logged.
+            on a background thread. The next save waits for it, and retention spares its folder
+            meanwhile. Its errors are logged. It is not called for a rescue or a local save.
         process_group: The ranks that take part. By default, all.
         writer_options: Arguments of `FastWriter` for saves and rescues, such as `thread_count`.
         reader_options: Arguments of `FastReader` for `resume`.
@@ -174,10 +179,14 @@ class Checkpointer:
 
         With no checkpoint it returns 0. One that is incomplete or damaged is skipped, with a
         `ResumeWarning`. It changes no checkpoint, and does not disturb a job that is training.
+        It may be called again, which also drops any gradients. FSDP, however, cannot be used again
+        after a crash in forward or backward.
 
         Args:
             at: A step, a tag, or a folder's name or path, to load in place of the newest. Once
-                the run saves from there, the later steps are set aside, and are not deleted.
+                the run saves from there, the later steps are set aside, and are not deleted. A
+                step that several lines have means the one in the current line's history, or else
+                the latest line's.
             exact: With False, also take a rescue that lacks some ranks' parts, if the others had
                 replicas of their weights. The lost ranks' `per_rank` and generators are not in it.
             strict, weights_only, on_world_change: As for `dcpfast.load`.
@@ -252,7 +261,8 @@ class Checkpointer:
     def save(self, *, tag: str | None = None) -> None:
         """Start saving the last completed step, once the save before it has ended.
 
-        If that step is saved already with the same content, nothing is written again.
+        If that step is saved already with the same content, nothing is written again. Any
+        difference replaces the checkpoint atomically, or starts a new line if it has a tag.
 
         Args:
             tag: A name for this checkpoint, which retention then keeps and `resume(at=)` takes.

@@ -1,6 +1,24 @@
 //! The folders of a training run: its checkpoints and rescues, its lines, its tags and its writer.
 //!
-//! `docs/run-folder.md` lists what a crash at each step leaves, and `tests/crashes.rs` proves it.
+//! `docs/run-folder.md` describes the files. A save takes the steps below in `step-N/`, and
+//! retention takes the last three in each older folder. `tests/crashes.rs` fails each system call of
+//! them in turn, and checks every state that a kill or a power cut could leave.
+//!
+//! | Step | A crash in it leaves | A resume takes |
+//! |---|---|---|
+//! | Add the start to the journal | A start that saved nothing | The previous step |
+//! | Record a new line | A line with no checkpoint | The previous step |
+//! | Make the folder and the marker; sync | An empty folder, or the marker | The previous step |
+//! | Write or share the data files; sync | The marker and some data | The previous step |
+//! | Commit `.metadata`; sync | The same, or a whole checkpoint | Either |
+//! | Record the line and the tag | The tag at its old checkpoint or the new | The new step |
+//! | Remove the marker | A whole checkpoint, perhaps with the marker | The new step |
+//! | Rename the old `.metadata` to the marker; sync | The old one, whole or marked | The new step |
+//! | Remove its data files; sync | The marker and some data | The new step |
+//! | Remove the marker and the folder | The marker, an empty folder, or nothing | The new step |
+//!
+//! A rescue needs no marker. Each rank syncs its data and then commits its own `__RANK.metadata`,
+//! and retention removes those files first.
 
 mod folders;
 mod journal;
