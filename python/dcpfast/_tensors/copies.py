@@ -19,6 +19,8 @@ from dcpfast._tensors.devices import Fence
 _STRIP_WIDTH = 64
 _STRIP_ELEMENTS = 1 << 16
 _WIDEST_ITEM = 16
+_TURN_BYTES = 64 << 20
+"""It takes about a millisecond."""
 
 
 class _Queued(NamedTuple):
@@ -87,19 +89,42 @@ class Downloads(_Transfers):
             for offsets, sizes in arrays.pieces(source.shape, piece_limit(source.dtype)):
                 room = typed(self._scratch_on(device), 0, source.dtype, sizes)
                 copy_bits(room, arrays.narrow(source, offsets, sizes))
-                _transfer(memory[start : start + room.nbytes], bytes_of(room), device)
+                self._download(memory[start : start + room.nbytes], bytes_of(room))
                 start += room.nbytes
         elif end - start <= ring.SMALL_BYTES and self._reserve is None:
             self._queue(memory, _Queued(source, source.dtype, start, end), widest_gap=0)
         else:
-            _transfer(memory[start:end], bytes_of(source), device)
+            self._download(memory[start:end], bytes_of(source))
 
     def _enqueue(self, memory: torch.Tensor, queued: list[_Queued]) -> None:
         start, end, device = queued[0].start, queued[-1].end, queued[0].array.device
         source, *others = parts = [bytes_of(copy.array) for copy in queued]
         if others:
             source = torch.cat(parts, out=self._scratch_on(device)[: end - start])
-        _transfer(memory[start:end], source, device)
+        self._download(memory[start:end], source)
+
+    def _download(self, target: torch.Tensor, source: torch.Tensor) -> None:
+        _transfer(target, source, source.device)
+
+
+class YieldingDownloads(Downloads):
+    """For a stream that runs beside training.
+
+    A GPU's copy engine stays with one stream for as long as that has copies ready, so training's
+    `item()` would wait for all of them. A kernel between two copies lets other streams have a turn.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._in_this_turn = 0
+
+    def _download(self, target: torch.Tensor, source: torch.Tensor) -> None:
+        for into, part in zip(target.split(_TURN_BYTES), source.split(_TURN_BYTES), strict=True):
+            super()._download(into, part)
+            self._in_this_turn += len(part)
+            if self._in_this_turn >= _TURN_BYTES:
+                self._in_this_turn = 0
+                self._scratch_on(source.device)[:1].zero_()
 
 
 class Uploads(_Transfers):
@@ -161,6 +186,11 @@ def on_host(array: torch.Tensor) -> torch.Tensor:
                 arrays.narrow(found, offsets, sizes), typed(spare.landing, 0, array.dtype, sizes)
             )
     return found
+
+
+def plain_bits(array: torch.Tensor) -> torch.Tensor:
+    """Returns its values in row-major memory on its device. They are a copy only if need be."""
+    return array.resolve_conj().resolve_neg().view(arrays.bits_of(array.dtype)).contiguous()
 
 
 def piece_limit(dtype: torch.dtype) -> int:
