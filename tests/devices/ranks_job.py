@@ -50,6 +50,14 @@ def check(folder, device):
         stack.enter_context(held(device, seconds=5))
         simulator.machine.calls.clear()
 
+    def crash_behind_the_first(stack):
+        run.train(3, checkpointer.step)
+        if rank == 0:
+            stack.enter_context(held(device, seconds=8))
+            run.train(2, checkpointer.step)
+            store.set("is ahead", "")
+        store.wait(["has crashed" if rank == 0 else "is ahead"])
+
     with backend(device).device(device):
         mesh = DeviceMesh.from_group(dist.group.WORLD, device.type)
     run = Sharded(device, mesh).train(2)
@@ -69,6 +77,12 @@ def check(folder, device):
     assert "step 3 was rescued" in notes, notes
     assert not simulator.machine.logged("allocate") + simulator.machine.logged("wait")
     assert_resumes(folder / "rescued", 3)
+
+    checkpointer = (run := Sharded(device, mesh)).checkpointer(folder / "ahead")
+    notes = notes_of_crash(checkpointer, crash_behind_the_first)
+    store.set("has crashed", "")
+    assert "step 3 was rescued" in notes, notes
+    assert_resumes(folder / "ahead", 3)
 
 
 if __name__ == "__main__":

@@ -125,3 +125,9 @@ def has_state_dict_hooks(optimizer: torch.optim.Optimizer) -> bool:
 def takes_load_hooks(optimizer: object) -> bool:
     """False for a subclass that has not called `Optimizer.__init__`."""
     return "_optimizer_load_state_dict_pre_hooks" in vars(optimizer)
+
+
+def has_torchs_state_dict(optimizer: Any) -> bool:
+    """Whether its state dict is its `state` and its groups, as they are."""
+    method = getattr(getattr(optimizer, "state_dict", None), "__func__", None)
+    return method is torch.optim.Optimizer.state_dict and not has_state_dict_hooks(optimizer)

@@ -69,6 +69,8 @@ def main():
     # No collection, here or in a forked rank, need walk torch's objects.
     gc.freeze()
     with tempfile.TemporaryDirectory(dir=".") as folder:
+        # Inductor chooses kernels by timing them. Another job's choices would add in another order.
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(Path(folder, "kernels").resolve())
         outcome, text = outcome_of(JOBS[options.job], options.device, Path(folder).resolve())
     record = {"test": options.job, "outcome": outcome, "text": text}
     print(json.dumps(record), file=options.records, flush=True)

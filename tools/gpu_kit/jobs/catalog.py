@@ -26,8 +26,8 @@ FAULTS = {
     "sigterm": Fault(range(COMPLETED, STEPS), 143),
     "oom": Fault(_only(COMPLETED)),
     "oom-one": Fault(_only(COMPLETED)),
-    # The host runs ahead of its device, so the other ranks may be past the step.
-    "oom-one-unsynchronized": Fault(range(SAVED_AT, COMPLETED + 1)),
+    # The host runs ahead of its device, so the other ranks have marked later steps.
+    "oom-one-unsynchronized": Fault(_only(COMPLETED)),
     # On a card this is a device-side assert, after which nothing can be read from the device.
     "bad-index": Fault(range(SAVED_AT, COMPLETED + 1)),
     # The same with no rescue, so that the step can come only from the nodes.

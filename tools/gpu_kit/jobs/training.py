@@ -163,9 +163,11 @@ class Run:
 
 def first(job, device, root, say):
     whole = Run(job, device, seed=0)
+    after_each = []
     for batch in whole.batches(0):
         whole.update(batch)
-    say(expected=digest(whole.model, whole.optimizer))
+        after_each.append(digest(whole.model, whole.optimizer))
+    say(expected=after_each[-1], after_each=after_each)
 
     run = Run(job, device, seed=0)
     with run.checkpointer(root) as checkpointer:
@@ -184,6 +186,7 @@ def resumed(job, device, root, say):
     run = Run(job, device, seed=1)
     checkpointer = run.checkpointer(root)
     start = checkpointer.resume(exact=True)
+    say(loaded=digest(run.model, run.optimizer))
     with checkpointer:
         for batch in run.batches(start):
             run.update(batch)

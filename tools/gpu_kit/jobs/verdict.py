@@ -17,6 +17,9 @@ def problem_of_resumed(job, statuses, said):
     starts, allowed = {facts["start"] for facts in said}, FAULTS[job.fault].resumes_at
     if len(starts) > 1 or not starts <= {*allowed}:
         return f"it resumed at {sorted(starts)}, and not at one of {[*allowed]}"
+    for rank, facts in enumerate(said):
+        if "loaded" in facts and facts["loaded"] != facts["after_each"][facts["start"] - 1]:
+            return f"rank {rank} loaded other bits than the run had at step {facts['start']}"
     if ranks := [rank for rank, facts in enumerate(said) if facts["found"] != facts["expected"]]:
         return f"ranks {ranks} ended on other bits than the run that was left alone"
     return None

@@ -2,15 +2,15 @@
 
 What can change at any moment is small, and is copied. The weights, the optimizers' state and other
 large tensors stay where they are, and a digest of each tells later whether it is still that step's.
+So an update that the host has enqueued, and that a stuck device has not run, does no harm.
 With rescues off, only the block's end needs the mark, and torch's version counters serve instead.
 """
 
 import contextlib
 import functools
-import itertools
 import math
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ from dcpfast._tensors.reserve import Reserve
 from dcpfast.errors import CheckpointError
 from dcpfast.training.rescue import keeping
 from dcpfast.training.rescue.keeping import Kept, KeptTree
+from dcpfast.training.rescue.step_counts import StepCounts
 from dcpfast.training.rescue.updates import Updates
 from dcpfast.training.state import contents, trees, wrapping
 from dcpfast.training.state.contents import Item, RunMap, Volatile
@@ -141,7 +142,8 @@ class Mark:
 
         # A wrapper may make its inner optimizers late.
         optimizers = wrapping.all_optimizers(run.optimizer)
-        self._watched = self._what_to_watch(optimizers)
+        self._counts = StepCounts(optimizers, reads)
+        self._watched = self._what_to_watch()
         kind = Evidence if reads else Versions
         self._evidence = {what: _evidence_of(kind, find) for what, find in self._watched.items()}
         settings = copied(settings_now(optimizers), "the optimizer's param_groups")
@@ -154,11 +156,11 @@ class Mark:
         used += (device for kept in self._state.values() for device in kept.devices)
         self.has_run = devices.Fence.after(devices.devices_in_use([*run_map.devices, *used]))
 
-    def _what_to_watch(self, optimizers: list[Any]) -> dict[str, Watched]:
+    def _what_to_watch(self) -> dict[str, Watched]:
         buffers = [one for kept in (self._buffers, *self._extras.values()) for one in kept.large]
         watched: dict[str, Watched] = {
             WEIGHTS: self._model.weight_memory,
-            _MOMENTS: lambda: _state_of(optimizers),
+            _MOMENTS: self._counts.other_state,
             "a buffer that is too large to copy": buffers.copy,
             _GRADIENTS: functools.partial(_gradients_of, self._unread),
         }
@@ -178,13 +180,20 @@ class Mark:
     def verified(self) -> Verified:
         """Waits for the step's work on its devices, and raises unless the run is still at it."""
         self.has_run.wait_on_host()
-        if self._updates.begun != self._begun and self._updates.unfinished:
+        try:
+            if self._updates.begun == self._begun or self._counts.are_kept:
+                return self._matched()
+        except CheckpointError:
+            if self._updates.begun == self._begun:
+                raise
+        if self._updates.unfinished:
             raise CheckpointError("optimizer.step() had not finished, so the weights are torn")
-        if self._updates.begun != self._begun:
-            raise CheckpointError(
-                "optimizer.step() had run but Checkpointer.step() had not, or that step could not "
-                "be saved, so the weights are a step ahead of the rest"
-            )
+        raise CheckpointError(
+            "optimizer.step() had run but Checkpointer.step() had not, or that step could not "
+            "be saved, so the weights are a step ahead of the rest"
+        )
+
+    def _matched(self) -> Verified:
         found = {}
         for what, evidence in self._evidence.items():
             if isinstance(evidence, Exception):
@@ -192,6 +201,7 @@ class Mark:
             if (arrays := evidence.matched(self._watched[what]())) is None:
                 raise changed(what)
             found[what] = arrays
+        found[_MOMENTS] |= self._counts.digests()
         return found | {_GRADIENTS: self._large_gradients.verified()[1]}
 
     def items(self, rank: int) -> list[Item]:
@@ -206,7 +216,8 @@ class Mark:
             | gradients_of(self._unread),
         )
         optimizers = name_optimizers(self._run.optimizer, self._model)
-        return contents.items_of(self._run, self._model, optimizers, volatile, rank)
+        items = contents.items_of(self._run, self._model, optimizers, volatile, rank)
+        return self._counts.put_into(items)
 
 
 def changed(what: str) -> CheckpointError:
@@ -233,18 +244,6 @@ def _blank_like(gradient: torch.Tensor) -> torch.Tensor | None:
     return kinds.with_leaves(gradient, lambda leaf: zero.to(leaf.dtype).expand(leaf.shape))
 
 
-def _state_of(optimizers: list[Any]) -> list[Any]:
-    values: list[Any] = []
-    for optimizer in optimizers:
-        table = getattr(optimizer, "state", None)
-        states = [*table.values()] if isinstance(table, Mapping) else []
-        is_flat = {dict}.issuperset(map(type, states))
-        values += itertools.chain.from_iterable(map(dict.values, states)) if is_flat else states
-        if len(optimizers) > 1 and wrapping.inner_optimizers(optimizer):
-            values += wrapping.numbers_of(optimizer).values()
-    return values
-
-
 class Marker:
     """Attributes:
 
@@ -257,6 +256,12 @@ class Marker:
         self.run_map, self.updates, self._reads = run_map, updates, reads
         self.mark: Mark | None = None
         self.reserve: Reserve | None = None
+        self._earlier: list[Mark] = []
+
+    def mark_at(self, step: int | None) -> Mark | None:
+        """Returns the last mark, unless that of this step is one that the host has run ahead of."""
+        earlier = self._earlier if self.mark else ()
+        return next((mark for mark in earlier if mark.step == step), self.mark)
 
     def begin_block(self) -> Reserve:
         """A rescue that hangs keeps the old reserve."""
@@ -272,4 +277,7 @@ class Marker:
         mark = Mark(step, self.run_map, self.updates, self.mark, self._reads)
         if self.reserve is not None:
             self.reserve.cover(mark.has_run.streams)
-        self.mark = mark
+        marks = [*self._earlier, self.mark, mark] if self.mark else [mark]
+        while len(marks) > 1 and marks[1].has_run.is_passed():
+            del marks[0]
+        self._earlier, self.mark = marks[:-1], mark

@@ -66,7 +66,7 @@ class Rescue:
     def write(self, needed_step: int | None = None) -> RescueOutcome | None:
         """Writes the marked step. Returns None if none has been since the last checkpoint."""
         with self._gate:
-            latest = self._marker.mark
+            latest = self._marker.mark_at(needed_step)
             if self._saves.is_safe(0 if latest is None else latest.step) or latest is None:
                 return None
             if latest.step not in self._outcomes:
