@@ -39,6 +39,12 @@ def test_a_damaged_one_is_passed_over_with_a_warning(path):
         assert loaded(path) == (2, 2.0)
 
 
+def test_a_root_may_be_a_relative_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run_to("run", 2)
+    assert loaded("run") == (2, 2.0)
+
+
 def test_a_checkpoint_that_lacks_a_file_is_not_taken_for_a_root(path):
     run_to(path, 1)
     dcpfast.save(path, nn.ModuleDict({"old": nn.Linear(40, 40)}))

@@ -121,8 +121,7 @@ def load(
         # A run's root is no checkpoint, which a load finds before it changes anything.
         location, reader_settings, *_ = source()
         folder = RunFolder(location, WriterOptions(), keep=None, keep_every=None)
-        is_about_it = str(error.filename) == str(location.path)
-        if not is_about_it:
+        if str(error.filename) != str(location.absolute().path):
             raise
         if ranks.run_on_first(lambda: _is_a_frameworks(folder)):
             step = _step_of_framework(location, Team(process_group))

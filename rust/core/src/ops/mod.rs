@@ -1,6 +1,6 @@
 //! Operations on whole checkpoints, with no torch: each reads a DCP folder, safetensors or a
 //! `torch.save` file through the engine's pipelines, and returns a report that serialises as the
-//! JSON that `docs/tools.md` describes.
+//! JSON that `docs/reference.md` describes.
 
 mod arrays;
 mod bands;
