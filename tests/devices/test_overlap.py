@@ -42,7 +42,9 @@ def test_only_the_optimizer_waits_for_the_copy(tmp_path, device, fused):
     assert_resumes(tmp_path, 2, device, fused=fused)
 
 
-def test_a_run_that_saves_at_every_step(tmp_path, device):
+@pytest.mark.parametrize("turn", [64 << 20, 100])
+def test_a_run_that_saves_at_every_step(tmp_path, device, turn, monkeypatch):
+    monkeypatch.setattr("dcpfast._tensors.copies._TURN_BYTES", turn)
     run = Training(device, dropout=0.3)
     with run.checkpointer(tmp_path, every=1, overlap=True) as checkpointer:
         run.train(4, checkpointer.step)

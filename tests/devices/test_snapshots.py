@@ -186,3 +186,23 @@ def test_a_checkpointer_pins_once_and_unpins_when_it_is_closed(tmp_path, device)
     checkpointer.close()
     assert torch.sim.cudart().registered == pinned
     assert_resumes(tmp_path, 4, device)
+
+
+@pytest.mark.simulated
+def test_the_first_step_pins_for_the_first_save(tmp_path, device):
+    checkpointer = (run := Training(device)).checkpointer(tmp_path)
+    run.train(1, checkpointer.step)
+    wait_until(lambda: machine.logged("pin"))
+    run.train(2, checkpointer.step)
+    checkpointer.save()
+    checkpointer.close()
+    assert len(machine.logged("pin")) == 1
+    assert_resumes(tmp_path, 3, device)
+
+
+def test_a_state_that_cannot_be_saved_fails_its_save_and_not_the_first_step(tmp_path, device):
+    run = Training(device)
+    run.state["model"] = 1
+    run.train(2, (checkpointer := run.checkpointer(tmp_path)).step)
+    with pytest.raises(dcpfast.CheckpointError, match="'model' is taken"):
+        checkpointer.save()

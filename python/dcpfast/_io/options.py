@@ -97,9 +97,11 @@ def check_thread_count(thread_count: int | None) -> None:
         raise NotSupported(f"thread_count must be a positive integer or None, not {thread_count!r}")
 
 
-def native_context(thread_count: int | None) -> _native.Context:
+def native_context(thread_count: int | None, is_beside_training: bool = False) -> _native.Context:
+    """Work beside training takes half of the rank's cores. With all, it would delay launches."""
     check_thread_count(thread_count)
-    return _native.Context(threads=thread_count, node_ranks=ranks_on_this_node())
+    sharers = ranks_on_this_node() * (2 if is_beside_training else 1)
+    return _native.Context(threads=thread_count, node_ranks=sharers)
 
 
 @dataclasses.dataclass(frozen=True)

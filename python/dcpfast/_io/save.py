@@ -4,6 +4,7 @@ import contextlib
 import functools
 import pickle
 import secrets
+import threading
 import time
 import warnings
 from collections.abc import Sequence
@@ -61,9 +62,10 @@ class Save:
         self.path, self.stats = location.path, WriteStats()
         self.shared_bytes, self.non_finite = 0, list[str]()
         self._options, self._started = options, time.perf_counter()
+        is_in_background = threading.current_thread() is not threading.main_thread()
         self.destination = _native.Destination(
             location,
-            native_context(options.thread_count),
+            native_context(options.thread_count, is_in_background),
             save_id=save_id,
             world_size=world_size,
             alone_as=alone_as,

@@ -5,6 +5,7 @@ context on the current device, so every call here first makes the device that it
 """
 
 import contextlib
+import ctypes
 import functools
 import os
 import threading
@@ -20,6 +21,8 @@ from dcpfast.errors import CheckpointError
 
 Streams = Mapping[torch.device, Any]
 _LONGEST_PAUSE = 0.002
+_RELAXED_CAPTURE = 2
+"""`CU_STREAM_CAPTURE_MODE_RELAXED`."""
 
 
 class _Patience(threading.local):
@@ -102,6 +105,13 @@ def is_capturing() -> bool:
     if device is None or not _compat.has_context(device):
         return False
     return bool(getattr(backend_of(device), "is_current_stream_capturing", bool)())
+
+
+def ignore_captures(device: torch.device) -> None:
+    """By default, most of this thread's calls of CUDA would fail another thread's capture."""
+    if device.type == "cuda" and torch.version.hip is None:
+        mode = ctypes.c_int(_RELAXED_CAPTURE)
+        ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
 
 
 def devices_in_use(of_tensors: Sequence[torch.device]) -> list[torch.device]:

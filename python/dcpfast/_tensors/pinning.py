@@ -3,12 +3,14 @@
 import concurrent.futures
 import contextlib
 import ctypes
+import functools
 import mmap
 import os
 import threading
 import warnings
 import weakref
 from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 
@@ -17,6 +19,8 @@ from dcpfast._tensors import devices
 _FOR_ALL_DEVICES = 1
 """`cudaHostRegisterPortable`."""
 _UNPINNING_TIMEOUT = 10.0
+_TOUCHING_THREADS, _LEAST_TOUCHED = 16, 16 << 20
+_Result = TypeVar("_Result")
 _never_unmapped: list[mmap.mmap] = []
 
 
@@ -58,9 +62,12 @@ class Arena:
             self.address = memory.data_ptr()
             return
         self._memory = mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-        self.address = ctypes.addressof(ctypes.c_char.from_buffer(mapping))
+        self.address = _address_of(mapping)
         _advise(mapping, "MADV_HUGEPAGE", size)
-        if device is not None and _register(self.address, pinned_size, device):
+        if device is None:
+            return
+        _touch(mapping, pinned_size)
+        if _register(self.address, pinned_size, device):
             # Linux would copy every pinned page into each forked worker of a data loader.
             _advise(mapping, "MADV_DONTFORK", pinned_size)
             unpinning = mapping, self.address, device, self.uses, os.getpid()
@@ -70,6 +77,20 @@ class Arena:
 def _advise(mapping: mmap.mmap, advice: str, size: int) -> None:
     with contextlib.suppress(AttributeError, OSError):
         mapping.madvise(getattr(mmap, advice), 0, size)
+
+
+def _touch(mapping: mmap.mmap, size: int) -> None:
+    """CUDA would fault the pages in on one thread, which takes eight times as long as a copy."""
+
+    def touch(start: int) -> None:
+        ctypes.memset(_address_of(mapping) + start, 0, min(starts.step, size - start))
+
+    starts = range(0, size, max(-(-size // _TOUCHING_THREADS), _LEAST_TOUCHED))
+    concurrent.futures.wait([in_background(functools.partial(touch, start)) for start in starts])
+
+
+def _address_of(mapping: mmap.mmap) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(mapping))
 
 
 def _register(address: int, size: int, device: torch.device) -> bool:
@@ -112,17 +133,24 @@ def _unregister(
 
 def _call(function: Callable[[], int], device: torch.device, timeout: float | None) -> int:
     """Calls CUDA on a new thread: a failed call would also fail its thread's next kernel launch."""
-    outcome: concurrent.futures.Future[int] = concurrent.futures.Future()
+
+    def call() -> int:
+        with devices.made_current(device):
+            devices.ignore_captures(device)
+            return int(function())
+
+    return in_background(call).result(timeout)
+
+
+def in_background(function: Callable[[], _Result]) -> concurrent.futures.Future[_Result]:
+    """Its thread is a daemon, since a call of CUDA may never return."""
+    outcome = concurrent.futures.Future[_Result]()
 
     def run() -> None:
         try:
-            with devices.made_current(device):
-                code = int(function())
-            outcome.set_result(code)
+            outcome.set_result(function())
         except Exception as error:
             outcome.set_exception(error)
 
-    thread = threading.Thread(target=run, name="dcpfast-pinning", daemon=True)
-    thread.start()
-    thread.join(timeout)
-    return outcome.result(0)
+    threading.Thread(target=run, name="dcpfast-pinning", daemon=True).start()
+    return outcome

@@ -5,11 +5,12 @@ import functools
 import gc
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 import torch
 
-from dcpfast._tensors import devices
+from dcpfast._tensors import devices, pinning
 from dcpfast._tensors.devices import Fence
 from dcpfast._tensors.pinning import Arena
 from dcpfast._tensors.staging.late import LateCopies
@@ -49,6 +50,7 @@ class Stager:
         self._is_one_at_a_time = is_one_at_a_time
         self._leases: dict[Arena, Callable[[], object]] = {}
         self._room: _Room | None = None
+        self._ahead: Future[Arena] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The process executor pickles the writer, and has no use for the arena.
@@ -56,7 +58,7 @@ class Stager:
 
     def release(self) -> None:
         """An arena that a snapshot still uses is freed with that."""
-        self._leases, self._room = {}, None
+        self._leases, self._room, self._ahead = {}, None, None
 
     def close(self) -> None:
         self._room = None
@@ -65,7 +67,13 @@ class Stager:
 
     @property
     def is_pinned(self) -> bool:
-        return any(arena.pinned_size for arena in self._leases)
+        return self._ahead is not None or any(arena.pinned_size for arena in self._leases)
+
+    def prepare(self, sources: list[torch.Tensor]) -> None:
+        """Has another thread pin an arena, for a first snapshot of such arrays."""
+        if not self.is_pinned:
+            needed = Placement(sources, [False] * len(sources))
+            self._ahead = pinning.in_background(functools.partial(_arena_for, needed))
 
     def stage(self, state: Mapping[str, Any]) -> tuple[dict[str, Any], Fence]:
         """Returns a copy of a state dict, and the fence before which it may not be read."""
@@ -97,7 +105,7 @@ class Stager:
         late = LateCopies(
             {n: sources[n].detach() for n in placement.late},
             {n: twins[n] for n in placement.late},
-            functools.partial(placement.copy, memory=memory),
+            functools.partial(placement.copy_late, memory=memory),
             arena,
         )
         return Copies(twins, copied, late)
@@ -114,6 +122,10 @@ class Stager:
 
     def _lease(self, needed: Placement) -> tuple[Arena, Any]:
         """Returns an arena, and a buffer on it that each of the snapshot's tensors keeps alive."""
+        if self._ahead is not None:
+            ahead, self._ahead = self._ahead, None
+            self._leases[ahead.result()] = lambda: None
+            del ahead
         if not self._is_one_at_a_time and all(lease() for lease in self._leases.values()):
             self._collect_dead_snapshots()
         leases = {} if self._is_one_at_a_time else self._leases
@@ -121,11 +133,7 @@ class Stager:
         fitting = [one for one in self._leases if one not in busy and _fits(one, needed)][:1]
         # This frees the others before a new one is made.
         self._leases = leases = busy
-        sizes = (size and size + _HEADROOM for size in (needed.size or 1, needed.pinned_size))
-        size, pinned_size = sizes
-        arena = (
-            fitting[0] if fitting else Arena(size, pinned_size, next(iter(needed.devices), None))
-        )
+        arena = fitting[0] if fitting else _arena_for(needed)
         lease = (ctypes.c_char * arena.size).from_address(arena.address)
         vars(lease)["arena"] = arena
         self._leases = busy | {arena: weakref.ref(lease)}
@@ -135,6 +143,13 @@ class Stager:
         """Older versions of DCP leave the state that they have saved in a reference cycle."""
         if any(lease() for lease in self._leases.values()):
             gc.collect()
+
+
+def _arena_for(needed: Placement) -> Arena:
+    size, pinned_size = (
+        size and size + _HEADROOM for size in (needed.size or 1, needed.pinned_size)
+    )
+    return Arena(size, pinned_size, next(iter(needed.devices), None))
 
 
 def _fits(arena: Arena, needed: Placement) -> bool:

@@ -8,7 +8,7 @@ import torch
 
 from dcpfast._compat.training import copy_all
 from dcpfast._tensors import arrays, devices, ring
-from dcpfast._tensors.copies import Downloads
+from dcpfast._tensors.copies import Downloads, YieldingDownloads
 
 _FORM: tuple[Callable[[torch.Tensor], Any], ...] = (
     *map(operator.attrgetter, ("device", "dtype", "shape")),
@@ -87,12 +87,16 @@ class Placement:
         self, sources: Sequence[torch.Tensor], twins: list[torch.Tensor], memory: torch.Tensor
     ) -> None:
         """Copies all but the late ones. Those from a device are only enqueued."""
-        self.copy({n: sources[n] for n in self._others}, memory)
+        self._copy({n: sources[n] for n in self._others}, memory, Downloads())
         if batched := self._batched:
             copy_all([twins[n] for n in batched], [sources[n] for n in batched])
 
-    def copy(self, sources: dict[int, torch.Tensor], memory: torch.Tensor) -> None:
-        downloads = Downloads()
+    def copy_late(self, sources: dict[int, torch.Tensor], memory: torch.Tensor) -> None:
+        self._copy(sources, memory, YieldingDownloads())
+
+    def _copy(
+        self, sources: dict[int, torch.Tensor], memory: torch.Tensor, downloads: Downloads
+    ) -> None:
         for n, array in sources.items():
             downloads.start(self._as_it_lies(n, array.detach()), memory, self._starts[n])
         downloads.flush()

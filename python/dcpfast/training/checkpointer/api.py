@@ -257,6 +257,7 @@ class Checkpointer:
         if block is not None:
             block.stop_if_it_is_time()
         job.save_if_due()
+        job.prepare_once()
 
     def save(self, *, tag: str | None = None) -> None:
         """Start saving the last completed step, once the save before it has ended.

@@ -1,5 +1,6 @@
 """Writes one save at a time on a background thread, while training goes on."""
 
+import contextlib
 import os
 import threading
 import time
@@ -139,6 +140,16 @@ class BackgroundSaver:
             self.local.start(staged)
         self._warn(last)
         return True
+
+    def prepare(self, take: Take, step: int) -> None:
+        """Plans the first save, and starts to pin its arena. Any error is left to that save."""
+        if not self._folder.options.cache_staged_state_dict:
+            return
+        with contextlib.suppress(CheckpointError):
+            if (planned := self._planner.plan(take, self._control, step)) is not None:
+                live, plan, _ = planned
+                numbers = plan.parts if plan.is_divided else range(len(live.parts))
+                self._stagers[0].prepare(live.arrays_in(numbers)[0])
 
     def start_local(self, take: Take, step: int) -> bool:
         """The same for the local tier alone, which must be idle. It waits for nothing."""

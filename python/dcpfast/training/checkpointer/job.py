@@ -4,6 +4,7 @@ import dataclasses
 import warnings
 
 from dcpfast._io.ranks import Ranks
+from dcpfast._tensors import devices
 from dcpfast.errors import CheckpointError, ResumeWarning
 from dcpfast.stats import logger
 from dcpfast.training.checkpointer.background import BackgroundSaver, Take
@@ -49,6 +50,7 @@ class Job:
     """Whether FSDP hid gradients at the last step."""
     _is_root_slow: bool = False
     _is_put_off: bool = False
+    _is_prepared: bool = False
 
     @property
     def run(self) -> Run:
@@ -110,6 +112,16 @@ class Job:
 
         if not self.has_begun:
             self.has_begun = self.ranks.decide(lambda: means_to_write, reduce)
+
+    def prepare_once(self) -> None:
+        """A collective at the first step, after which an optimizer has its state."""
+
+        def take() -> list[Item] | None:
+            return self._live_items() if devices.with_streams(self.run_map.devices) else None
+
+        if not self._is_prepared:
+            self._is_prepared = True
+            self.saves.prepare(self._leaving_base_out(take), self.step)
 
     def can_save(self) -> bool:
         """A collective. False until the next update, if FSDP hides gradients on any rank."""

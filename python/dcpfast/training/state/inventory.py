@@ -19,7 +19,7 @@ from dcpfast._tensors import arrays, kinds
 from dcpfast._tensors.deferred import resolved
 from dcpfast._tensors.shards import Box, ShardFinder, sole_shard
 from dcpfast._tensors.staging import Copies, Stager
-from dcpfast._tensors.staging.outline import outline
+from dcpfast._tensors.staging.outline import Build, outline
 from dcpfast.training.state import trees
 from dcpfast.training.state.contents import Item, Role
 from dcpfast.training.state.trees import Path, Tree
@@ -132,22 +132,32 @@ class Snapshot(NamedTuple):
         late, the key of each array.
         """
         inventory, parts = self.inventory, list[Any]([None] * len(self.parts))
-        direct = [n for n in numbers if inventory.is_array[n]]
-        sources, origins, builds = [self.parts[n] for n in direct], direct.copy(), {}
-        for n in (n for n in numbers if not inventory.is_array[n]):
-            part = parts[n] = self.parts[n]
-            is_a_copy = inventory.roles[n] is Role.OWN and not isinstance(part, torch.Tensor)
-            if not is_a_copy and type(part) not in kinds.SCALARS:
-                builds[n] = outline(part, inventory.keys[n], sources)
-                origins += [n] * (len(sources) - len(origins))
+        sources, origins, builds = self.arrays_in(numbers)
         is_late = [overlaps and inventory.roles[n] in _UPDATED for n in origins]
         copies = stager.copy(sources, is_late)
-        for n, twin in zip(direct, copies.twins, strict=False):
+        for n in numbers:
+            parts[n] = self.parts[n]
+        for n, twin in zip(origins, copies.twins, strict=True):
             parts[n] = twin
         for n, build in builds.items():
             parts[n] = build(copies.twins, copies.wait)
         keys = [inventory.keys[n] for n in origins] if copies.late else []
         return Snapshot(inventory, parts, parts), copies, keys
+
+    def arrays_in(
+        self, numbers: Sequence[int]
+    ) -> tuple[list[torch.Tensor], list[int], dict[int, Build]]:
+        """Returns what is staged of these parts, the part of each, and how to build the others."""
+        inventory = self.inventory
+        origins = [n for n in numbers if inventory.is_array[n]]
+        sources, builds = [self.parts[n] for n in origins], {}
+        for n in (n for n in numbers if not inventory.is_array[n]):
+            part = self.parts[n]
+            is_a_copy = inventory.roles[n] is Role.OWN and not isinstance(part, torch.Tensor)
+            if not is_a_copy and type(part) not in kinds.SCALARS:
+                builds[n] = outline(part, inventory.keys[n], sources)
+                origins += [n] * (len(sources) - len(origins))
+        return sources, origins, builds
 
     def resolved(self) -> "Snapshot":
         """Waits for the values that are `Deferred`."""
