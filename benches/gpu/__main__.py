@@ -11,13 +11,12 @@ from tempfile import TemporaryDirectory
 
 from dcpfast import _native
 
-from . import stalls, transfers
+from . import loaders, stalls, transfers
 from .bench import Bench
 
 PARTS = {
-    "default": lambda bench: stalls.checkpointer(bench, overlap=False),
-    "overlap": lambda bench: stalls.checkpointer(bench, overlap=True),
-    "async": stalls.async_save,
+    "stalls": stalls.compare,
+    "loaders": loaders.compare,
     "memory": transfers.in_memory,
     "small": transfers.small_tensors,
     "disk": transfers.on_disk,
@@ -51,4 +50,6 @@ def main():
     raise SystemExit(bench.has_failed)
 
 
-main()
+# A peer that writes from another process imports this file there.
+if __name__ == "__main__":
+    main()

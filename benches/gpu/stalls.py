@@ -1,115 +1,171 @@
-"""What a background save costs training: a few steps with one, less the same steps without."""
+"""The training time that one background save costs, from its call to the end of its write."""
 
+import contextlib
 import functools
 import gc
 import math
+import os
 import shutil
+import socket
 import statistics
 import time
 
 import dcpfast
+import torch
+import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from measure import status_mib
 
+from . import savers
 from .bench import duration
 from .workloads import Training
 
 MIB = 1 << 20
 # Far longer than any step() that does not wait: half a second at 2 GHz.
 SLEEP_CYCLES = 1_000_000_000
+PLAIN_STEPS = 4
+# A Checkpointer whose save has failed never says that it is done.
+LONGEST_WRITE = 60
+BOUNDS = "the GPU", "launches"
+OURS = {
+    "Checkpointer, overlap=True": functools.partial(savers.Checkpointer, overlap=True),
+    "Checkpointer": functools.partial(savers.Checkpointer, overlap=False),
+    "async_save with FastWriter": functools.partial(savers.AsyncSave, writer=dcpfast.FastWriter),
+}
+# They pin with torch's allocator, which the simulated device lacks.
+PEERS = {
+    "async_save in a process": savers.Process,
+    "torch_checkpointing": savers.TorchCheckpointing,
+    "async_save, cached": functools.partial(
+        savers.AsyncSave, writer=dcp.FileSystemWriter, cache_staged_state_dict=True
+    ),
+}
 
 
 class Loop:
-    """Training whose forward and backward outlast one pinned copy of the state."""
+    """Training whose forward and backward last one and a half pinned copies of the state."""
 
     def __init__(self, bench):
         self._bench, self.run = bench, Training(bench.size, bench.device)
         self.copy, _ = bench.pinned_copy(self.run.size)
-        batch = min(bench.seconds(self.run.backward) for _ in range(2))
-        self.run.batches = math.ceil(1.5 * self.copy / batch)
-        passes = bench.seconds(self.run.backward)
-        self.run.step()
-        bench.note(f"The state is {self.run}. Forward and backward take {duration([passes])}.")
-        self._plain = []
-        self.folder, self.options = bench.tmpfs_for(2 * self.run.size), {}
-        if self.folder is None:
-            self.folder, self.options = bench.disk, {"sync_files": False}
-            bench.caveat(
-                "With no room in /dev/shm, these saves go to the disk, and are not synced."
-            )
+        self._counter = torch.zeros(1, device=bench.device)
+        self._units = dict(zip(BOUNDS, (self.run.backward, self._launch), strict=True))
+        self._counts = {
+            bound: math.ceil(1.5 * self.copy / min(bench.seconds(unit) for _ in range(3)))
+            for bound, unit in self._units.items()
+        }
+        bench.note(f"The state is {self.run}.")
 
-    def stall(self, start, finish, mark=lambda: None):
-        """The seconds that training loses by one save, and those that the host spends in it."""
-        in_call = []
+    def _launch(self):
+        for _ in range(100):
+            self._counter.add_(1)
 
-        def timed_start():
-            started = time.perf_counter()
-            start()
-            in_call.append(time.perf_counter() - started)
+    def step(self, bound, saver):
+        """Returns its seconds. It reads a value first, as transformers does, and last, to log."""
+        started = time.perf_counter()
+        self._counter.item()
+        for _ in range(self._counts[bound]):
+            self._units[bound]()
+        self.run.backward(tokens=8)
+        saver.before_update()
+        self.run.optimizer.step()
+        self.run.optimizer.zero_grad()
+        self._counter.item()
+        saver.mark()
+        return time.perf_counter() - started
 
-        # The step before the save lets the host run ahead, as it does in a real loop. The second
-        # one after it shows what the write costs, and the rest of the write is left out.
-        def steps(after_first):
-            for number in range(3):
-                self.run.step()
-                mark()
-                if number == 0:
-                    after_first()
+    def plain(self, bound, saver):
+        return [self.step(bound, saver) for _ in range(PLAIN_STEPS)]
 
-        def plain():
-            return self._bench.seconds(lambda: steps(lambda: None))
-
-        if not self._plain:
-            # The first marks load kernels and look at the model.
-            plain()
-            self._plain.append(plain())
-        saving = self._bench.seconds(lambda: steps(timed_start))
-        finish()
+    def lost(self, bound, saver):
+        """Returns the seconds that one save costs training, and those until it is whole."""
+        before, steps = self.plain(bound, saver), 0
+        started = time.perf_counter()
+        saver.start()
+        while not steps or not (saver.is_done() or time.perf_counter() > started + LONGEST_WRITE):
+            self.step(bound, saver)
+            steps += 1
+        seconds = time.perf_counter() - started
+        saver.finish()
         # A GPU's clock drifts as it warms up, so the steps before and after both count.
-        self._plain.append(plain())
-        self._bench.figure("three steps with no save", duration(self._plain))
-        return saving - statistics.mean(self._plain[-2:]), in_call[0]
-
-    def report(self, name, samples, limit=None):
-        stalls, in_call = zip(*samples, strict=True)
-        ratio = statistics.median(stalls) / self.copy
-        # Far below zero, it shows only that the noise is greater than the target.
-        target = (f"<= {limit}x", abs(ratio) <= limit) if limit else ()
-        self._bench.figure(f"{name}: stall", duration(stalls), f"{ratio:.3f}x a copy", *target)
-        self._bench.figure(f"{name}: host in the call", duration(in_call))
+        return seconds - steps * statistics.median(before + self.plain(bound, saver)), seconds
 
 
-def checkpointer(bench, overlap):
-    loop = Loop(bench)
-    run, root = loop.run, loop.folder / "run"
-    options = {**loop.options, "direct_io": False} if loop.options else {}
-    gc.collect()
-    resident = status_mib("VmRSS")
-    saver = dcpfast.Checkpointer(
-        root, run.model, run.optimizer, keep=1, overlap=overlap, writer_options=options
-    )
-    with saver:
-        measure = functools.partial(loop.stall, saver.save, saver.wait, saver.step)
-        loop.report("first save, which pins the arena", [measure()])
-        samples = []
-        for _ in bench.rounds():
-            samples.append(measure())
-            loop.report("later saves", samples, limit=0.1 if overlap else 1.1)
-            if len(samples) == 1:
-                _report_arena(bench, run.size, status_mib("VmRSS") - resident)
-                _idle_step(bench, run, saver)
-                # Not left to the end, where time may run out.
-                with bench.attempt("the values of a snapshot"):
-                    _check_snapshot(bench, run, saver)
-    saver.close()
-    gc.collect()
-    bench.figure("resident memory left after close()", f"{status_mib('VmRSS') - resident:,.0f} MiB")
+def compare(bench):
+    loop, entrants = Loop(bench), OURS | (PEERS if bench.is_real else {})
+    folder, losses = (bench.tmpfs_for(2 * loop.run.size) or bench.disk) / "run", {}
+    if folder.parent == bench.disk:
+        bench.caveat("With no room in /dev/shm, these saves go to the disk.")
+    idle = savers.Saver(loop.run, folder)
+    bare = {bound: statistics.median(loop.plain(bound, idle)) for bound in BOUNDS}
+    for bound in BOUNDS:
+        bench.figure(f"a step bound by {bound}", duration([bare[bound]]))
+    _start_group()
+    for done, (name, entrant) in enumerate(entrants.items(), 1):
+        if bench.seconds_left <= 0:
+            bench.caveat(f"There was no time for {name}.")
+            continue
+        spare = bench.seconds_left * (1 - 1 / (len(entrants) - done + 1))
+        gc.collect()
+        resident = status_mib("VmRSS")
+        with bench.attempt(name), contextlib.closing(entrant(loop.run, folder)) as saver:
+            losses[name] = _measure(bench, loop, name, saver, spare)
+            if isinstance(saver, savers.Checkpointer):
+                _report_arena(bench, name, loop.run.size, status_mib("VmRSS") - resident)
+                _report_marks(bench, loop, saver, bare)
+                _check_snapshot(bench, loop.run, saver.checkpointer)
+        shutil.rmtree(folder, ignore_errors=True)
+        _judge(bench, losses)
 
 
-def _report_arena(bench, size, growth):
+def _start_group():
+    """torch's process needs one, and makes its own at the address in the environment."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo")
+    os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
+    dist.init_process_group("gloo")
+
+
+def _measure(bench, loop, name, saver, spare):
+    """Returns what each later save has cost, for each loop."""
+    first, _ = loop.lost(BOUNDS[0], saver)
+    losses, writes = {bound: [] for bound in BOUNDS}, []
+    for _ in bench.rounds(spare):
+        for bound in BOUNDS:
+            lost, seconds = loop.lost(bound, saver)
+            losses[bound].append(lost)
+            writes.append(seconds)
+    ratio = first / statistics.median(losses[BOUNDS[0]])
+    target = ("<= 2x", 0 < ratio <= 2) if isinstance(saver, savers.Checkpointer) else ()
+    bench.figure(f"{name}: the first save", duration([first]), f"{ratio:.1f}x a later", *target)
+    bench.figure(f"{name}: until a save is whole", duration(writes))
+    return losses
+
+
+def _judge(bench, losses):
+    for bound in BOUNDS:
+        medians = {name: statistics.median(own[bound]) for name, own in losses.items()}
+        best = min((medians[name] for name in PEERS if name in medians), default=None)
+        for name, median in medians.items():
+            cells = [f"{name}: lost, bound by {bound}", duration(losses[name][bound])]
+            if best is not None and name in OURS:
+                ratio = median / best
+                cells += [f"{ratio:.2f}x the best peer's", "<= 0.5x", 0 < best >= 2 * median]
+            bench.figure(*cells)
+
+
+def _report_marks(bench, loop, saver, bare):
+    for bound in BOUNDS:
+        added = statistics.median(loop.plain(bound, saver)) - bare[bound]
+        bench.figure(f"step() adds to a step bound by {bound}", duration([added]))
+    _idle_step(bench, loop.run, saver.checkpointer)
+
+
+def _report_arena(bench, name, size, growth):
     limit = 1.05 * size / MIB + 256
     ratio, target = f"{growth * MIB / size:.3f}x the state", f"<= {limit:,.0f} MiB"
-    bench.figure("resident memory added", f"{growth:,.0f} MiB", ratio, target, growth <= limit)
+    bench.figure(f"{name}: host memory", f"{growth:,.0f} MiB", ratio, target, growth <= limit)
 
 
 def _idle_step(bench, run, saver):
@@ -140,41 +196,3 @@ def _check_snapshot(bench, run, saver):
     saver.resume()
     run.check(expected)
     bench.note("A save that training ran over was resumed, and had the right values.")
-
-
-def async_save(bench):
-    loop = Loop(bench)
-    path, options = loop.folder / "checkpoint", loop.options
-    writers = {
-        "dcpfast": lambda: dcpfast.FastWriter(path, **options),
-        "stock": lambda: dcp.FileSystemWriter(path, **options),
-    }
-    # That pins its buffers with torch's allocator, which the simulated device lacks.
-    if bench.is_real:
-        writers["stock with cache_staged_state_dict"] = lambda: dcp.FileSystemWriter(
-            path, cache_staged_state_dict=True, **options
-        )
-    for done, (name, writer) in enumerate(writers.items()):
-        if bench.seconds_left <= 0:
-            bench.caveat(f"There was no time for {name}.")
-            continue
-        with bench.attempt(name):
-            _async_saves(bench, loop, name, writer(), share=1 / (len(writers) - done))
-        shutil.rmtree(path, ignore_errors=True)
-
-
-def _async_saves(bench, loop, name, writer, share):
-    futures, samples = [], []
-
-    def start():
-        futures.append(dcp.async_save({"model": state}, storage_writer=writer))
-
-    state, spare = loop.run.tensors(), (1 - share) * bench.seconds_left if share < 1 else 0
-    measure = functools.partial(loop.stall, start, lambda: futures.pop().result())
-    # Plain stock keeps no buffers, so its first save is like any other.
-    if name != "stock":
-        loop.report(f"{name}, first save", [measure()])
-        name += ", later saves"
-    for _ in bench.rounds(spare):
-        samples.append(measure())
-        loop.report(name, samples)

@@ -73,25 +73,36 @@ def _digest(tensor):
     return torch.arange(1, len(words) + 1, device=tensor.device).mul_(words).sum()
 
 
+def transformer_of(weights, device):
+    """One with at least so many weights."""
+    width = 2048
+    # A layer has 12 squares of the width. The embedding has the rest, and at least 16.
+    while weights < (16 + 2 * 12) * width**2 and width > 16:
+        width //= 2
+    layers = max(int((weights / width**2 - 16) / 12), 1)
+    vocabulary = max(math.ceil(weights / width - 12 * layers * width), width)
+    return Transformer(width, layers, vocabulary, device)
+
+
+class Weights(Workload):
+    """A transformer alone."""
+
+    def __init__(self, size, device):
+        self.model, self.optimizer = transformer_of(size / 4, device), None
+
+
 class Training(Workload):
     """A transformer under AdamW, with at least `size` bytes of state."""
 
     def __init__(self, size, device):
-        weights, width = size / BYTES_PER_WEIGHT, 2048
-        # A layer has 12 squares of the width. The embedding has the rest, and at least 16.
-        while weights < (16 + 2 * 12) * width**2 and width > 16:
-            width //= 2
-        layers = max(int((weights / width**2 - 16) / 12), 1)
-        vocabulary = max(math.ceil(weights / width - 12 * layers * width), width)
-        self.model = Transformer(width, layers, vocabulary, device)
-        self._tokens = torch.randint(vocabulary, [width // 2]).to(device)
+        self.model = transformer_of(size / BYTES_PER_WEIGHT, device)
+        vocabulary, width = self.model.embedding.weight.shape
+        self.tokens = torch.randint(vocabulary, [width // 2]).to(device)
         self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-5)
-        self.batches = 1
         self.step()
 
-    def backward(self):
-        for _ in range(self.batches):
-            self.model(self._tokens).square().mean().backward()
+    def backward(self, tokens=None):
+        self.model(self.tokens[:tokens]).square().mean().backward()
 
     def step(self):
         self.backward()

@@ -27,14 +27,16 @@ SOURCES = [
 def download(folder, python, glibc):
     """uv resolves for another Python than the one that runs it, and pip keeps the wheels whole."""
     machine, newest = platform.machine(), int(glibc.split(".")[1])
-    resolve = [sys.executable, "-m", "uv", "pip", "compile", "--quiet", "--group=gpu-kit"]
+    resolve = [sys.executable, "-m", "uv", "pip", "compile", "--quiet"]
+    resolve += ["--no-header", "--no-annotate"]
     resolve += [f"--python={sys.executable}", f"--python-platform={machine}-manylinux_2_{newest}"]
     fetch = [sys.executable, "-m", "pip", "download", "--quiet", "--disable-pip-version-check"]
     fetch += [f"--platform=manylinux_2_{minor}_{machine}" for minor in range(17, newest + 1)]
     fetch += [f"--platform=manylinux2014_{machine}", "--no-deps", f"--dest={folder}"]
     both = [f"--python-version={python}", "--only-binary=:all:"]
-    pins = subprocess.check_output([*resolve, *both, "--no-header", "--no-annotate"], cwd=ROOT)
-    subprocess.run([*fetch, *both, *pins.decode().split()], check=True)
+    for group in ["--group=gpu-kit"], ["--group=gpu-peers", "--no-deps"]:
+        pins = subprocess.check_output([*resolve, *both, *group], cwd=ROOT)
+        subprocess.run([*fetch, *both, *pins.decode().split()], check=True)
 
 
 def main():

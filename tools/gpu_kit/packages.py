@@ -19,7 +19,8 @@ def prepare(kit, folder):
                 archive.extractall(packages)
         else:
             print(f"{wheel.name} is for another Python, so this one must have its own {name}.")
-    paths = [packages, kit / "tools", kit / "tests", kit / "benches", os.environ.get("PYTHONPATH")]
+    paths = [packages, *packages.glob("*.data/*lib")]
+    paths += [kit / "tools", kit / "tests", kit / "benches", os.environ.get("PYTHONPATH")]
     environment = {
         **os.environ,
         "PYTHONPATH": os.pathsep.join(str(path) for path in paths if path),

@@ -14,9 +14,9 @@ METHOD = """\
   *The limit* is the slower of that and the best mode of raw I/O.
 - Blocking saves are synced. Before a load the files are dropped from the page cache, which /dev/shm
   does not allow, and the state is overwritten. Its values are checked afterwards.
-- *A stall* is the time of three steps with a save after the first, less that of three without. The
-  device is synchronized only at the ends. Noise can make a stall negative; if by more than the
-  target, that is a miss.
+- *Lost* is the time from a background save's call to the end of the step in which it is whole, less
+  that of as many steps with no save. Each step's forward and backward last 1.5 copies, in large
+  kernels or in the launches of tiny ones. Noise can make it negative.
 """
 
 

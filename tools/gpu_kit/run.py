@@ -24,10 +24,9 @@ from gpu_kit.report import Report  # noqa: E402
 
 # Each part's title, and its weight in the time left. The disk can use whatever the others leave.
 BENCHMARKS = {
-    "default": ("The Checkpointer", 3),
-    "overlap": ("The Checkpointer with overlap=True", 3),
+    "stalls": ("Training time lost to a background save", 12),
+    "loaders": ("Weights onto the device", 8),
     "memory": ("Saves and loads in /dev/shm", 5),
-    "async": ("dcp.async_save", 3),
     "small": ("Small tensors", 2),
     "disk": ("Saves and loads on the disk", 10),
 }
