@@ -27,9 +27,8 @@ TARGET := $(or $(CARGO_TARGET_DIR),target)
 COMMANDS := $(TARGET)/release/dcpfast
 
 .PHONY: build test test-rust test-python test-model test-integrations test-compat test-package
-.PHONY: test-matrix test-architectures soak lint format bench bench-subclasses demo demo-gpt2
-.PHONY: wheel gpu gpu-kit test-gpu-kit test-waits test-stores bench-stores bench-experts
-.PHONY: bench-frameworks bench-local soak-nodes
+.PHONY: test-matrix test-architectures soak lint format bench demo demo-gpt2
+.PHONY: wheel gpu gpu-kit test-gpu-kit test-waits test-stores soak-nodes
 
 build: $(NATIVE) $(COMMANDS)
 
@@ -131,25 +130,8 @@ format: $(VENV)/.installed
 	$(RUN)/ruff format
 	cargo fmt --all
 
-bench: build
-	$(RUN)/python benches/throughput.py $(ARGS)
-
-bench-subclasses: build .venv-libraries/.installed
-	PYTHONPATH=python .venv-libraries/bin/python benches/subclasses.py $(ARGS)
-
-bench-experts: build .venv-libraries/.installed
-	PYTHONPATH=python .venv-libraries/bin/python benches/experts.py $(ARGS)
-
-bench-frameworks: export PYTHONPATH = python:tests:benches
-bench-frameworks: build .venv-frameworks/.installed .venv-megatron/.installed
-	.venv-frameworks/bin/python -m frameworks titan trainer lightning $(ARGS)
-	.venv-megatron/bin/python -m frameworks megatron $(ARGS)
-
-bench-stores: build $(STORES)
-	PYTHONPATH=python:tests .venv-stores/bin/python benches/stores.py $(ARGS)
-
-bench-local: build $(STORES)
-	PYTHONPATH=python:tests .venv-stores/bin/python benches/local_tier.py $(ARGS)
+bench: build $(STORES) $(foreach name,libraries frameworks megatron,.venv-$(name)/.installed)
+	@$(RUN)/python benches/run.py $(ARGS)
 
 demo: build
 	$(RUN)/python examples/demo.py $(ARGS)

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from dcpfast import FastLoadPlanner, FastReader, FastSavePlanner, FastWriter
+from measure import barrier, world_size
 from torch.distributed.tensor import DTensor
 
 PAGE = 4096
@@ -33,6 +34,13 @@ def sync(path):
     descriptor = os.open(path, os.O_RDONLY)
     os.fsync(descriptor)
     os.close(descriptor)
+
+
+def sync_all(folder):
+    """For a peer that does not sync its own files. The ranks share them out."""
+    barrier()
+    for path in [*sorted(folder.rglob("*")), folder][rank() :: world_size()]:
+        sync(path)
 
 
 class Dcp:
@@ -74,6 +82,30 @@ class Safetensors:
     def load(self, state, folder):
         for key, tensor in safetensors.torch.load_file(folder / f"{rank()}.safetensors").items():
             local(state[key]).copy_(tensor)
+
+
+class TorchCheckpointing:
+    """Meta's library: a `torch.save` for each rank, whose checksums a load does not check."""
+
+    def __init__(self, is_blocking=True):
+        from torch_checkpointing import CheckpointManager
+        from torch_checkpointing.storage.filesystem import LocalFileSystemStorageConfig
+
+        kinds = CheckpointManager.Config
+        config = kinds.with_sync_save() if is_blocking else kinds.with_async_save()
+        # Its direct writes are not aligned, which a file system may refuse.
+        config.storage_config = LocalFileSystemStorageConfig(use_direct_io=False)
+        self.manager = config.build()
+
+    def start(self, state, folder):
+        return self.manager.save(str(folder / "step"), {"model": state})
+
+    def save(self, state, folder):
+        self.start(state, folder)
+        sync_all(folder)
+
+    def load(self, state, folder):
+        self.manager.load(folder / "step", into={"model": state})
 
 
 class Raw:

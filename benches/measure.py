@@ -1,15 +1,17 @@
-"""Time, CPU time and peak memory of one call, over all the ranks of a job."""
+"""Starts the ranks of a job, and measures the time, CPU time and peak memory of their calls."""
 
 import contextlib
 import gc
 import mmap
 import multiprocessing
 import os
+import random
 import re
 import statistics
 import tempfile
 import time
 import warnings
+from multiprocessing.connection import wait
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,8 +27,10 @@ class Cost(NamedTuple):
     """The peak of resident memory above its level before the call, on the worst rank."""
 
 
-def status_mib(field):
-    return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+def status_mib(field, process="self"):
+    """It is 0 for a process that has ended."""
+    found = re.search(rf"{field}:\s+(\d+)", Path(f"/proc/{process}/status").read_text())
+    return int(found[1]) / 1024 if found else 0
 
 
 def available_memory():
@@ -64,6 +68,24 @@ def typical(costs):
     return Cost(statistics.median(seconds), statistics.median(cpu_seconds), max(extra_mib))
 
 
+def take_turns(contenders, turn, rounds):
+    """The typical costs, by work and then by name. `turn(name, contender)` gives costs by work.
+
+    No round is spent on warming up, since the median of three leaves out a slow first one.
+    """
+    # All ranks shuffle alike.
+    order, costs = random.Random(0), {}
+    for _ in range(rounds):
+        for name in order.sample(list(contenders), len(contenders)):
+            for work, cost in turn(name, contenders[name]).items():
+                costs.setdefault(work, {}).setdefault(name, []).append(cost)
+    return {work: {name: typical(own[name]) for name in own} for work, own in costs.items()}
+
+
+def world_size():
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
 def barrier():
     if dist.is_initialized():
         dist.barrier()
@@ -71,23 +93,14 @@ def barrier():
 
 def _warm_free_memory(size):
     """A virtual machine hands idle pages back to its host, and whoever touches them next pays."""
-    ranks = dist.get_world_size() if dist.is_initialized() else 1
     free = available_memory()
     barrier()
     with mmap.mmap(
         -1,
-        min(size + size // 4, free * 3 // 4 // ranks),
+        min(size + size // 4, free * 3 // 4 // world_size()),
         flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE,
     ):
         barrier()
-
-
-def scatter_free_memory(size):
-    """While the result is held, no two of the next `size` bytes' pages are neighbours."""
-    held = mmap.mmap(-1, 2 * size, flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE)
-    for start in range(0, len(held), 2 * mmap.PAGESIZE):
-        held.madvise(mmap.MADV_DONTNEED, start, mmap.PAGESIZE)
-    return held
 
 
 def bytes_from_storage():
@@ -104,40 +117,37 @@ def evict(folder):
             os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def on_ranks(world_size, function, *args):
+def on_ranks(size, function, *args):
     """What `function(*args)` returns on rank 0, in fresh processes. One rank gets no group."""
     fork = multiprocessing.get_context("fork")
     results = fork.SimpleQueue()
     with tempfile.TemporaryDirectory() as folder:
-        shared = (world_size, f"{folder}/store", results, function, args)
-        ranks = [fork.Process(target=_rank, args=(rank, *shared)) for rank in range(world_size)]
+        shared = (size, f"{folder}/store", results, function, args)
+        ranks = [fork.Process(target=_rank, args=(rank, *shared)) for rank in range(size)]
         for process in ranks:
             process.start()
-        for process in ranks:
-            process.join()
-    if any(process.exitcode for process in ranks):
-        raise SystemExit("a rank failed")
+        running = {process.sentinel: process for process in ranks}
+        while running:
+            (ended := running.pop(wait(list(running))[0])).join()
+            if ended.exitcode:
+                # The others would wait for it.
+                for process in running.values():
+                    process.kill()
+                raise SystemExit(f"a rank failed with status {ended.exitcode}")
     return results.get()
 
 
-def _rank(rank, world_size, store, results, function, args):
+def _rank(rank, size, store, results, function, args):
     warnings.filterwarnings("ignore", "torch.distributed is")
     # As torchrun sets them.
-    os.environ.update(LOCAL_WORLD_SIZE=str(world_size), GLOO_SOCKET_IFNAME="lo")
-    if world_size > 1:
+    os.environ.update(dict.fromkeys(["RANK", "LOCAL_RANK"], str(rank)), NODE_RANK="0")
+    os.environ.update(dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], str(size)))
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0", GLOO_SOCKET_IFNAME="lo")
+    if size > 1:
         torch.set_num_threads(1)
-        store = dist.FileStore(store, world_size)
-        dist.init_process_group("gloo", store=store, rank=rank, world_size=world_size)
+        store = dist.FileStore(store, size)
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
     result = function(*args)
     barrier()
     if rank == 0:
         results.put(result)
-
-
-def print_table(header, rows):
-    rows = [header, *([str(cell) for cell in row] for row in rows)]
-    widths = [max(len(row[n]) for row in rows) for n in range(len(header))]
-    rows.insert(1, ["-" * width for width in widths])
-    for row in rows:
-        print("|", " | ".join(map(str.ljust, row, widths)), "|")
-    print(flush=True)

@@ -5,19 +5,19 @@ what DCP would send. Only the coordinator's work and one rank's load preparation
 Stock has its plan caching on, and writes no data files. `scale_training.py` has the training layer.
 """
 
-import argparse
 import gc
 import pickle
 import shutil
-import tempfile
-from pathlib import Path
 
 import scale_training as training
 import torch.distributed.checkpoint as dcp
 from dcpfast import FastLoadPlanner, FastReader, FastSavePlanner, FastWriter
-from measure import Cost, measure, on_ranks, print_table, typical
+from measure import Cost, measure, on_ranks, typical
+from report import OURS, timed
 from torch.distributed.checkpoint.filesystem import _StorageInfo
 from torch.distributed.checkpoint.storage import WriteResult
+
+RANKS, TENSORS = 1024, 500
 
 
 def state_of(rank, ranks, tensors):
@@ -128,9 +128,9 @@ def read_metadata(folder, with_pickle):
         return measure(lambda: kept.append(pickle.load(stream)), memory)
 
 
-def measurements(side, folder, size, saves):
+def measurements(side, folder, size):
     """The work, who did it, its cost, and a note."""
-    costs = on_ranks(1, save, side, folder, *size, saves) if saves else []
+    costs = on_ranks(1, save, side, folder, *size, 2)
     for work, (cost, sent) in zip(["first save", "repeated save"], costs, strict=False):
         yield work, side, cost, "plans {:.1f}, results {:.1f}, broadcast {:.1f} MB".format(*sent)
     note = f".metadata {(folder / '.metadata').stat().st_size / 1e6:.0f} MB"
@@ -146,8 +146,6 @@ def measurements(side, folder, size, saves):
 
 
 def training_measurements(folder, size):
-    cost, received = on_ranks(1, training.agreement, *size)
-    yield "agreement", "a repeated dcpfast.save", cost, f"received {received:.2f} MB"
     saves = on_ranks(1, training.saves, folder / "save", *size)
     for work, (cost, received) in zip(["first save", "repeated save"], saves, strict=True):
         yield work, "dcpfast.save", cost, f"received {received:.1f} MB"
@@ -160,6 +158,12 @@ def training_measurements(folder, size):
         on_ranks(1, training.load, folder / "save", *size, False),
         "",
     )
+
+
+def slow_measurements(folder, size):
+    """Simulating the other ranks' part in these takes long."""
+    cost, received = on_ranks(1, training.agreement, *size)
+    yield "agreement", "a repeated dcpfast.save", cost, f"received {received:.2f} MB"
     cost = on_ranks(1, training.rescue, folder / "rescue", *size)
     metadata = sum(part.stat().st_size for part in folder.glob("rescue/*.metadata"))
     yield (
@@ -171,28 +175,37 @@ def training_measurements(folder, size):
     yield "whole load", "a rescue", on_ranks(1, training.load, folder / "rescue", *size, True), ""
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--ranks", type=int, default=1024)
-    parser.add_argument("--tensors", type=int, default=1000)
-    sides = ["stock", "dcpfast", "training"]
-    parser.add_argument("--sides", nargs="+", choices=sides, default=sides)
-    parser.add_argument("--saves", type=int, choices=[0, 1, 2], default=2)
-    parser.add_argument("--folder", type=Path, help="keep the checkpoints here, for --saves 0")
-    options = parser.parse_args()
-    size, rows = (options.ranks, options.tensors), []
-    with tempfile.TemporaryDirectory(dir="/dev/shm") as temporary:
-        for side in options.sides:
-            folder = (options.folder or Path(temporary)) / side
-            found = measurements(side, folder, size, options.saves)
-            for work, who, cost, note in (
-                training_measurements(folder, size) if side == "training" else found
-            ):
-                figures = f"{cost.seconds:.2f}", f"{cost.cpu_seconds:.2f}", f"{cost.extra_mib:,.0f}"
-                rows.append([work, who, *figures, note])
-    print(f"{options.ranks:,} simulated ranks x {options.tensors:,} tensors\n")
-    print_table(["", "", "s", "CPU s", "+MiB", ""], sorted(rows, key=lambda row: row[0]))
+def rows(options):
+    def costs_of(found):
+        return {(work, who): cost for work, who, cost, _note in found}
 
+    def row(title, work, who, peers, target=None):
+        named = {name: costs[key] for name, key in peers.items()}
+        place = "simulated, {:,} ranks x {:,} tensors".format(*size)
+        return timed(title, place, named | {OURS: costs[work, who]}, target=target)
 
-if __name__ == "__main__":
-    main()
+    def stock(work):
+        return {"stock": (work, "stock")}
+
+    # A small scale has fewer ranks, and a large one has more tensors.
+    ranks = max(round(RANKS * min(options.scale, 1) / 8), 2) * 8
+    size, costs = (ranks, round(TENSORS * max(options.scale, 1))), {}
+    for side in ("stock", "dcpfast"):
+        costs |= costs_of(measurements(side, options.tmpfs / side, size))
+    for work in ("first save", "repeated save"):
+        yield row(f"`dcp.save`, the coordinator of a {work}", work, "dcpfast", stock(work))
+    work = "prepare a load"
+    yield row("`dcp.load`, one rank's planning", work, "dcpfast", stock(work))
+    work = "read stock metadata"
+    peer = {"pickle.load with no collector": (work, "pickle.load, no gc")}
+    yield row("Reading stock's metadata", work, "dcpfast", peer, target=10)
+    costs |= costs_of(training_measurements(options.tmpfs / "training", size))
+    work = "repeated save"
+    yield row(f"`save`, the coordinator of a {work}", work, "dcpfast.save", stock(work), target=100)
+    peer = {"stock's planning alone": ("prepare a load", "stock")}
+    yield row("`load`, the first rank", "whole load", "dcpfast.load", peer)
+    yield row("Local tier, finding a step", "find a step", "the local tier", {})
+    size = ranks // 4, size[1]
+    costs |= costs_of(slow_measurements(options.tmpfs / "training", size))
+    yield row("`save`, comparing the step counts", "agreement", "a repeated dcpfast.save", {})
+    yield row("`load` of a rescue, the first rank", "whole load", "a rescue", {})

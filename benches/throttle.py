@@ -1,4 +1,4 @@
-"""Makes a server on loopback as distant as S3: a rate for each connection, and a delay.
+"""A bucket on loopback, which can be as distant as S3: a rate for each connection, and a delay.
 
 The bytes go from socket to socket inside the kernel, so that it takes little of the CPU.
 """
@@ -11,7 +11,20 @@ import socket
 import threading
 import time
 
-PIECE = 1 << 20
+from support.s3_server import running_server
+
+PIECE, RATE, DELAY = 1 << 20, 90e6, 0.020
+DISTANT = "distant bucket"
+
+
+@contextlib.contextmanager
+def bucket(folder, is_distant):
+    """Points this process, and those that it starts, at a new server."""
+    with running_server(folder) as server, throttled(server.port, RATE, DELAY) as endpoint:
+        os.environ.update(
+            server.variables(), **{"AWS_ENDPOINT_URL": endpoint} if is_distant else {}
+        )
+        yield
 
 
 @contextlib.contextmanager

@@ -1,40 +1,38 @@
-"""What every framework's run shares: its model, and the timing of the framework's own calls."""
+"""Times a framework's own calls on two ranks, beside what it does without dcpfast.
 
-import cProfile
+A framework gives its contenders, and `run(job, contender)`. That trains one step and saves, or with
+`job.is_resume` loads, and returns a weight. Every run has fresh processes.
+"""
+
 import dataclasses
 import functools
 import os
-import pstats
-import sys
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from measure import Cost, barrier, measure
+from contenders import local, sync_all
+from contest import empty_folder
+from measure import Cost, evict, measure, on_ranks, take_turns
+from models import DENSE, Model, checksum_of
+from report import timed
 
-OURS = "dcpfast"
-WIDTH, INNER, HEADS, VOCABULARY = 1024, 2816, 16, 2048
+RANKS = 2
 
 
 @dataclasses.dataclass
 class Job:
     folder: Path
-    gb: float
+    model: Model
     is_resume: bool
-    profiles: bool
     costs: list[Cost] = dataclasses.field(default_factory=list)
 
-    def layers(self, bytes_a_weight):
-        return max(round(self.gb * 1e9 / bytes_a_weight / (WIDTH * (4 * WIDTH + 3 * INNER))), 1)
-
     def llama(self):
-        """With Adam, each weight has twelve bytes. A resume starts from other weights."""
-        from transformers import LlamaConfig, LlamaForCausalLM
+        """A resume starts from other weights."""
+        from transformers import LlamaForCausalLM
 
         torch.manual_seed(self.is_resume)
-        sizes = {"hidden_size": WIDTH, "intermediate_size": INNER, "vocab_size": VOCABULARY}
-        config = LlamaConfig(num_hidden_layers=self.layers(12), num_attention_heads=HEADS, **sizes)
-        return LlamaForCausalLM(config)
+        return LlamaForCausalLM(self.model.config())
 
     def time(self, owner, saves, loads):
         """Times each call of these methods of `owner`: those that save, or in a resume the rest."""
@@ -42,32 +40,40 @@ class Job:
             setattr(owner, name, functools.partial(self._timed, getattr(owner, name)))
 
     def _timed(self, method, *args, **kwargs):
-        results, profile = [], cProfile.Profile()
-        if is_profiled := self.profiles and dist.get_rank() == 0:
-            method = functools.partial(profile.runcall, method)
-
         def call():
             results.append(method(*args, **kwargs))
+            # DCP syncs its files and `torch.save` does not, so every contender's are synced.
             if not self.is_resume:
-                self._make_durable()
+                sync_all(self.folder)
 
-        self.costs.append(measure(call, allocates=int(self.gb * 1e9 / dist.get_world_size())))
-        if is_profiled:
-            pstats.Stats(profile, stream=sys.stderr).sort_stats("cumulative").print_stats(30)
+        results = []
+        self.costs.append(measure(call, allocates=self.model.num_hidden_layers * 50_000_000))
         return results[0]
 
-    def _make_durable(self):
-        """DCP syncs its files and `torch.save` does not, so every contender's are synced."""
-        barrier()
-        for path in [*self.folder.rglob("*"), self.folder] if dist.get_rank() == 0 else ():
-            os.fsync(descriptor := os.open(path, os.O_RDONLY))
-            os.close(descriptor)
-
-    def cost(self):
+    def perform(self, run, contender):
+        # The frameworks print much.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        weight = run(self, contender)
         seconds, cpu_seconds, extra_mib = zip(*self.costs, strict=True)
-        return Cost(sum(seconds), sum(cpu_seconds), max(extra_mib))
+        return Cost(sum(seconds), sum(cpu_seconds), max(extra_mib)), checksum_of(local(weight))
 
 
 def loss_of(model):
     tokens = torch.arange(8).view(1, 8) + dist.get_rank()
     return model(tokens, labels=tokens).loss
+
+
+def compete(title, run, contenders, options, medium="disk"):
+    def turn(contender, _):
+        with empty_folder(getattr(options, medium)) as folder:
+            save, saved = on_ranks(RANKS, Job(folder, model, False).perform, run, contender)
+            evict(folder)
+            load, loaded = on_ranks(RANKS, Job(folder, model, True).perform, run, contender)
+        assert loaded == saved, f"{contender} did not restore the weights"
+        return {"save": save, "load": load}
+
+    model = DENSE.cut(10 * options.scale)
+    # Most of a turn goes on starting the framework, so there are a third as many.
+    costs = take_turns(dict.fromkeys(contenders), turn, max(options.rounds // 3, 1))
+    for call in costs:
+        yield timed(f"{title}, {call}: {DENSE.name}", f"{medium}, {RANKS} ranks", costs[call])

@@ -6,9 +6,10 @@ import torch
 import torch.distributed as dist
 from lightning.fabric.plugins.environments import TorchElasticEnvironment
 from lightning.pytorch.strategies import ModelParallelStrategy
+from report import OURS
 from torch.distributed.fsdp import fully_shard
 
-from frameworks.job import OURS, loss_of
+from frameworks.job import compete, loss_of
 
 CONTENDERS = ["its default", OURS]
 
@@ -52,3 +53,7 @@ def run(job, contender):
     if not job.is_resume:
         trainer.save_checkpoint(path)
     return module.network.lm_head.weight
+
+
+def rows(options):
+    return compete("Lightning", run, CONTENDERS, options)

@@ -3,9 +3,10 @@
 import sys
 
 import dcpfast
+from report import OURS
 from support import megatron_job
 
-from frameworks.job import HEADS, INNER, OURS, VOCABULARY, WIDTH
+from frameworks.job import compete
 
 CONTENDERS = ["its default", OURS]
 
@@ -13,10 +14,12 @@ CONTENDERS = ["its default", OURS]
 def run(job, contender):
     if contender == OURS:
         dcpfast.patch()
-    # A checkpoint has each weight in 16 and in 32 bits, and its two moments.
+    # Its MLP has two matrices, not three, so it is wider to have as many weights.
+    model = job.model
     flags = f"""
-        --num-layers {job.layers(14)} --hidden-size {WIDTH} --num-attention-heads {HEADS}
-        --ffn-hidden-size {INNER * 3 // 2} --vocab-size {VOCABULARY} --seed {1 + job.is_resume}
+        --num-layers {model.num_hidden_layers} --hidden-size {model.hidden_size}
+        --num-attention-heads {model.num_attention_heads} --vocab-size {model.vocab_size}
+        --ffn-hidden-size {model.intermediate_size * 3 // 2} --seed {1 + job.is_resume}
         --train-iters 1 --save-interval 1 --{"load" if job.is_resume else "save"} {job.folder}
     """
     weights = []
@@ -29,3 +32,8 @@ def run(job, contender):
     job.time(megatron_job.training, ["save_checkpoint"], ["load_checkpoint"])
     megatron_job.train({}, flags, [("on_train_start", note)], options="")
     return weights[0]
+
+
+def rows(options):
+    for medium in ("disk", "tmpfs"):
+        yield from compete("Megatron-Core", run, CONTENDERS, options, medium)

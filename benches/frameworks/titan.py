@@ -1,11 +1,12 @@
 """torchtitan's manager, called as its Trainer calls it."""
 
 from dcpfast.integrations.torchtitan import FastCheckpointManager
+from report import OURS
 from torch.distributed.fsdp import fully_shard
 from torchtitan.components.checkpointer import CheckpointManager
 from torchtitan.components.optim import AdamW, LRSchedulersContainer, OptimizersContainer
 
-from frameworks.job import OURS, loss_of
+from frameworks.job import compete, loss_of
 
 CONTENDERS = {"its default": CheckpointManager, OURS: FastCheckpointManager}
 
@@ -39,3 +40,7 @@ def run(job, contender):
         manager.save(1)
     manager.close()
     return model.lm_head.weight
+
+
+def rows(options):
+    return compete("torchtitan", run, CONTENDERS, options)

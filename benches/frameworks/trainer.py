@@ -2,13 +2,14 @@
 
 import dcpfast
 import torch
+from report import OURS
 from support.shims import allow_fsdp_on_cpu
 from transformers import Trainer, TrainingArguments
 
-from frameworks.job import OURS
+from frameworks.job import compete
 
 FULL, SHARDED = "FULL_STATE_DICT", "SHARDED_STATE_DICT"
-CONTENDERS = {"its default": FULL, "sharded": SHARDED, OURS: SHARDED}
+CONTENDERS = {"its default": FULL, "its sharded mode": SHARDED, OURS: SHARDED}
 
 
 def run(job, contender):
@@ -32,3 +33,7 @@ def run(job, contender):
     job.time(trainer, ["_save_checkpoint"], loads)
     trainer.train(resume_from_checkpoint=job.is_resume)
     return trainer.model.lm_head.weight
+
+
+def rows(options):
+    return compete("The Trainer", run, CONTENDERS, options)

@@ -1,0 +1,1 @@
+"""The parts of the benchmark. Each has `rows(options)`, which yields rows as it measures them."""
