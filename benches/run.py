@@ -57,12 +57,15 @@ def results_of(name, options):
 
 
 def measure_part(name, options):
-    from dcpfast import _native
+    import dcpfast
     from support.offline import stay_offline
 
-    if _native.DEBUG_BUILD:
+    if dcpfast._native.DEBUG_BUILD:
         raise SystemExit("this is a debug build; run `make build`")
     stay_offline()
+    # Some are imported when first used, and no turn should pay for that.
+    for entry in dcpfast.__all__:
+        getattr(dcpfast, entry)
     for row in importlib.import_module(PARTS[name][0]).rows(options):
         report.append(results_of(name, options), row)
         print(report.line(row), flush=True)

@@ -160,10 +160,7 @@ def training_measurements(folder, size):
     )
 
 
-def slow_measurements(folder, size):
-    """Simulating the other ranks' part in these takes long."""
-    cost, received = on_ranks(1, training.agreement, *size)
-    yield "agreement", "a repeated dcpfast.save", cost, f"received {received:.2f} MB"
+def rescue_measurements(folder, size):
     cost = on_ranks(1, training.rescue, folder / "rescue", *size)
     metadata = sum(part.stat().st_size for part in folder.glob("rescue/*.metadata"))
     yield (
@@ -205,7 +202,8 @@ def rows(options):
     peer = {"stock's planning alone": ("prepare a load", "stock")}
     yield row("`load`, the first rank", "whole load", "dcpfast.load", peer)
     yield row("Local tier, finding a step", "find a step", "the local tier", {})
+    # Every rank writes its part for real, which takes long.
     size = ranks // 4, size[1]
-    costs |= costs_of(slow_measurements(options.tmpfs / "training", size))
-    yield row("`save`, comparing the step counts", "agreement", "a repeated dcpfast.save", {})
+    costs |= costs_of(rescue_measurements(options.tmpfs / "training", size))
+    yield row("A rescue, one rank's part", "one part of a rescue", "Checkpointer", {})
     yield row("`load` of a rescue, the first rank", "whole load", "a rescue", {})

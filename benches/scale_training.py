@@ -148,15 +148,6 @@ def destination(folder, rank):
     return writing.Destination(locate(folder, None), options)
 
 
-def agreement(ranks, tensors):
-    """Before a repeated save. Each parameter has a step count, which all ranks must have alike."""
-    names, count, network = names_of(tensors), trees.split({"step": torch.ones(())}), Network(ranks)
-    steps = [Item((schema.OPTIM, "state", name), Role.OPTIMIZER, count, (name,)) for name in names]
-    for _ in range(2):
-        cost = network.run(lambda own: own.settled(items_of(own.rank, ranks, names) + steps))
-    return cost
-
-
 def saves(folder, ranks, tensors):
     def save(own):
         snapshot, plan, token = own.settled(items_of(own.rank, ranks, names))

@@ -5,7 +5,6 @@ Every turn has fresh processes. A peer that needs more memory than there is, is 
 
 import dcpfast
 import torch
-import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import transformers
 from contenders import local, rank, sync_all
@@ -19,13 +18,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 RANKS = 2
 # So that no turn pays for an import.
-IMPORTED = (
-    dcpfast.load,
-    dcpfast.export,
-    dcpfast.tensors,
-    transformers.OlmoeForCausalLM,
-    transformers.MistralForCausalLM,
-)
+IMPORTED = transformers.OlmoeForCausalLM, transformers.MistralForCausalLM
 
 
 def on_meta(config):
@@ -91,7 +84,7 @@ def timed_load(load, folder, checksums):
 def export_by_transformers(out, model):
     options = StateDictOptions(full_state_dict=True, cpu_offload=True)
     state = get_model_state_dict(model, options=options)
-    if dist.get_rank() == 0:
+    if rank() == 0:
         plain = on_meta(model.config)
         plain.barrier_after_gathered_checkpoint_save = lambda _: None
         plain.save_pretrained(out, state_dict=state)
