@@ -17,6 +17,8 @@ use crate::errors::{detached, signal_raised};
 use crate::memory::{Destination, with_targets};
 
 const POLL: Duration = Duration::from_millis(50);
+/// The ring has at least this many reads under way.
+const READS_AHEAD: usize = 4;
 
 /// `dcpfast._io.native.Request`.
 #[derive(FromPyObject)]
@@ -71,7 +73,9 @@ impl Reader {
         let (ended, has_ended) = mpsc::channel();
         let read = move || {
             let _ended: mpsc::Sender<()> = ended;
-            this.fill(&requests, |reader, batch| reader.read_until(batch, should_stop.clone()))
+            this.fill(&requests, |reader, batch| {
+                reader.read_until(batch, READS_AHEAD, should_stop.clone())
+            })
         };
         let thread = Some(thread::Builder::new().spawn(read)?);
         Ok(StartedRead {

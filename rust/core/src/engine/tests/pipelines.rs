@@ -189,7 +189,7 @@ proptest! {
             for (row, bytes) in found.iter_mut().enumerate() {
                 let target = Target::row_major(bytes, &[lens[row]], 1).unwrap();
                 let (request, reader) = (Request { row, offsets: [0][..].into(), target }, &reader);
-                scope.spawn(move || reader.read_until(&[request], Arc::new(|| false)).unwrap());
+                scope.spawn(move || reader.read_until(&[request], 1, Arc::new(|| false)).unwrap());
             }
         });
         prop_assert!(found.iter().zip(0..).all(|(bytes, n)| *bytes == pattern(n, bytes.len() as u64)));

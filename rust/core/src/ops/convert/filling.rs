@@ -108,7 +108,7 @@ impl<'a> Filler<'a> {
         }
         let foreign = self.context.map(&requests, |(reader, requests)| {
             let Some(reader) = reader else { return Ok(Vec::new()) };
-            let foreign = reader.read_until(requests, interrupt::current())?;
+            let foreign = reader.read_until(requests, 1, interrupt::current())?;
             reader.check_finished().map(|()| foreign)
         })?;
         drop(requests);
