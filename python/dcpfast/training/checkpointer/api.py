@@ -69,7 +69,7 @@ class Checkpointer:
         skip_frozen: Leave out the parameters that are frozen when the run begins. Load them before
             `resume`, which checks them. A save fails if one has changed.
         rescue: When an exception leaves the block, write the last completed step. This needs an
-            optimizer, and is experimental on accelerators.
+            optimizer.
         overlap: Copy a snapshot's weights and optimizer state from an accelerator during the next
             forward and backward. A save fails if anything but an optimizer changes them meanwhile.
         deadline: After a stop signal, the process exits once this many seconds pass with no step
