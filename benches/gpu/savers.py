@@ -68,6 +68,8 @@ class Process(Saver):
 
         super().__init__(run, folder)
         self._stager, self._staged = DefaultStager(StagingOptions(True, True, True, True)), None
+        # torch 2.11 closes this after each save, and so cannot make a second.
+        self._stager._state_dict_stager.close = lambda: None
 
     def start(self):
         response = dcp.async_save(

@@ -150,8 +150,8 @@ def _judge(bench, losses):
         for name, median in medians.items():
             cells = [f"{name}: lost, bound by {bound}", duration(losses[name][bound])]
             if best is not None and name in OURS:
-                ratio = median / best
-                cells += [f"{ratio:.2f}x the best peer's", "<= 0.5x", 0 < best >= 2 * median]
+                ratio = f"{median / best:.2f}x the best peer's" if best > 0 else "a peer lost none"
+                cells += [ratio, "<= 0.5x", 0 < best >= 2 * median]
             bench.figure(*cells)
 
 

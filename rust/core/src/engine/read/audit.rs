@@ -85,7 +85,7 @@ impl Reader {
                 Payload::new(*row, manifest.record(*row), *start..start + len, Check::Learn(crcs))
             }));
         }
-        let findings = self.run(&self.context, &payloads, archives)?;
+        let findings = self.run(&payloads, archives)?;
         for (row, expected, [head, tail]) in &frames {
             if checksum::combine(head.crc(), tail.crc(), tail.len) != *expected {
                 return Err(

@@ -35,6 +35,10 @@ use workers::Workers;
 /// probed at both ends, and then read like one of ours.
 const SMALL_STOCK_RECORD: u64 = 1 << 20;
 
+/// A caller that reads on other threads has at least this many reads under way. Starting a thread
+/// takes as long as reading a few hundred KB from memory, so each read starts only its share.
+const READS_AHEAD: usize = 4;
+
 /// A box of one chunk, to be read into a target of the box's size and the entry's dtype.
 pub struct Request<'a> {
     pub row: usize,
@@ -130,7 +134,7 @@ impl Reader {
     /// Returns the rows that hold no plain array of their entry's dtype. Their targets are left
     /// alone: only torch can decode them, from [`Self::read_records`].
     pub fn read(&self, requests: &[Request]) -> Result<Vec<usize>> {
-        self.read_in(&self.context, requests)
+        self.read_in(&self.context, 1, requests)
     }
 
     /// The same, for a thread other than the caller's, which has its own check for interrupts.
@@ -140,7 +144,7 @@ impl Reader {
         should_stop: interrupt::Check,
     ) -> Result<Vec<usize>> {
         let context = Context { should_stop: should_stop.clone(), ..self.context.clone() };
-        interrupt::heeding(should_stop, || self.read_in(&context, requests))
+        interrupt::heeding(should_stop, || self.read_in(&context, READS_AHEAD, requests))
     }
 
     /// How many bytes its reads should ask for at once, if the store needs more than a disk does.
@@ -148,7 +152,7 @@ impl Reader {
         self.limits.bytes_in_flight
     }
 
-    fn read_in(&self, context: &Context, requests: &[Request]) -> Result<Vec<usize>> {
+    fn read_in(&self, context: &Context, reads: usize, requests: &[Request]) -> Result<Vec<usize>> {
         let manifest = &self.checkpoint.manifest;
         requests.iter().try_for_each(|request| self.check_request(request))?;
         let mut sorted: Vec<_> = requests.iter().filter(|r| !r.target.sizes.contains(&0)).collect();
@@ -176,7 +180,7 @@ impl Reader {
             }
         }
         self.pauses.iter().for_each(|pauses| pauses.plan(&mut payloads));
-        let findings = self.run(context, &payloads, archives)?;
+        let findings = self.run_among(context, reads, &payloads, archives)?;
         self.pauses.iter().try_for_each(|pauses| pauses.keep(&self.checkpoint, &payloads))?;
         lock(&self.notes).unverifiable.extend(findings.unverifiable);
         foreign.extend(findings.foreign);
@@ -236,7 +240,7 @@ impl Reader {
             Payload::new(row, record, 0..record.length, check).copying_bytes(target)
         });
         let payloads: Vec<_> = payloads.collect();
-        self.run(&self.context, &payloads, Vec::new())?;
+        self.run(&payloads, Vec::new())?;
         drop(payloads);
         drop(targets);
 
@@ -273,12 +277,12 @@ impl Reader {
         let ends_of_blocks = paused.into_iter().filter_map(|(row, resume)| {
             Some(Payload { resume: Some(resume), ..self.payload(row, &probed)?.0 })
         });
-        self.run(&self.context, &ends_of_blocks.collect::<Vec<_>>(), Vec::new())?;
+        self.run(&ends_of_blocks.collect::<Vec<_>>(), Vec::new())?;
 
         let unsettled = std::mem::take(&mut lock(&self.notes).unsettled);
         let manifest = &self.checkpoint.manifest;
         let rest = unsettled.iter().map(|(row, probed)| probed.unread(*row, manifest.record(*row)));
-        self.run(&self.context, &rest.collect::<Vec<_>>(), Vec::new())?;
+        self.run(&rest.collect::<Vec<_>>(), Vec::new())?;
         unsettled.iter().try_for_each(|(row, probed)| probed.check(&self.checkpoint, *row))
     }
 
@@ -343,7 +347,7 @@ impl Reader {
                 && !notes.probed.contains_key(row)
         };
         let slots: Vec<_> = rows.filter(is_new).map(|row| (row, OnceLock::new())).collect();
-        self.workers.run(context, &slots, |worker, (row, slot)| {
+        self.workers.run(context, 1, &slots, |worker, (row, slot)| {
             let probed = rereading(&self.limits, || worker.probe(*row))?;
             slot.get_or_init(|| probed.map(Arc::new));
             Ok(())
@@ -362,9 +366,14 @@ impl Reader {
         Ok(())
     }
 
-    fn run<'a>(
+    fn run<'a>(&self, payloads: &'a [Payload<'a>], tasks: Vec<Task<'a>>) -> Result<Findings> {
+        self.run_among(&self.context, 1, payloads, tasks)
+    }
+
+    fn run_among<'a>(
         &self,
         context: &Context,
+        reads: usize,
         payloads: &'a [Payload<'a>],
         mut tasks: Vec<Task<'a>>,
     ) -> Result<Findings> {
@@ -375,7 +384,7 @@ impl Reader {
         payloads.iter().for_each(|payload| payload.add_tasks(size, &mut tasks));
         let all = Mutex::new(Findings::default());
         let jobs = plan::merge(&mut tasks, size, self.limits.max_gap);
-        self.workers.run(context, &jobs, |worker, job| {
+        self.workers.run(context, reads, &jobs, |worker, job| {
             let outcome = rereading(&self.limits, || worker.run(job));
             let (found, mut all) = (worker.take_findings(), lock(&all));
             all.foreign.extend(found.foreign);

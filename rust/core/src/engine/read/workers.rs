@@ -1,6 +1,5 @@
 //! The workers of one [`Reader`](super::Reader), shared by the reads that it has under way.
 
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Condvar, Mutex, PoisonError};
 
 use super::fetch::Worker;
@@ -10,7 +9,6 @@ use crate::{Result, lock};
 /// Each job borrows a worker, so concurrent reads together hold no more buffers than one would.
 pub(super) struct Workers {
     count: usize,
-    reads: AtomicUsize,
     idle: Mutex<Vec<Worker>>,
     returned: Condvar,
 }
@@ -27,26 +25,22 @@ impl Drop for Borrowed<'_> {
 
 impl Workers {
     pub fn new(workers: Vec<Worker>) -> Self {
-        let (count, reads) = (workers.len(), AtomicUsize::new(0));
-        Self { count, reads, idle: Mutex::new(workers), returned: Condvar::new() }
+        Self { count: workers.len(), idle: Mutex::new(workers), returned: Condvar::new() }
     }
 
-    /// Like [`Context::run`]. A read starts threads only for its share of the workers, since
-    /// starting one takes as long as reading a few hundred KB from memory.
+    /// Like [`Context::run`], with threads for its share of the workers among `reads` at once.
     pub fn run<J: Sync>(
         &self,
         context: &Context,
+        reads: usize,
         jobs: &[J],
         work: impl Fn(&mut Worker, &J) -> Result<()> + Sync,
     ) -> Result<()> {
-        let share = self.count.div_ceil(self.reads.fetch_add(1, Relaxed) + 1);
-        let outcome = context.run(&mut vec![(); share], jobs, |(), job| {
+        context.run(&mut vec![(); self.count.div_ceil(reads)], jobs, |(), job| {
             let idle = self.returned.wait_while(lock(&self.idle), |idle| idle.is_empty());
             let worker = idle.unwrap_or_else(PoisonError::into_inner).pop();
             Borrowed(self, worker).1.as_mut().map_or(Ok(()), |worker| work(worker, job))
-        });
-        self.reads.fetch_sub(1, Relaxed);
-        outcome
+        })
     }
 
     /// Looks at each worker, when no read is under way.
