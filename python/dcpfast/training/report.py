@@ -48,7 +48,7 @@ class LoadReport:
         lists = {
             "saved under other names": self.renamed,
             "with fresh optimizer state": self.fresh,
-            "missing, and left as they were": self.missing,
+            "missing, and not loaded": self.missing,
             "mismatched, and left as they were": self.mismatched,
             "unexpected, and not loaded": self.unexpected,
         }
