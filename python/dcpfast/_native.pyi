@@ -117,6 +117,7 @@ class Overlap:
 
     wanted: int
     """The wanted box's position among those that were given."""
+    wanted_offsets: _Dims
     in_wanted: _Dims
     stored: int
     """The chunk's position among those of its entry."""

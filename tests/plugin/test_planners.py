@@ -1,10 +1,12 @@
 """FastSavePlanner and FastLoadPlanner, against the default planners."""
 
+import collections
 import copy
 import dataclasses
 import gc
 import pickle
 import shutil
+from unittest import mock
 
 import numpy
 import pytest
@@ -29,7 +31,7 @@ from support.checkpoints import (
 )
 from support.ranks import run_ranks
 from support.sharding import locals_of, sharded, striped
-from torch.distributed.checkpoint import ChunkStorageMetadata, WriteItem
+from torch.distributed.checkpoint import ChunkStorageMetadata, ReadItem, WriteItem, planner_helpers
 from torch.distributed.device_mesh import init_device_mesh
 
 
@@ -464,3 +466,95 @@ def test_the_garbage_collector_is_left_as_it_was(path, enabled):
         assert gc.isenabled() == enabled
     finally:
         gc.enable()
+
+
+def nested_state():
+    return {
+        "model": collections.OrderedDict(b=torch.ones(2), a=torch.nn.Parameter(torch.ones(1))),
+        "optim": {"state": {0: {"step": 3, "sum": torch.ones(2)}}, "groups": [{"lr": 1}, [4]]},
+        "empty": {},
+        "mapping": collections.UserDict({"x": torch.ones(1), 5: {}}),
+        "list": [torch.ones(1), "text", (torch.ones(1),)],
+        "last": torch.ones(3),
+    }
+
+
+@pytest.mark.parametrize(
+    ("ours", "default"),
+    [(FastSavePlanner, dcp.DefaultSavePlanner), (FastLoadPlanner, dcp.DefaultLoadPlanner)],
+)
+def test_a_state_is_flattened_as_by_the_default_planner(ours, default):
+    def flattened(kind, state):
+        (planner := kind()).set_up_planner(state, None, True)
+        assert getattr(planner, "original_state_dict", state) is state
+        return repr(planner.state_dict), [*planner.mappings.items()]
+
+    assert flattened(ours, nested_state()) == flattened(default, nested_state())
+    alike = {"a.b": [torch.ones(1)], "a": {"b": 2}}
+    assert flattened(ours, alike) == flattened(default, alike)
+    for colliding in ({"a": {"0": torch.ones(1)}}, {"a": [torch.ones(1)]}):
+        with pytest.raises(ValueError, match=r"duplicated flatten key a\.0"):
+            flattened(ours, colliding | {"a.0": torch.ones(1)})
+
+
+def test_tensors_on_the_meta_device_get_memory_in_the_callers_state(path):
+    def job(rank):
+        state = {"model": {"w": torch.ones(2), "list": [torch.ones(3)]}, "b": torch.ones(1)}
+        save(state, path)
+        found = blank(state)
+        found["model"] = {"w": torch.empty(2, device="meta"), "list": [torch.zeros(3)]}
+        with mock.patch.object(planner_helpers, "_get_device_module") as module:
+            module().current_device.return_value = "cpu"
+            load(found, path, planner=FastLoadPlanner())
+        assert_same(found, state)
+
+    run_ranks(1, job)
+
+
+def test_a_load_makes_an_item_only_if_a_hook_is_to_see_it(path, monkeypatch):
+    class Committing(FastLoadPlanner):
+        def resolve_tensor(self, item):
+            self.resolved = item
+            return super().resolve_tensor(item)
+
+        def commit_tensor(self, item, tensor):
+            assert item is self.resolved
+            tensor.neg_()
+
+    made, init = [], ReadItem.__init__
+
+    def counted(item, *args, **kwargs):
+        init(item, *args, **kwargs)
+        made.append(item.dest_index.fqn)
+
+    save(state := {"a": torch.ones(2), "b": torch.ones(2), "step": 3}, path)
+    monkeypatch.setattr(ReadItem, "__init__", counted)
+    load(found := blank(state), path, planner=FastLoadPlanner())
+    assert_same(found, state)
+    assert set(made) == {"step"}
+    load(found, path, planner=Committing())
+    assert_same(found, {"a": -torch.ones(2), "b": -torch.ones(2), "step": 3})
+
+
+def test_a_subclass_may_edit_its_load_plan_and_the_metadatas_properties(path):
+    class Marking(FastSavePlanner):
+        def create_global_plan(self, all_plans):
+            plans, metadata = super().create_global_plan(all_plans)
+            metadata.state_dict_metadata["a"].properties.requires_grad = True
+            return plans, metadata
+
+    class Dropping(FastLoadPlanner):
+        def finish_plan(self, new_plan):
+            del new_plan.items[0]
+            return new_plan
+
+    save(state := {"a": torch.ones(2), "b": torch.ones(2)}, path, planner=Marking())
+    entries = stock_metadata(path).state_dict_metadata.values()
+    assert [entry.properties.requires_grad for entry in entries] == [True, False]
+    load(found := {key: torch.zeros(2) for key in state}, path, planner=Dropping())
+    assert_same(found, state | {"a": torch.zeros(2)})
+
+
+def test_a_default_planner_is_left_with_its_own_methods(path):
+    save({"a": torch.ones(2)}, path, planner=(planner := dcp.DefaultSavePlanner()))
+    assert "create_local_plan" not in vars(planner) and gc.isenabled()

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch.distributed.checkpoint import filesystem
+from torch.distributed.checkpoint import _version, filesystem
 from torch.distributed.checkpoint._nested_dict import flatten_state_dict
 from torch.distributed.checkpoint.filesystem import FileSystem
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
@@ -61,6 +61,10 @@ def checkpointed_parts(
     items = [(item.index, item.tensor_data) for item in planned if item.tensor_data]
     parts = [(data.chunk, find_tensor_shard(tensor, index)) for index, data in items]
     return items[0][1].size if items else tensor.size(), parts
+
+
+def flattens_as_torch_2_3() -> bool:
+    return _version._derived_version is not None
 
 
 class Caller(NamedTuple):

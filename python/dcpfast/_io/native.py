@@ -1,7 +1,12 @@
-"""What Python hands to the Rust core, which reads these fields by name."""
+"""What Python hands to the Rust core.
+
+It reads a `Piece` and a `Request` by position, so a plain tuple from `zip` will do for either.
+"""
 
 import functools
-from typing import Any, NamedTuple
+import itertools
+from collections.abc import Iterable
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -9,6 +14,13 @@ from dcpfast import _inert, _native
 from dcpfast._tensors.arrays import Dims, short_name
 from dcpfast._tensors.kinds import PLAIN_TYPES
 from dcpfast._tensors.shards import AnyBox
+
+_Record = TypeVar("_Record", bound=tuple[Any, ...])
+
+
+def from_columns(kind: type[_Record], *columns: Iterable[Any]) -> list[_Record]:
+    """Makes named tuples with no Python call for any. It needs a column for every field."""
+    return [*map(tuple.__new__, itertools.repeat(kind), zip(*columns, strict=False))]
 
 
 class TableRows(NamedTuple):

@@ -8,14 +8,18 @@ import torch
 
 from dcpfast import _native
 from dcpfast._io.garbage import collector_paused
-from dcpfast._io.native import Request
 from dcpfast._io.reads import Hooks, Read, Records, checked_target
 from dcpfast._io.ring_reading import RingReader, Staged
 from dcpfast._tensors import arrays, kinds
 from dcpfast._tensors.casts import LossyCasts
 
 _BATCH_BYTES = 32 << 20
-_KEY, _FORM = operator.attrgetter("key"), operator.attrgetter("dtype", "shape")
+_KEY, _ROW, _OFFSETS, _SIZES, _STORED_DTYPE = map(
+    operator.attrgetter, ("key", "row.number", "offsets", "sizes", "row.dtype")
+)
+_DTYPE, _SHAPE, _ITEMSIZE, _BYTES = map(
+    operator.attrgetter, ("dtype", "shape", "itemsize", "nbytes")
+)
 
 
 class RankReader:
@@ -44,7 +48,7 @@ class RankReader:
         for read, target in zip(direct, targets, strict=True) if foreign else ():
             if read.row.number in foreign:
                 self._casts.copy(read.key, target, self._records.chunk_of(read), read.offsets)
-        self.bytes += sum(target.nbytes for target in targets)
+        self.bytes += sum(map(_BYTES, targets))
         # As copy_ would, so that autograd notices if it has saved one of them.
         torch.autograd.graph.increment_version(targets)
         if staged:
@@ -60,8 +64,9 @@ def _sorted(reads: list[Read]) -> tuple[list[Read], list[torch.Tensor], list[Sta
     if kinds.are_arrays(targets) and arrays.are_plain_on_host(targets):
         # Aliases stay where they are, even if another thread points the tensors elsewhere.
         targets = [*map(torch.Tensor.detach, targets)]
-        forms = [(arrays.DTYPES.get(read.row.dtype or ""), tuple(read.sizes)) for read in reads]
-        if forms == [*map(_FORM, targets)]:
+        dtypes = map(arrays.DTYPES.get, map(_STORED_DTYPE, reads))
+        are_alike = all(map(operator.is_, dtypes, map(_DTYPE, targets)))
+        if are_alike and all(map(operator.eq, map(_SIZES, reads), map(_SHAPE, targets))):
             arrays.checked_spans(targets, map(_KEY, reads), are_contiguous=True)
             return reads, targets, []
     direct, targets, staged = [], [], []
@@ -91,10 +96,8 @@ def _can_fill(target: torch.Tensor, row: _native.Row) -> bool:
 
 
 @collector_paused()
-def _requests(reads: list[Read], targets: list[torch.Tensor]) -> list[Request]:
-    return [
-        Request(
-            read.row.number, read.offsets, own.data_ptr(), own.shape, own.stride(), own.itemsize
-        )
-        for read, own in zip(reads, targets, strict=True)
-    ]
+def _requests(reads: list[Read], targets: list[torch.Tensor]) -> list[Any]:
+    """Each has the fields of a `Request`."""
+    of_targets = torch.Tensor.data_ptr, _SHAPE, torch.Tensor.stride, _ITEMSIZE
+    columns = map(_ROW, reads), map(_OFFSETS, reads), *(map(get, targets) for get in of_targets)
+    return [*zip(*columns, strict=True)]

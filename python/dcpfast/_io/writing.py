@@ -155,7 +155,7 @@ class RankWriter:
         self._keys: list[str] = []
         self._arrays: list[torch.Tensor] = []
         self._downloads = Downloads()
-        self._pieces: list[Piece] = []
+        self._pieces: list[Any] = []
         self._lane = 0
         self._slot: ring.Slot | None = None
         self._copying: _Batch | None = None
@@ -201,7 +201,8 @@ class RankWriter:
             storages, addresses, sizes = arrays.checked_spans(tensors, keys, are_contiguous=True)
             dtypes = [arrays.DTYPE_NAMES[tensor.dtype] for tensor in tensors]
             columns = storages, addresses, sizes, self._numbered(keys, tensors), are_weights
-            self._pieces += map(Piece, keys, dtypes, boxes, *columns)
+            rest = itertools.repeat(None), itertools.repeat(self._lane)
+            self._pieces += zip(keys, dtypes, boxes, *columns, *rest, strict=False)
             self.bytes += sum(sizes)
             self._send()
 

@@ -39,6 +39,8 @@ class Shard(NamedTuple):
 def sole_shard(value: Any) -> torch.Tensor | None:
     """Returns this rank's one plain tensor or wrapper of a value, if that is all there is to it."""
     local: Any = value
+    if type(local) in PLAIN_TYPES and not local.__dict__:
+        return local  # type: ignore[no-any-return]
     if type(local) is _compat.DTensor and _SHARD_ATTRIBUTES.isdisjoint(local.__dict__):
         if is_interleaved(local):
             return None

@@ -14,6 +14,7 @@ from torch.futures import Future
 from dcpfast import _names
 from dcpfast._compat.dcp import dcp_caller
 from dcpfast.errors import ResumeWarning
+from dcpfast.plugin.read_items import columns_of
 from dcpfast.plugin.reader import FastReader
 
 Paths = Mapping[str, tuple[Any, ...]]
@@ -55,7 +56,7 @@ class ReportingReader(FastReader):
         metadata, planner = self._subject
         saved, recorded = metadata.state_dict_metadata, metadata.planner_data
         # An empty shard has no item, and a planner may read a key under another name.
-        taken = {item.storage_index.fqn for item in plan.items}
+        taken = set(columns_of(plan.items)[0].stored_keys)
         taken.update(getattr(planner, "state_dict", None) or (), self._reported_by_repairs())
         tensors = [key for key, entry in saved.items() if isinstance(entry, TensorStorageMetadata)]
         left, expected = [key for key in tensors if key not in taken], set[str]()

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.distributed.checkpoint.metadata import (
+    BytesStorageMetadata,
     ChunkStorageMetadata,
     MetadataIndex,
     TensorProperties,
@@ -16,6 +17,11 @@ from torch.distributed.checkpoint.metadata import (
 from dcpfast import _native
 from dcpfast._compat.dcp import storage_info
 from dcpfast._io.garbage import collector_paused
+from dcpfast._io.native import torch_constant
+
+MEMORY_FORMATS = (torch.contiguous_format, torch.channels_last, torch.preserve_format)
+size_of = functools.lru_cache(maxsize=1024)(torch.Size)
+"""Equal sizes share an object, since the garbage collector visits each."""
 
 
 class Columns(NamedTuple):
@@ -24,30 +30,45 @@ class Columns(NamedTuple):
     """Whether pickles keep the columns, for other ranks. If not, they hold only torch's classes."""
 
 
+def torch_properties(given: _native.Properties) -> TensorProperties:
+    return TensorProperties(*_torch_fields(given))
+
+
+@functools.lru_cache(maxsize=64)
+def _torch_fields(given: _native.Properties) -> tuple[Any, ...]:
+    dtype = torch_constant(given.dtype, torch.dtype)
+    layout = torch_constant(given.layout, torch.layout)
+    return dtype, layout, given.requires_grad, MEMORY_FORMATS[given.memory_format], given.pin_memory
+
+
 class LazyTensor(TensorStorageMetadata):
     """A tensor's metadata, which becomes a plain `TensorStorageMetadata` when `chunks` is read."""
 
     _rows: tuple[Columns, int]
-
-    @classmethod
-    def of(cls, columns: Columns, n: int, properties: TensorProperties, size: torch.Size) -> Any:
-        entry = object.__new__(cls)
-        entry.properties, entry.size, entry._rows = properties, size, (columns, n)
-        return entry
+    _properties: _native.Properties
+    """It stands for `properties` until that is read or set."""
 
     def __getattr__(self, name: str) -> Any:
-        if name != "chunks":
-            raise AttributeError(f"'TensorStorageMetadata' object has no attribute {name!r}")
-        return self._built().chunks
+        if name == "chunks":
+            return self._built().chunks
+        if name == "properties":
+            return self._fields()[name]
+        raise AttributeError(f"'TensorStorageMetadata' object has no attribute {name!r}")
+
+    def _fields(self) -> dict[str, Any]:
+        if (given := (own := vars(self)).get("_properties")) is not None:
+            own.setdefault("properties", torch_properties(given))
+            own.pop("_properties", None)
+        return own
 
     def _built(self) -> TensorStorageMetadata:
         if rows := unbuilt_rows(self):
             columns, n = rows
             self.chunks = [
-                ChunkStorageMetadata(torch.Size(offsets), torch.Size(sizes))
+                ChunkStorageMetadata(size_of(offsets), size_of(sizes))
                 for offsets, sizes in columns.table.chunks(n)
             ]
-        vars(self).pop("_rows", None)
+        self._fields().pop("_rows", None)
         self.__class__ = TensorStorageMetadata  # type: ignore[assignment]
         return self
 
@@ -60,13 +81,25 @@ class LazyTensor(TensorStorageMetadata):
     def __reduce_ex__(self, protocol: Any) -> Any:
         rows = unbuilt_rows(self)
         if rows and rows[0].travels:
-            return copyreg.__newobj__, (LazyTensor,), vars(self)  # type: ignore[attr-defined]
+            return copyreg.__newobj__, (LazyTensor,), self._fields()  # type: ignore[attr-defined]
         return self._built().__reduce_ex__(protocol)
+
+
+@collector_paused()
+def entries_of(columns: Columns) -> dict[str, Any]:
+    entries: dict[str, Any] = {}
+    for number, stored in enumerate(columns.table.entries()):
+        if (given := stored.properties) is None:
+            entries[stored.key] = BytesStorageMetadata()
+            continue
+        entries[stored.key] = entry = object.__new__(LazyTensor)
+        entry.size, entry._properties, entry._rows = size_of(stored.shape), given, (columns, number)
+    return entries
 
 
 def unbuilt_rows(entry: object) -> tuple[Columns, int] | None:
     """Returns an entry's columns and its number there, unless its chunks were read or replaced."""
-    return entry._rows if type(entry) is LazyTensor and "chunks" not in vars(entry) else None
+    return entry._rows if type(entry) is LazyTensor and "chunks" not in entry.__dict__ else None
 
 
 class _Lazy:

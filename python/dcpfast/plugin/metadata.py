@@ -1,11 +1,9 @@
 """Converts torch's `Metadata` to and from the core's form of it."""
 
-import functools
+import itertools
 from typing import Any
 
-import torch
 from torch.distributed.checkpoint.metadata import (
-    BytesStorageMetadata,
     Metadata,
     StorageMeta,
     TensorProperties,
@@ -15,13 +13,19 @@ from torch.distributed.checkpoint.metadata import (
 from dcpfast import _native
 from dcpfast._io.garbage import collector_paused
 from dcpfast._io.load import Load
-from dcpfast._io.native import Entry, TableRows, properties, torch_constant
+from dcpfast._io.native import Entry, TableRows, properties
 from dcpfast._io.save import pickled_attributes
-from dcpfast.plugin.lazy import Columns, LazyTensor, StorageTable, stored_items, unbuilt_rows
+from dcpfast.plugin.lazy import (
+    MEMORY_FORMATS,
+    Columns,
+    StorageTable,
+    entries_of,
+    stored_items,
+    unbuilt_rows,
+)
 
-_MEMORY_FORMATS = (torch.contiguous_format, torch.channels_last, torch.preserve_format)
 _TABLES = frozenset({"state_dict_metadata", "storage_data"})
-_ENTRY_FIELDS = frozenset({"properties", "size", "chunks", "_rows"})
+_ENTRY_FIELDS = frozenset({"properties", "size", "chunks", "_properties", "_rows"})
 
 
 class Unreadable(Metadata):
@@ -36,38 +40,12 @@ class Unreadable(Metadata):
         return super().__getattribute__(name)
 
 
-def torch_properties(given: _native.Properties) -> TensorProperties:
-    return TensorProperties(*_torch_fields(given))
-
-
-@functools.lru_cache(maxsize=64)
-def _torch_fields(given: _native.Properties) -> tuple[Any, ...]:
-    dtype = torch_constant(given.dtype, torch.dtype)
-    layout = torch_constant(given.layout, torch.layout)
-    return (
-        dtype,
-        layout,
-        given.requires_grad,
-        _MEMORY_FORMATS[given.memory_format],
-        given.pin_memory,
-    )
-
-
 def native_properties(given: TensorProperties) -> _native.Properties:
     flags = bool(given.requires_grad), bool(given.pin_memory)
-    return properties(given.dtype, given.layout, *flags, _MEMORY_FORMATS.index(given.memory_format))
+    return properties(given.dtype, given.layout, *flags, MEMORY_FORMATS.index(given.memory_format))
 
 
 @collector_paused()
-def entries_of(columns: Columns) -> dict[str, Any]:
-    return {
-        entry.key: BytesStorageMetadata()
-        if (given := entry.properties) is None
-        else LazyTensor.of(columns, n, torch_properties(given), torch.Size(entry.shape))
-        for n, entry in enumerate(columns.table.entries())
-    }
-
-
 def to_torch(load: Load) -> Metadata:
     columns = Columns(load.checkpoint.table)
     entries = entries_of(columns)
@@ -89,28 +67,30 @@ def _without(attributes: dict[str, Any], known: frozenset[str]) -> dict[str, Any
 
 @collector_paused()
 def planned_entries(metadata: Metadata) -> list[Entry]:
-    def describe(key: str, entry: object) -> Entry:
+    def describe(key: str, entry: Any) -> Entry:
         if not isinstance(entry, TensorStorageMetadata):
             return Entry(key)
-        rows = unbuilt_rows(entry)
+        rows, own = unbuilt_rows(entry), entry.__dict__
         boxes = list(entry.chunks) if rows is None else TableRows(rows[0].table, rows[1])
-        return Entry(key, native_properties(entry.properties), entry.size, boxes)
+        is_packed = rows is not None and "properties" not in own
+        given = own["_properties"] if is_packed else native_properties(entry.properties)
+        return Entry(key, given, entry.size, boxes)
 
-    return [describe(key, entry) for key, entry in metadata.state_dict_metadata.items()]
+    return [*itertools.starmap(describe, metadata.state_dict_metadata.items())]
 
 
+@collector_paused()
 def record_storage(metadata: Metadata, committed: _native.Table, ranks: int) -> None:
     """Fills in `storage_data` in the planner's metadata, which DCP returns to every rank."""
     entries = metadata.state_dict_metadata.values()
-    lazy = [(n, entry) for n, entry in enumerate(entries) if unbuilt_rows(entry)]
-    if not lazy:
+    if not any(is_lazy := [*map(unbuilt_rows, entries)]):
         # A default planner may cache this metadata and reuse it with the stock writer, so it must
         # hold only torch's classes.
         metadata.storage_data = dict(stored_items(committed))
         return
     columns = Columns(committed, travels=ranks > 1)
     metadata.storage_data = StorageTable(columns)
-    for n, entry in lazy:
+    for n, entry in itertools.compress(enumerate(entries), is_lazy):
         vars(entry)["_rows"] = columns, n
 
 
@@ -119,6 +99,6 @@ def attributes_of(metadata: Metadata) -> bytes:
     per_entry = {
         key: _without(vars(entry), _ENTRY_FIELDS)
         for key, entry in metadata.state_dict_metadata.items()
-        if not vars(entry).keys() <= _ENTRY_FIELDS
+        if not _ENTRY_FIELDS.issuperset(entry.__dict__)
     }
     return pickled_attributes(_without(vars(metadata), _TABLES), per_entry)

@@ -11,12 +11,12 @@ from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, Wri
 
 from dcpfast import _native
 from dcpfast._io.garbage import collector_paused
-from dcpfast._io.native import Entry
+from dcpfast._io.native import Entry, from_columns
 from dcpfast._io.plans import assigned_rows
 from dcpfast._tensors.arrays import Dims
 from dcpfast._tensors.shards import AnyBox, Box
-from dcpfast.plugin.lazy import LazyDict, LazyList
-from dcpfast.plugin.metadata import native_properties, torch_properties
+from dcpfast.plugin.lazy import LazyDict, LazyList, torch_properties
+from dcpfast.plugin.metadata import native_properties
 from dcpfast.plugin.plan_cache import PlanMessage, Receipt
 
 
@@ -100,17 +100,19 @@ class PlanItems(NamedTuple):
     @staticmethod
     @collector_paused()
     def of(items: Any) -> "PlanItems":
-        rows = []
         if isinstance(items, PackedItems) and items.is_untouched:
-            entries: list[Any] = items.entries
-            for position in items.positions():
-                key, properties, shape, boxes = entries[position]
-                rows.append(Planned(position, key, properties and boxes[0], shape))
-            return PlanItems(rows, items.item_at)
+            positions = items.positions()
+            entries: list[Any] = [*map(items.entries.__getitem__, positions)]
+            keys, shapes = [one.key for one in entries], [one.shape for one in entries]
+            boxes = [one.properties and one.boxes[0] for one in entries]
+            return PlanItems(from_columns(Planned, positions, keys, boxes, shapes), items.item_at)
         items = list(items)
-        for position, item in enumerate(items):
-            place = (data.chunk, data.size) if (data := item.tensor_data) else ()
-            rows.append(Planned(position, item.index.fqn, *place))
+        keys, data = [one.index.fqn for one in items], [one.tensor_data for one in items]
+        boxes, shapes = (
+            [one and one.chunk for one in data],
+            [one.size if one else () for one in data],
+        )
+        rows = from_columns(Planned, range(len(items)), keys, boxes, shapes)
         return PlanItems(rows, items.__getitem__)
 
 

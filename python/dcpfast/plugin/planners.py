@@ -1,20 +1,25 @@
 """What can be known of a planner whose methods are torch's own, and the work that this spares."""
 
-from collections import ChainMap
-from collections.abc import Callable, Mapping
+import functools
+from collections import ChainMap, OrderedDict, defaultdict
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner, DefaultSavePlanner
-from torch.distributed.checkpoint.planner import ReadItem
+from torch.distributed.checkpoint.planner import ReadItem, SavePlan
 
 from dcpfast import _compat
-from dcpfast._compat.dcp import state_being_loaded
+from dcpfast._compat.dcp import flattens_as_torch_2_3, state_being_loaded
+from dcpfast._io.garbage import collector_paused
 from dcpfast._tensors.kinds import PLAIN_TYPES, is_wrapper
 from dcpfast._tensors.layouts import check_layout, is_interleaved
 from dcpfast._tensors.shards import as_boxed
 
-_HOLDERS = (*PLAIN_TYPES, _compat.DTensor, _compat.ShardedTensor, _compat.Boxed)
+_DICTS = frozenset({dict, OrderedDict})
+_TENSORS = frozenset({*PLAIN_TYPES, _compat.DTensor})
+_HOLDERS = _TENSORS | {_compat.ShardedTensor, _compat.Boxed}
+_SET_UPS = DefaultLoadPlanner.set_up_planner, DefaultSavePlanner.set_up_planner
 _SAVE_HOOKS = ("resolve_data", "lookup_object", "transform_object")
 _LOAD_HOOKS = ("resolve_tensor", "lookup_tensor", "transform_tensor", "commit_tensor")
 
@@ -47,6 +52,18 @@ def box_interleaved(planner: Any) -> dict[str, _compat.DTensor]:
     return found
 
 
+def pause_collector_for_plan(planner: object) -> None:
+    """The default planner's items would set off a full collection. DCP asks for them next."""
+    if type(planner) is DefaultSavePlanner:
+        vars(planner).setdefault("create_local_plan", functools.partial(_plan_once, planner))
+
+
+@collector_paused()
+def _plan_once(planner: DefaultSavePlanner) -> SavePlan:
+    del vars(planner)["create_local_plan"]
+    return planner.create_local_plan()
+
+
 def lent_tensors(planner: Any) -> dict[str, torch.Tensor]:
     """Returns the state's tensors whose own memory the planner is known to hand out, by key.
 
@@ -57,7 +74,7 @@ def lent_tensors(planner: Any) -> dict[str, torch.Tensor]:
     if not isinstance(state, dict):
         return {}
     for key, value in state.items():
-        if isinstance(value, _compat.DTensor):
+        if type(value) not in PLAIN_TYPES and isinstance(value, _compat.DTensor):
             check_layout(key, value)
     saving = isinstance(planner, DefaultSavePlanner)
     base, hooks = (DefaultSavePlanner, _SAVE_HOOKS) if saving else (DefaultLoadPlanner, _LOAD_HOOKS)
@@ -100,17 +117,61 @@ def hand_back_value(planner: object, key: str) -> None:
             planner.original_state_dict[key] = planner.state_dict[key]
 
 
-def set_up_quickly(
-    planner: DefaultLoadPlanner | DefaultSavePlanner, set_up: Callable[[], None]
-) -> None:
-    """Flattening ShardedTensors walks the whole state again, so it sees first if there are any."""
-    if planner.flatten_state_dict and planner.flatten_sharded_tensors:
-        planner.flatten_sharded_tensors = False
-        try:
-            set_up()
-        finally:
-            planner.flatten_sharded_tensors = True
-        kinds = set(map(type, planner.state_dict.values()))
-        if not any(issubclass(kind, _compat.ShardedTensor) for kind in kinds):
-            return
-    set_up()
+def set_up_quickly(planner: Any, state: Any, set_up: Any, *arguments: Any) -> None:
+    """Does what `set_up(state, *arguments)` would.
+
+    torch takes long over each leaf, and only names a tensor that lies in dicts and has memory. So
+    it is shown the other leaves alone.
+    """
+    can_be_spared = getattr(set_up, "__func__", None) in _SET_UPS and not flattens_as_torch_2_3()
+    leaves = _Leaves()
+    if can_be_spared and planner.flatten_state_dict and type(state) in _DICTS:
+        leaves.add(state, (), "")
+        if len(leaves.flat) == leaves.count:
+            set_up(others := {name: leaves.flat[name] for name in leaves.others}, *arguments)
+            if leaves.merge(others, planner.state_dict, planner.mappings):
+                planner.state_dict, planner.mappings = leaves.flat, leaves.paths
+                if isinstance(planner, DefaultLoadPlanner):
+                    planner.original_state_dict = state
+                return
+    set_up(state, *arguments)
+
+
+class _Leaves:
+    """What nested dicts hold, by the flat keys. If keys collide, it has fewer than its `count`."""
+
+    def __init__(self) -> None:
+        self.flat: dict[str, Any] = {}
+        self.paths: dict[str, tuple[Any, ...]] = {}
+        self.others: dict[str, tuple[dict[Any, Any], Any]] = {}
+        """The holder and the key there of each leaf that torch must see."""
+        self.count = 0
+
+    def add(self, holder: dict[Any, Any], path: tuple[str, ...], prefix: str) -> None:
+        for key, value in holder.items():
+            name, own = prefix + str(key), (*path, str(key))
+            if type(value) in _DICTS:
+                self.add(value, own, name + ".")
+                continue
+            self.flat[name], self.paths[name] = value, own
+            self.count += 1
+            if type(value) not in _TENSORS or value.is_meta:
+                self.others[name] = holder, key
+
+    def merge(self, others: dict[str, Any], flat: dict[str, Any], paths: dict[str, Any]) -> bool:
+        """Takes what torch has made of the others. Returns False if keys collide."""
+        if not others:
+            return True
+        for name, (holder, key) in self.others.items():
+            # A load gives memory to a tensor on the meta device.
+            if others[name] is not self.flat[name]:
+                holder[key] = others[name]
+        inner = defaultdict(list)
+        for key, path in paths.items():
+            inner[path[0]].append(key)
+        merged = [key for name in self.flat for key in (inner[name] if name in others else [name])]
+        flat = {k: v for k, v in self.flat.items() if k not in others} | flat
+        paths = self.paths | {key: self.paths[at[0]] + at[1:] for key, at in paths.items()}
+        self.flat = {key: flat[key] for key in merged if key in flat}
+        self.paths = {key: paths[key] for key in merged}
+        return len(self.paths) == len(merged)

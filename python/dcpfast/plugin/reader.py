@@ -29,6 +29,7 @@ from dcpfast.plugin.callers import ranks_of
 from dcpfast.plugin.lazy import StorageTable
 from dcpfast.plugin.metadata import Unreadable, to_torch
 from dcpfast.plugin.planners import box_interleaved
+from dcpfast.plugin.read_items import columns_of
 from dcpfast.plugin.reads import PlanReader, fingerprint_of, with_fingerprint
 from dcpfast.plugin.repairs import Repair, Repairs, prepare_repairs
 from dcpfast.stats import ReadStats, timed
@@ -166,7 +167,7 @@ class FastReader(StorageReader, Located):
 
     def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
         # An error here reaches every rank before any of them touches a tensor.
-        self._plan_reader().rows_of(plan.items)
+        self._plan_reader().rows_of(columns_of(plan.items)[0])
         return self._signed(plan)
 
     def _signed(self, plan: LoadPlan) -> LoadPlan:

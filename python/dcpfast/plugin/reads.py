@@ -3,27 +3,31 @@
 import collections
 import dataclasses
 import io
+import itertools
 import math
+import operator
 import pickle
 import warnings
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 from torch.distributed.checkpoint.metadata import MetadataIndex
-from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPlanner, ReadItem
+from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner, ReadItem
 
 from dcpfast import _names, _native
 from dcpfast._io.garbage import collector_paused
 from dcpfast._io.load import Load
+from dcpfast._io.native import from_columns
 from dcpfast._io.reads import Hooks, Read
 from dcpfast._pickles import unpickled
-from dcpfast._tensors.arrays import Dims
 from dcpfast._tensors.kinds import is_wrapper
 from dcpfast._tensors.shards import sole_shard
 from dcpfast.errors import CheckpointError, ResumeWarning
 from dcpfast.plugin.lazy import StorageTable
 from dcpfast.plugin.planners import asked_for_as_tensors, hand_back_value, inherits, lent_tensors
+from dcpfast.plugin.read_items import ItemColumns, columns_of
 
 _FINGERPRINT = "dcpfast save "
 _RANKS = _native.SCHEMA["RANKS"]
@@ -56,28 +60,28 @@ class PlanReader:
 
     def __init__(self, load: Load, storage_data: Any = None) -> None:
         self.load, self._storage_data = load, storage_data
-        self._checked: tuple[list[ReadItem], list[_native.Row]] = [], []
+        self._checked: tuple[object, list[_native.Row]] = None, []
 
     def use(self, storage_data: Any) -> None:
         """Goes by the table that the reader has now, which a subclass may have replaced."""
         is_unset = type(storage_data) is dict and not storage_data
         if storage_data is not self._storage_data and not is_unset:
-            self._storage_data, self._checked = storage_data, ([], [])
+            self._storage_data, self._checked = storage_data, (None, [])
 
-    def rows_of(self, items: list[ReadItem]) -> list[_native.Row]:
+    def rows_of(self, items: ItemColumns) -> list[_native.Row]:
         """Returns each item's stored row. Raises if a row or its file is missing."""
-        items = list(items)
-        if items != self._checked[0]:
-            self.load.check_keys(item.storage_index.fqn for item in items)
-            rows = self._find([item.storage_index for item in items])
+        indexes = items.stored_keys, items.stored_offsets, items.stored_hints
+        if indexes != self._checked[0]:
+            self.load.check_keys(items.stored_keys)
+            rows = self._find(*indexes)
             self.load.checkpoint.check_files([row.number for row in rows])
-            self._checked = items, rows
+            self._checked = indexes, rows
         return self._checked[1]
 
     def value_of(self, key: str) -> Any:
         """Reads one value before there is a plan. None if the key is a tensor's, or is absent."""
         try:
-            (row,) = self._find([MetadataIndex(key)])
+            (row,) = self._find([key], [None], [None])
         except CheckpointError:
             return None
         if row.dtype is not None:
@@ -90,12 +94,15 @@ class PlanReader:
             # The planner may still load it, in its own way.
             return None
 
-    def read(self, items: list[ReadItem], planner: LoadPlanner) -> None:
+    def read(self, planned: list[ReadItem], planner: LoadPlanner) -> None:
+        """The `source` of each read is the position of its item."""
+        items, item_at = columns_of(planned)
+
         def take_value(read: Read, record: bytes) -> None:
             if read.key in tensor_keys:
                 record = self._made_harmless(read.key, record)
             try:
-                planner.load_bytes(read.source, io.BytesIO(record))
+                planner.load_bytes(item_at(read.source), io.BytesIO(record))
             except Exception as error:
                 # No checksum covers a stock record's zip headers, or a record that is no zip.
                 is_zip = record.startswith(b"PK") and "PytorchStreamReader" not in str(error)
@@ -107,12 +114,15 @@ class PlanReader:
 
         # Check the state's keys too: a shard that no stored chunk overlaps has no item in the plan.
         self.load.check_keys(getattr(planner, "state_dict", None) or ())
-        tensors, values = _reads_of(items, self.rows_of(items), planner)
-        tensor_keys = asked_for_as_tensors(planner, [read.source for read in values])
+        tensors, values = _reads_of(items, self.rows_of(items), planner, item_at)
+        tensor_keys = asked_for_as_tensors(planner, [item_at(read.source) for read in values])
         commits = not inherits(planner, DefaultLoadPlanner, "commit_tensor")
+
+        def commit(read: Read, target: torch.Tensor) -> None:
+            planner.commit_tensor(item_at(read.source), target)
+
         hooks = Hooks(
-            lambda read: planner.resolve_tensor(read.source),
-            (lambda read, target: planner.commit_tensor(read.source, target)) if commits else None,
+            lambda read: planner.resolve_tensor(item_at(read.source)), commit if commits else None
         )
         self.load.read(tensors, values, take_value, hooks)
         self._warn_of_other_ranks(items)
@@ -132,15 +142,16 @@ class PlanReader:
         torch.save(value, rewritten := io.BytesIO())
         return rewritten.getvalue()
 
-    def _warn_of_other_ranks(self, items: list[ReadItem]) -> None:
+    def _warn_of_other_ranks(self, items: ItemColumns) -> None:
         """Names what differed between the ranks that saved, and has not gone back as it was."""
         checkpoint = self.load.checkpoint
         own, foreign = checkpoint.own_copies(), checkpoint.foreign_copies()
         if not own and not foreign:
             return
-        by_key = collections.defaultdict[Any, list[ReadItem]](list)
-        for item, row in zip(items, self.rows_of(items), strict=True):
-            by_key[checkpoint.key_of(row.number)].append(item)
+        by_key = collections.defaultdict[Any, list[Any]](list)
+        boxes = zip(items.stored_offsets, items.starts, items.sizes, strict=True)
+        for box, row in zip(boxes, self.rows_of(items), strict=True):
+            by_key[checkpoint.key_of(row.number)].append(box)
         blended = {key for key in own.keys() & by_key if not _make_up(by_key[key], *own[key])}
         for keys, outcome in (
             (foreign & by_key.keys(), "this rank takes another's, having no copy that fits"),
@@ -151,18 +162,19 @@ class PlanReader:
                 warnings.warn(f"{self.load.path}: {problem}, and {outcome}", ResumeWarning, 1)
 
     @collector_paused()
-    def _find(self, indexes: list[MetadataIndex]) -> list[_native.Row]:
+    def _find(self, *indexes: Sequence[Any]) -> list[_native.Row]:
+        """Takes a column for each field of a `MetadataIndex`."""
         checkpoint, table = self.load.checkpoint, self._storage_data
         if table is None or (
             isinstance(table, StorageTable) and table.checkpoint and table.is_untouched
         ):
-            return [checkpoint.find(index.fqn, index.offset, index.index) for index in indexes]
+            return [*map(checkpoint.find, *indexes)]
         # Someone may have edited the table, to rename keys for example, so go by what it says.
         records = enumerate(checkpoint.table.records())
         numbers = {(at.file, at.offset, at.length): number for number, at in records if at}
         own = checkpoint.own_copies()
         rows = []
-        for index in indexes:
+        for index in map(MetadataIndex, *indexes):
             info = table.get(index)
             number = info and numbers.get((info.relative_path, info.offset, info.length))
             is_a_copy = number is None or str(checkpoint.key_of(number)).startswith(_RANKS)
@@ -181,31 +193,33 @@ class PlanReader:
         return rows
 
 
-def _make_up(items: list[ReadItem], offsets: list[int], sizes: list[int]) -> bool:
-    """Whether the items read all of one box of a stored tensor, and nothing else."""
-    for item in items:
-        chunk = item.storage_index.offset or ()
-        sides = zip(chunk, item.storage_offsets, item.lengths, offsets, sizes, strict=False)
+def _make_up(read: list[Any], offsets: list[int], sizes: list[int]) -> bool:
+    """Whether the items read all of one box of a stored tensor, and nothing else.
+
+    Each is given by its chunk's offsets, its own in the chunk, and its sizes.
+    """
+    for chunk, skips, spans in read:
+        sides = zip(chunk or (), skips, spans, offsets, sizes, strict=False)
         if not all(0 <= at + skip - start <= size - span for at, skip, span, start, size in sides):
             return False
-    return not sizes or sum(math.prod(item.lengths) for item in items) >= math.prod(sizes)
+    return not sizes or sum(math.prod(spans) for _, _, spans in read) >= math.prod(sizes)
 
 
 @collector_paused()
 def _reads_of(
-    items: list[ReadItem], rows: list[_native.Row], planner: LoadPlanner
+    items: ItemColumns,
+    rows: list[_native.Row],
+    planner: LoadPlanner,
+    item_at: Callable[[int], ReadItem],
 ) -> tuple[list[Read], list[Read]]:
     """Returns the reads of tensors, and those of values."""
-    lent, tensors, values = lent_tensors(planner), [], []
-    for item, row in zip(items, rows, strict=True):
-        key, target = item.dest_index.fqn, None
-        place: Dims = item.dest_offsets
-        if item.type is LoadItemType.BYTE_IO:
-            values.append(Read(key, row, source=item))
-            continue
-        if key in lent:
-            target = sole_shard(lent[key])
-            if target is None or (target.shape != item.lengths and not is_wrapper(target)):
-                target, place = planner.resolve_tensor(item), (0,) * len(place)
-        tensors.append(Read(key, row, item.storage_offsets, item.lengths, target, item, place))
-    return tensors, values
+    owners, places = [*map(lent_tensors(planner).get, items.keys)], [*items.places]
+    targets = [*map(sole_shard, owners)]
+    for n, (target, sizes) in enumerate(zip(targets, items.sizes, strict=True)):
+        fits = target is not None and (target.shape == sizes or is_wrapper(target))
+        if not fits and owners[n] is not None and not items.are_values[n]:
+            targets[n], places[n] = planner.resolve_tensor(item_at(n)), (0,) * len(places[n])
+    columns = items.keys, rows, items.starts, items.sizes, targets, itertools.count(), places
+    reads = from_columns(Read, *columns)
+    tensors = itertools.compress(reads, map(operator.not_, items.are_values))
+    return [*tensors], [*itertools.compress(reads, items.are_values)]

@@ -17,8 +17,7 @@ from dcpfast._io.native import Entry, properties_of_shard
 from dcpfast._io.plans import GlobalPlan, RankPlan
 from dcpfast._tensors.layouts import check_layout
 from dcpfast._tensors.shards import ShardFinder, sole_shard
-from dcpfast.plugin.lazy import Columns
-from dcpfast.plugin.metadata import entries_of
+from dcpfast.plugin.lazy import Columns, entries_of
 from dcpfast.plugin.packed import PackedItems, PackedPaths, entry_of
 from dcpfast.plugin.plan_cache import PlanCache, PlanMessage
 from dcpfast.plugin.planners import set_up_quickly
@@ -62,8 +61,7 @@ class FastSavePlanner(DefaultSavePlanner):
         storage_meta: StorageMeta | None = None,
         is_coordinator: bool = False,
     ) -> None:
-        set_up = super().set_up_planner
-        set_up_quickly(self, lambda: set_up(state_dict, storage_meta, is_coordinator))
+        set_up_quickly(self, state_dict, super().set_up_planner, storage_meta, is_coordinator)
 
     @collector_paused()
     def create_local_plan(self) -> SavePlan:

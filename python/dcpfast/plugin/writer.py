@@ -42,7 +42,7 @@ from dcpfast.plugin import unfinished
 from dcpfast.plugin.callers import agreed_save_id, ranks_of
 from dcpfast.plugin.metadata import attributes_of, planned_entries, record_storage
 from dcpfast.plugin.packed import PlanItems
-from dcpfast.plugin.planners import box_interleaved, inherits
+from dcpfast.plugin.planners import box_interleaved, inherits, pause_collector_for_plan
 from dcpfast.plugin.replicas import Replicas, answer, with_own_copies
 from dcpfast.plugin.results import Report, Results, check_whole, count_results
 from dcpfast.plugin.save_planner import FastSavePlanner
@@ -227,7 +227,7 @@ class FastWriter(StorageWriter, AsyncStager, Located):
             self.save_id = self._used_id = call.save_id = agreed_save_id(ranks)
         elif call.caller is not None and call.caller.world_size > 1:
             call.replicas = Replicas(call.caller)
-        box_interleaved((caller := dcp_caller()) and caller.planner)
+        box_interleaved(planner := (caller := dcp_caller()) and caller.planner)
         call.save = Save(
             call.location,
             options_of(WriterOptions, self),
@@ -236,6 +236,7 @@ class FastWriter(StorageWriter, AsyncStager, Located):
             alone_as=(call.rank or 0) if alone else None,
         )
         self.stats, self._latest, self._thread.next_location = call.save.stats, call, None
+        pause_collector_for_plan(planner)
 
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
         call = self._current_call()

@@ -1,13 +1,14 @@
 """Turns the items of a save plan into writes."""
 
 import io
+import itertools
 from collections.abc import Collection
 
 import torch
 from torch.distributed.checkpoint.planner import SavePlanner, WriteItem
 
 from dcpfast._io.garbage import collector_paused
-from dcpfast._io.native import Entry
+from dcpfast._io.native import Entry, from_columns
 from dcpfast._io.writing import Write, serialized
 from dcpfast._tensors.shards import AnyBox, Box, sole_shard
 from dcpfast.errors import CheckpointError
@@ -22,10 +23,10 @@ class PlanWrites:
     def __init__(self, items: PlanItems, planner: SavePlanner) -> None:
         self.items, self.planner = items, planner
         self._lent = lent_tensors(planner)
-        self.writes = []
-        for position, key, box, _ in items.rows:
-            owner = None if box is None else self._lent.get(key)
-            self.writes.append(Write(key, box, sole_shard(owner), owner, position))
+        positions, keys, boxes, _ = zip(*items.rows, strict=True) if items.rows else [()] * 4
+        owners = [None if row.box is None else self._lent.get(row.key) for row in items.rows]
+        columns = keys, boxes, map(sole_shard, owners), owners, positions, itertools.repeat(False)
+        self.writes = from_columns(Write, *columns)
 
     def drop(self, keys: Collection[str]) -> None:
         self.writes = [write for write in self.writes if write.key not in keys]

@@ -19,17 +19,23 @@ use crate::memory::{Destination, with_targets};
 const POLL: Duration = Duration::from_millis(50);
 
 /// `dcpfast._io.native.Request`.
-#[derive(FromPyObject)]
 struct Request {
     row: usize,
-    #[pyo3(from_py_with = dims)]
     offsets: Dims,
     address: u64,
-    #[pyo3(from_py_with = dims)]
     sizes: Dims,
-    #[pyo3(from_py_with = dims)]
     strides: Dims,
     itemsize: u64,
+}
+
+impl FromPyObject<'_, '_> for Request {
+    type Error = PyErr;
+
+    fn extract(given: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
+        let (row, offsets, address, sizes, strides, itemsize) = given.extract()?;
+        let (offsets, sizes, strides) = (dims(&offsets)?, dims(&sizes)?, dims(&strides)?);
+        Ok(Self { row, offsets, address, sizes, strides, itemsize })
+    }
 }
 
 #[pyclass(frozen, get_all, module = "dcpfast._native")]

@@ -93,6 +93,7 @@ pub struct Record {
 #[pyclass(frozen, get_all, module = "dcpfast._native")]
 pub struct Overlap {
     wanted: usize,
+    wanted_offsets: Py<PyTuple>,
     in_wanted: Py<PyTuple>,
     stored: usize,
     stored_offsets: Py<PyTuple>,
@@ -224,11 +225,15 @@ impl Table {
             let end = |d: usize| {
                 (want.offsets[d].saturating_add(want.sizes[d])).min(have.offsets[d] + have.sizes[d])
             };
-            let tuple = |each: &dyn Fn(usize) -> u64| {
-                PyTuple::new(py, (0..want.offsets.len()).map(each)).map(Bound::unbind)
+            // They are mostly all zeros, and then share one object.
+            let zeros = PyTuple::new(py, want.offsets.iter().map(|_| 0))?.unbind();
+            let tuple = |each: &dyn Fn(usize) -> u64| match (0..want.offsets.len()).map(each) {
+                all if all.clone().all(|number| number == 0) => Ok(zeros.clone_ref(py)),
+                all => PyTuple::new(py, all).map(Bound::unbind),
             };
             Ok(Overlap {
                 wanted: w,
+                wanted_offsets: tuple(&|d| want.offsets[d])?,
                 in_wanted: tuple(&|d| start(d) - want.offsets[d])?,
                 stored: s,
                 stored_offsets: tuple(&|d| have.offsets[d])?,

@@ -9,7 +9,7 @@ use dcpfast_core::format::{DType, metadata};
 use dcpfast_core::geometry::Region;
 use dcpfast_core::{Error, Result};
 use pyo3::prelude::*;
-use pyo3::pybacked::PyBackedBytes;
+use pyo3::pybacked::{PyBackedBytes, PyBackedStr};
 use pyo3::types::{PyBytes, PyList};
 
 use crate::commit::Destination;
@@ -19,18 +19,16 @@ use crate::location::Location;
 use crate::memory::Loan;
 
 /// `dcpfast._io.native.Piece`, without its owner.
-#[derive(FromPyObject)]
 struct Piece {
-    key: Option<String>,
-    dtype: Option<String>,
-    #[pyo3(attribute("box"))]
+    key: Option<PyBackedStr>,
+    dtype: Option<PyBackedStr>,
     chunk: Option<Chunk>,
     address: Option<usize>,
     length: usize,
-    subclass: Option<Subclass>,
-    lane: usize,
     array: Option<usize>,
     is_weight: bool,
+    subclass: Option<Subclass>,
+    lane: usize,
 }
 
 /// `dcpfast._io.native.Subclass`.
@@ -161,11 +159,14 @@ impl Writer {
         let pieces = pieces.to_tuple();
         let loan = Loan::new(pieces.clone().into_any().unbind());
         let borrow = |given: Bound<'_, PyAny>| {
-            let piece: Piece = given.extract()?;
+            let (key, dtype, chunk, owner, address, length, array, is_weight, subclass, lane) =
+                given.extract()?;
+            let piece =
+                Piece { key, dtype, chunk, address, length, array, is_weight, subclass, lane };
             let bytes = match piece.address {
                 Some(address) => loan.piece(address, piece.length),
                 None => {
-                    let record = given.getattr("owner")?.cast_into::<PyBytes>()?;
+                    let record = Bound::<PyAny>::cast_into::<PyBytes>(owner)?;
                     loan.piece(record.as_bytes().as_ptr() as usize, record.as_bytes().len())
                 }
             };

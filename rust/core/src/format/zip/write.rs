@@ -1,5 +1,7 @@
 //! Lays out a stored zip front to back. The bytes of large entries never pass through here.
 
+use smallvec::SmallVec;
+
 use super::*;
 use crate::format::checksum;
 
@@ -13,7 +15,7 @@ const ALIGNMENT: u64 = 64;
 
 #[derive(Clone)]
 struct Written {
-    name: String,
+    name: SmallVec<[u8; 24]>,
     flags: u16,
     header_at: u64,
     len: u64,
@@ -32,7 +34,8 @@ pub struct Builder {
     /// Where the archive starts in its file. Only alignment depends on it.
     origin: u64,
     position: u64,
-    entries: Vec<Written>,
+    /// A builder is cloned for each tail of a record, which for a plain chunk allocates nothing.
+    entries: SmallVec<[Written; 4]>,
 }
 
 macro_rules! put {
@@ -41,7 +44,7 @@ macro_rules! put {
 
 impl Builder {
     pub fn new(origin: u64) -> Self {
-        Self { origin, position: 0, entries: Vec::new() }
+        Self { origin, position: 0, entries: SmallVec::new() }
     }
 
     /// A whole small entry.
@@ -102,7 +105,7 @@ impl Builder {
     }
 
     fn next(&self, name: &str, flags: u16, len: u64, crc: u32) -> Written {
-        Written { name: name.to_owned(), flags, header_at: self.position, len, crc }
+        Written { name: name.as_bytes().into(), flags, header_at: self.position, len, crc }
     }
 
     fn advance(&mut self, out: Vec<u8>) -> Vec<u8> {
@@ -127,7 +130,7 @@ fn local_header(entry: &Written, extra: &[u8]) -> Vec<u8> {
     put!(out, LOCAL_HEADER);
     common_fields(entry, if deferred { 0 } else { narrow(entry.len) }, &mut out);
     put!(out, extra.len() as u16);
-    out.extend_from_slice(entry.name.as_bytes());
+    out.extend_from_slice(&entry.name);
     out.extend_from_slice(extra);
     out
 }
@@ -140,7 +143,7 @@ fn central_header(entry: &Written, out: &mut Vec<u8>) {
     common_fields(entry, narrow(entry.len), out);
     let extra_len = if wide_len == 0 { 0 } else { 4 + wide_len };
     put!(out, extra_len, 0u16, 0u16, 0u16, 0u32, narrow(entry.header_at));
-    out.extend_from_slice(entry.name.as_bytes());
+    out.extend_from_slice(&entry.name);
     if wide_len > 0 {
         put!(out, ZIP64_EXTRA, wide_len);
         wide.for_each(|field| put!(out, field));
