@@ -271,6 +271,46 @@ def test_a_separation_hint_stays_stock(tmp_path, caplog):
     assert dcpfast.verify(tmp_path)["ok"]
 
 
+def two_boxes(rank, whole):
+    """Two shards of one key on each rank, each of which lacks the key's first axis."""
+    return {
+        n: ShardedTensor.from_rank_offsets("w", whole[n], (0, n, 4), prepend_axis_num=1)
+        for n in (rank, rank + 2)
+    }
+
+
+def test_plain_shards_are_saved_and_loaded_where_they_are(tmp_path, monkeypatch):
+    def job(rank):
+        dcpfast.patch()
+        whole, found = torch.arange(24.0).view(4, 6), torch.zeros(4, 6)
+        dist_checkpointing.save(two_boxes(rank, whole), str(tmp_path))
+        dist_checkpointing.load(two_boxes(rank, found), str(tmp_path))
+        assert_same(found[rank::2], whole[rank::2])
+
+    monkeypatch.delattr("dcpfast._tensors.ring.Ring.next_slot")
+    on_two_ranks(job)
+
+
+@pytest.mark.parametrize("reused", ["by a hook", "by a shard"])
+def test_a_buffer_that_is_handed_out_again_is_still_copied(tmp_path, monkeypatch, reused):
+    def job(rank):
+        dcpfast.patch()
+        dist_checkpointing.save(two_boxes(rank, whole), str(tmp_path))
+
+    whole, buffer = torch.arange(24.0).view(4, 6), torch.zeros(1, 6)
+    owner, name = strategies.CheckpointableShardedTensor, "__get_tensor_shard__"
+    if reused == "by a hook":
+        owner, name = strategies.MCoreSavePlanner, "transform_object"
+    real = getattr(owner, name)
+
+    def through_the_buffer(*arguments):
+        return buffer.copy_(-given) if torch.is_tensor(given := real(*arguments)) else given
+
+    monkeypatch.setattr(owner, name, through_the_buffer)
+    on_two_ranks(job)
+    assert_same(loaded_like({"w": whole}, tmp_path), {"w": -whole})
+
+
 def test_megatron_reports_what_is_left_unread(tmp_path, caplog):
     def job(rank):
         dcpfast.patch()

@@ -39,7 +39,11 @@ def untyped(storage: Any) -> torch.UntypedStorage:
 
 def share_storage(first: torch.Tensor, second: torch.Tensor) -> bool:
     """Unlike a comparison of addresses, this also works on the meta device."""
-    return bool(first.untyped_storage()._cdata == second.untyped_storage()._cdata)
+    return storage_identity(first) == storage_identity(second)
+
+
+def storage_identity(tensor: torch.Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)
 
 
 def has_own_operators(tensor: torch.Tensor) -> bool:

@@ -2,7 +2,7 @@
 
 import functools
 from collections import ChainMap, OrderedDict, defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -10,9 +10,10 @@ from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner, Def
 from torch.distributed.checkpoint.planner import ReadItem, SavePlan
 
 from dcpfast import _compat
+from dcpfast._compat import megatron
 from dcpfast._compat.dcp import flattens_as_torch_2_3, state_being_loaded
 from dcpfast._io.garbage import collector_paused
-from dcpfast._tensors.kinds import PLAIN_TYPES, is_wrapper
+from dcpfast._tensors.kinds import PLAIN_TYPES, are_arrays, is_wrapper
 from dcpfast._tensors.layouts import check_layout, is_interleaved
 from dcpfast._tensors.shards import as_boxed
 
@@ -81,6 +82,29 @@ def lent_tensors(planner: Any) -> dict[str, torch.Tensor]:
     if not all(inherits(planner, base, hook) for hook in hooks):
         return {}
     return {key: one for key, one in state.items() if type(one) in _HOLDERS or is_wrapper(one)}
+
+
+def resolved_early(
+    planner: Any, keys: Iterable[tuple[int, str]], resolve: Callable[[int], Any]
+) -> dict[int, torch.Tensor]:
+    """Asks Megatron's planner for its plain tensors at once. Each has a number, as its key does.
+
+    Its hooks are still called, and an answer counts only if it is the state's own memory.
+    """
+    hooks = _SAVE_HOOKS if isinstance(planner, DefaultSavePlanner) else _LOAD_HOOKS
+    if not megatron.has_its_hooks(planner, hooks):
+        return {}
+    storages = {
+        key: {*map(_compat.storage_identity, shards)}
+        for key, holder in planner.state_dict.items()
+        if (shards := megatron.shards_of(holder)) and are_arrays(shards)
+    }
+    answers = ((n, storages[key], resolve(n)) for n, key in keys if key in storages)
+    return {
+        n: one
+        for n, own, one in answers
+        if are_arrays([one]) and _compat.storage_identity(one) in own
+    }
 
 
 def asked_for_as_tensors(planner: object, items: list[ReadItem]) -> set[str]:

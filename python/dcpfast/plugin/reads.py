@@ -26,7 +26,13 @@ from dcpfast._tensors.kinds import is_wrapper
 from dcpfast._tensors.shards import sole_shard
 from dcpfast.errors import CheckpointError, ResumeWarning
 from dcpfast.plugin.lazy import StorageTable
-from dcpfast.plugin.planners import asked_for_as_tensors, hand_back_value, inherits, lent_tensors
+from dcpfast.plugin.planners import (
+    asked_for_as_tensors,
+    hand_back_value,
+    inherits,
+    lent_tensors,
+    resolved_early,
+)
 from dcpfast.plugin.read_items import ItemColumns, columns_of
 
 _FINGERPRINT = "dcpfast save "
@@ -116,15 +122,24 @@ class PlanReader:
         self.load.check_keys(getattr(planner, "state_dict", None) or ())
         tensors, values = _reads_of(items, self.rows_of(items), planner, item_at)
         tensor_keys = asked_for_as_tensors(planner, [item_at(read.source) for read in values])
-        commits = not inherits(planner, DefaultLoadPlanner, "commit_tensor")
+
+        def resolve(read: Read) -> torch.Tensor:
+            return planner.resolve_tensor(item_at(read.source))
 
         def commit(read: Read, target: torch.Tensor) -> None:
-            planner.commit_tensor(item_at(read.source), target)
+            if read.target is None:
+                planner.commit_tensor(item_at(read.source), target)
 
-        hooks = Hooks(
-            lambda read: planner.resolve_tensor(item_at(read.source)), commit if commits else None
+        keys = enumerate(read.key for read in tensors)
+        early = resolved_early(planner, keys, lambda n: resolve(tensors[n]))
+        for n, own in early.items():
+            tensors[n] = tensors[n]._replace(target=own)
+        commits = len(early) < len(tensors) and not inherits(
+            planner, DefaultLoadPlanner, "commit_tensor"
         )
-        self.load.read(tensors, values, take_value, hooks)
+        self.load.read(tensors, values, take_value, Hooks(resolve, commit if commits else None))
+        for n, own in early.items():
+            planner.commit_tensor(item_at(tensors[n].source), own)
         self._warn_of_other_ranks(items)
 
     def _made_harmless(self, key: str, record: bytes) -> bytes:

@@ -13,7 +13,7 @@ from dcpfast._io.writing import Write, serialized
 from dcpfast._tensors.shards import AnyBox, Box, sole_shard
 from dcpfast.errors import CheckpointError
 from dcpfast.plugin.packed import PlanItems, entry_of
-from dcpfast.plugin.planners import lent_tensors
+from dcpfast.plugin.planners import lent_tensors, resolved_early
 
 
 class PlanWrites:
@@ -26,7 +26,10 @@ class PlanWrites:
         positions, keys, boxes, _ = zip(*items.rows, strict=True) if items.rows else [()] * 4
         owners = [None if row.box is None else self._lent.get(row.key) for row in items.rows]
         columns = keys, boxes, map(sole_shard, owners), owners, positions, itertools.repeat(False)
-        self.writes = from_columns(Write, *columns)
+        self.writes = writes = from_columns(Write, *columns)
+        chunks = ((n, write.key) for n, write in enumerate(writes) if write.box is not None)
+        for n, own in resolved_early(planner, chunks, lambda n: self.fetch(writes[n])).items():
+            writes[n] = writes[n]._replace(tensor=own, owner=own)
 
     def drop(self, keys: Collection[str]) -> None:
         self.writes = [write for write in self.writes if write.key not in keys]
