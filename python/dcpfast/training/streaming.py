@@ -2,7 +2,6 @@
 
 import collections
 import concurrent.futures
-import ctypes
 import itertools
 import mmap
 import warnings
@@ -87,12 +86,12 @@ def _size(entry: SavedTensor) -> int:
 
 def _batches(entries: dict[str, SavedTensor]) -> Iterator[list[str]]:
     batch, size = list[str](), 0
-    for key, entry in entries.items():
-        if batch and size + _size(entry) > _BATCH_BYTES:
+    for key, own in zip(entries, map(_size, entries.values()), strict=True):
+        if batch and size + own > _BATCH_BYTES:
             yield batch
             batch, size = [], 0
         batch.append(key)
-        size += _size(entry)
+        size += own
     yield batch
 
 
@@ -100,32 +99,30 @@ class _Memory:
     """Reuses the memory of tensors that the caller has dropped. New pages cost more than a read."""
 
     def __init__(self) -> None:
+        self._lent: dict[int, tuple[object, mmap.mmap]] = {}
+        """By the identity of a weak reference to their lease, which is held here too."""
         # Any thread may drop a tensor, so only the atomic methods of a deque are used on it.
-        self._dropped: collections.deque[mmap.mmap] = collections.deque()
+        self._dropped: collections.deque[object] = collections.deque()
         self._free: list[mmap.mmap] = []
 
     def tensor_like(self, entry: SavedTensor) -> torch.Tensor:
         if (size := _size(entry)) < _LEAST_KEPT:
             return torch.empty(entry.shape, dtype=entry.dtype, device="cpu")
-        pages = self._pages(size)
-        lease = (ctypes.c_char * size).from_buffer(pages)
-        weakref.finalize(lease, _give_back, weakref.ref(self), pages).atexit = False
-        return torch.frombuffer(lease, dtype=entry.dtype).view(entry.shape)
+        lease = memoryview(pages := self._pages(size))
+        watch = weakref.ref(lease, self._dropped.append)
+        self._lent[id(watch)] = watch, pages
+        return torch.frombuffer(lease, dtype=entry.dtype).view(*entry.shape)
 
     def _pages(self, size: int) -> mmap.mmap:
         while self._dropped:
-            self._free.append(self._dropped.popleft())
-        found = next((n for n, pages in enumerate(self._free) if len(pages) == size), None)
-        if found is not None:
-            return self._free.pop(found)
+            self._free.append(self._lent.pop(id(self._dropped.popleft()))[1])
+        # The last to be dropped are the likeliest to be in the CPU's cache.
+        for number in reversed(range(len(self._free))):
+            if len(self._free[number]) == size:
+                return self._free.pop(number)
         while self._free and sum(map(len, self._free)) > _KEPT_BYTES:
             del self._free[0]
         pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
         if hasattr(mmap, "MADV_HUGEPAGE"):
             pages.madvise(mmap.MADV_HUGEPAGE)
         return pages
-
-
-def _give_back(owner: "weakref.ref[_Memory]", pages: mmap.mmap) -> None:
-    if (memory := owner()) is not None:
-        memory._dropped.append(pages)
