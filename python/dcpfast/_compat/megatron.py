@@ -7,8 +7,8 @@ import torch
 
 from dcpfast import _compat
 
-_STRATEGIES = "megatron.core.dist_checkpointing.strategies"
-_PLANNERS, _HOLDERS = f"{_STRATEGIES}.torch", f"{_STRATEGIES}.checkpointable"
+STRATEGIES = "megatron.core.dist_checkpointing.strategies"
+_PLANNERS, _HOLDERS = f"{STRATEGIES}.torch", f"{STRATEGIES}.checkpointable"
 _DEFAULT_PLANNERS = "torch.distributed.checkpoint.default_planner"
 
 

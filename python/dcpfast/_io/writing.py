@@ -171,10 +171,7 @@ class RankWriter:
         # Large chunks go first, so that the files end together. Small ones keep their order.
         in_order = sorted(writes, key=_size_class, reverse=True)
         self._watch.add_owners(in_order)
-        is_lent = [*map(_can_be_lent, in_order)]
-        if any(is_lent):
-            self._lend([*itertools.compress(in_order, is_lent)])
-            in_order = [*itertools.compress(in_order, map(operator.not_, is_lent))]
+        in_order = self._lend(in_order)
         device = device_to_pin_for(write.tensor for write in in_order if write.box is not None)
         self._ring = ring.Ring(device, spare.slots if (spare := reserve.active()) else ())
         waiting, lanes = iter(in_order), range(min(self._core.lanes, _MOST_LANES))
@@ -192,10 +189,14 @@ class RankWriter:
         """Returns the keys of the weights that were written with a NaN or an infinity."""
         return self._non_finite + [self._keys[number] for number in self._core.non_finite()]
 
-    def _lend(self, writes: list[Write]) -> None:
-        """Hands over arrays that the core can use where they are, a column at a time."""
+    def _lend(self, writes: list[Write]) -> list[Write]:
+        """Hands over the arrays that the core can use where they are, and returns the others."""
+        others: list[Write] = []
         for start in range(0, len(writes), _BATCH_PIECES):
-            batch = writes[start : start + _BATCH_PIECES]
+            is_lent = [*map(_can_be_lent, batch := writes[start : start + _BATCH_PIECES])]
+            others += itertools.compress(batch, map(operator.not_, is_lent))
+            if not (batch := [*itertools.compress(batch, is_lent)]):
+                continue
             keys, boxes, tensors, _, _, are_weights = zip(*batch, strict=True)
             self._watch.add(keys, tensors)
             storages, addresses, sizes = arrays.checked_spans(tensors, keys, are_contiguous=True)
@@ -205,6 +206,7 @@ class RankWriter:
             self._pieces += zip(keys, dtypes, boxes, *columns, *rest, strict=False)
             self.bytes += sum(sizes)
             self._send()
+        return others
 
     def _numbered(self, keys: Sequence[str], tensors: Sequence[torch.Tensor]) -> range:
         self._keys += keys

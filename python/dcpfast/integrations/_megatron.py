@@ -19,6 +19,7 @@ from torch.distributed.checkpoint.planner import SavePlan
 from torch.distributed.checkpoint.storage import WriteResult
 
 from dcpfast._compat import patching as points
+from dcpfast._compat.megatron import STRATEGIES
 from dcpfast._io.options import WriterOptions, locate, options_of
 from dcpfast._io.save import Save
 from dcpfast._io.writing import Write
@@ -27,20 +28,19 @@ from dcpfast.integrations._routed import RoutedReader, RoutedWriter
 from dcpfast.plugin.results import Report, Results
 from dcpfast.plugin.writer import FastWriter
 
-_STRATEGIES = "megatron.core.dist_checkpointing.strategies"
 _NVRX = "nvidia_resiliency_ext.checkpointing.async_ckpt"
 _WRITER_MODULE, _WRITER = f"{_NVRX}.filesystem_async", "FileSystemWriterAsync"
 # Older versions of Megatron have the reader themselves.
 _READERS = {
     (f"{package}.cached_metadata_filesystem_reader", "CachedMetadataFileSystemReader")
-    for package in (_NVRX, _STRATEGIES)
+    for package in (_NVRX, STRATEGIES)
 }
 # Megatron's trainer allows a blocking save one thread, whatever it is asked for.
 DEFAULTS: dict[str, Any] = {"thread_count": None}
 
 
 def writer_for(caller: FrameType) -> tuple[type[RoutedWriter], dict[str, Any]] | None:
-    is_megatron = caller.f_globals.get("__name__") == f"{_STRATEGIES}.torch"
+    is_megatron = caller.f_globals.get("__name__") == f"{STRATEGIES}.torch"
     return (RoutedWriter, DEFAULTS) if is_megatron else None
 
 

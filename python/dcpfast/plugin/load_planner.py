@@ -104,6 +104,4 @@ def _local_chunks(
 
 def _plain(field: Any) -> Any:
     """A `torch.Size` keeps NumPy's integers, which marshal would take for bytes."""
-    return (
-        tuple(map(int, field)) if isinstance(field, Sequence) and type(field) is not str else field
-    )
+    return tuple(map(int, field)) if isinstance(field, tuple) else field

@@ -61,7 +61,7 @@ def pause_collector_for_plan(planner: object) -> None:
 
 @collector_paused()
 def _plan_once(planner: DefaultSavePlanner) -> SavePlan:
-    del vars(planner)["create_local_plan"]
+    vars(planner).pop("create_local_plan", None)
     return planner.create_local_plan()
 
 
