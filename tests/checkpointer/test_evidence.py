@@ -52,7 +52,7 @@ CHANGES = {
     "the optimizer's state": [
         lambda job: moment(job).data.zero_(),
         lambda job: moment(job).data[5, 7].zero_(),
-        lambda job: job.optimizer.state[job.model.bias]["step"].data.zero_(),
+        lambda job: job.optimizer.state[job.model.bias].pop("step"),
         lambda job: job.optimizer.state.clear(),
         restart_the_moments,
     ],
@@ -66,6 +66,16 @@ def test_a_change_that_no_hook_sees_makes_the_rescue_fall_back(tmp_path):
         assert reason in job.notes_after(3, functools.partial(change, job)), number
         with warns_only(reason):
             assert Job(tmp_path / str(number), width=64).checkpointer.resume() == 2
+
+
+def test_a_count_of_steps_is_rescued_as_it_was(tmp_path):
+    def change():
+        job.optimizer.state[job.model.bias]["step"].data.zero_()
+        job.optimizer.state[job.model.weight]["step"] = torch.tensor(9.0)
+
+    assert "step 3 was rescued" in (job := Job(tmp_path)).notes_after(3, change)
+    assert (resumed := Job(tmp_path)).checkpointer.resume() == 3
+    assert [state["step"].item() for state in resumed.optimizer.state.values()] == [3, 3]
 
 
 @pytest.mark.parametrize("kind", ["fsdp1", "fsdp1-flat", "fsdp2"])

@@ -135,7 +135,7 @@ def test_a_trained_weight_that_is_no_part_of_an_adapter_is_an_error(like, tmp_pa
         (TUNED | {"net.embed.weight": torch.ones(3001, 2)}, [], "config would not fit"),
         (TUNED | {"net.count": torch.tensor(1.0)}, [], "cannot be cast"),
         ({"other": torch.ones(2)}, [], "none of its keys"),
-        (TUNED, ["--dtype=fp16"], "the base gives the format"),
+        (TUNED, ["--dtype=fp16"], "takes the format, the dtypes"),
     ],
 )
 def test_what_does_not_fit_the_base(model, flags, message, like, tmp_path):

@@ -248,8 +248,7 @@ class Checkpointer:
         """
         job, block = self._job, self._block
         job.machine.check("step")
-        job.note_base_once()
-        job.take_over_once()
+        should_prepare = job.begin_step()
         can_be_saved = job.complete_step(is_watched=block is not None)
         if block is not None:
             block.note_step(can_be_saved)
@@ -257,7 +256,8 @@ class Checkpointer:
         if block is not None:
             block.stop_if_it_is_time()
         job.save_if_due()
-        job.prepare_once()
+        if should_prepare:
+            job.prepare_to_save()
 
     def save(self, *, tag: str | None = None) -> None:
         """Start saving the last completed step, once the save before it has ended.

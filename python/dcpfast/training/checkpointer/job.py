@@ -4,7 +4,7 @@ import dataclasses
 import warnings
 
 from dcpfast._io.ranks import Ranks
-from dcpfast._tensors import devices
+from dcpfast._tensors.devices import with_streams
 from dcpfast.errors import CheckpointError, ResumeWarning
 from dcpfast.stats import logger
 from dcpfast.training.checkpointer.background import BackgroundSaver, Take
@@ -50,7 +50,6 @@ class Job:
     """Whether FSDP hid gradients at the last step."""
     _is_root_slow: bool = False
     _is_put_off: bool = False
-    _is_prepared: bool = False
 
     @property
     def run(self) -> Run:
@@ -102,26 +101,34 @@ class Job:
     def forget_mark(self) -> None:
         self.marker.mark, self._is_hidden = None, False
 
-    def take_over_once(self, means_to_write: bool = True) -> None:
-        """A collective until the run has begun. Only a step or a save shows that it will write."""
+    def take_over_once(self, means_to_write: bool = True, is_on_a_device: bool = False) -> bool:
+        """A collective until the run has begun. Only a step or a save shows that it will write.
 
-        def reduce(votes: list[bool]) -> bool:
-            if any(votes):
+        Returns whether the run begins now, and every rank has said that it `is_on_a_device`.
+        """
+
+        def reduce(votes: list[tuple[bool, bool]]) -> tuple[bool, bool]:
+            writers, on_devices = zip(*votes, strict=True)
+            if any(writers):
                 self.folder.begin_run()
-            return any(votes)
+            return any(writers), all(on_devices)
 
-        if not self.has_begun:
-            self.has_begun = self.ranks.decide(lambda: means_to_write, reduce)
+        if self.has_begun:
+            return False
+        self.has_begun, are_on_devices = self.ranks.decide(
+            lambda: (means_to_write, is_on_a_device), reduce
+        )
+        return are_on_devices
 
-    def prepare_once(self) -> None:
-        """A collective at the first step, after which an optimizer has its state."""
+    def begin_step(self) -> bool:
+        """Returns whether all ranks are at their first step, and should `prepare_to_save`."""
+        self.note_base_once()
+        is_on_a_device = not self.has_begun and bool(with_streams(self.run_map.devices))
+        return self.take_over_once(is_on_a_device=is_on_a_device)
 
-        def take() -> list[Item] | None:
-            return self._live_items() if devices.with_streams(self.run_map.devices) else None
-
-        if not self._is_prepared:
-            self._is_prepared = True
-            self.saves.prepare(self._leaving_base_out(take), self.step)
+    def prepare_to_save(self) -> None:
+        """A collective. It needs a step, before which an optimizer has no state."""
+        self.saves.prepare(self._leaving_base_out(self._live_items), self.step)
 
     def can_save(self) -> bool:
         """A collective. False until the next update, if FSDP hides gradients on any rank."""

@@ -134,7 +134,7 @@ class EntriesLoad:
             key, policy = schema.per_rank(name), on_world_change.get(name)
             keys = [copies.private_or_first(key)] if copies.has_own else copies.of_each_rank(key)
             if policy == "skip" and not copies.is_same_world:
-                context.note(f"{key} was skipped: it was saved by {saved_size} ranks")
+                context.note(f"{key} was skipped: another number of ranks saved it")
             elif copies.is_lost and not callable(policy):
                 context.note(f"{key} was lost, and is left as it is")
             elif not any(map(saved.has, keys)):
