@@ -5,7 +5,8 @@ work, and precedes its later work. Only plain bytes cross the bus: the device de
 casts and signs, in a scratch buffer of one piece.
 """
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -172,20 +173,26 @@ class Uploads(_Transfers):
 
 def on_host(array: torch.Tensor) -> torch.Tensor:
     """Returns an array in host memory, once the work before it on the current stream has run."""
-    if array.is_cpu or (spare := reserve.active()) is None:
+    if array.is_cpu or reserve.active() is None:
         return array.cpu()
     found = torch.empty(array.shape, dtype=array.dtype, device="cpu")
-    if not found.numel():
-        return found
-    with spare.lock:
-        downloads = Downloads()
-        for offsets, sizes in arrays.pieces(array.shape, piece_limit(array.dtype)):
-            downloads.start(arrays.narrow(array, offsets, sizes), spare.landing, 0)
-            downloads.fence().wait_on_host()
-            copy_bits(
-                arrays.narrow(found, offsets, sizes), typed(spare.landing, 0, array.dtype, sizes)
-            )
+    for offsets, sizes in arrays.pieces(array.shape, piece_limit(array.dtype)):
+        with lent_to_host(arrays.narrow(array, offsets, sizes)) as piece:
+            copy_bits(arrays.narrow(found, offsets, sizes), piece)
     return found
+
+
+@contextlib.contextmanager
+def lent_to_host(piece: torch.Tensor) -> Iterator[torch.Tensor]:
+    """As `on_host`, for one piece at most, and for the block alone."""
+    if piece.is_cpu or (spare := reserve.active()) is None:
+        yield piece.cpu()
+        return
+    with spare.lock:
+        if piece.numel():
+            (downloads := Downloads()).start(piece, spare.landing, 0)
+            downloads.fence().wait_on_host()
+        yield typed(spare.landing, 0, piece.dtype, piece.shape)
 
 
 def plain_bits(array: torch.Tensor) -> torch.Tensor:

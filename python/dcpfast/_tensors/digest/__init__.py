@@ -19,7 +19,7 @@ from dcpfast import _compat, _native
 from dcpfast._compat import training as compat
 from dcpfast._compat.dtensor import local_or_same
 from dcpfast._tensors import arrays, kinds, reserve
-from dcpfast._tensors.copies import on_host, piece_limit, plain_bits
+from dcpfast._tensors.copies import lent_to_host, piece_limit, plain_bits
 from dcpfast._tensors.digest.kernel import KernelSums
 from dcpfast._tensors.digest.operators import BlockSums
 
@@ -164,7 +164,9 @@ def _of_plain(plain: Sequence[torch.Tensor]) -> list[int]:
 def _of_pieces(array: torch.Tensor) -> int:
     total = offset = 0
     for start, sizes in arrays.pieces(array.shape, piece_limit(array.dtype)):
-        piece = plain_bits(on_host(arrays.narrow(array.detach(), start, sizes)))
-        total += _native.digests(_context(), piece, [piece.data_ptr()], [piece.nbytes], offset)[0]
+        with lent_to_host(arrays.narrow(array.detach(), start, sizes)) as landed:
+            piece = plain_bits(landed)
+            spans = [piece.data_ptr()], [piece.nbytes]
+            total += _native.digests(_context(), piece, *spans, offset)[0]
         offset += piece.nbytes
     return total % MODULUS
