@@ -558,3 +558,14 @@ def test_a_subclass_may_edit_its_load_plan_and_the_metadatas_properties(path):
 def test_a_default_planner_is_left_with_its_own_methods(path):
     save({"a": torch.ones(2)}, path, planner=(planner := dcp.DefaultSavePlanner()))
     assert "create_local_plan" not in vars(planner) and gc.isenabled()
+
+
+def test_a_key_of_a_subclass_of_str_travels_with_a_load_plan(path):
+    def job(_):
+        state = {numpy.str_("w"): torch.zeros(3)}
+        planner = FastLoadPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
+        dcp.load(state, storage_reader=FastReader(path), planner=planner)
+        return state["w"].tolist()
+
+    dcp.save({"w": torch.ones(3)}, checkpoint_id=path)
+    assert run_ranks(2, job) == [[1, 1, 1]] * 2

@@ -57,7 +57,7 @@ class FastLoadPlanner(DefaultLoadPlanner):
                 if isinstance(value, _compat.DTensor):
                     check_layout(key, value)
                 made = create_default_local_load_plan({key: value}, metadata).items
-                items += (tuple(map(_plain, fields_of(item))) for item in made)
+                items += map(fields_of, made)
                 continue
             for found in rows[0].table.overlaps(rows[1], chunks):
                 wanted = key, found.wanted_offsets, found.wanted
@@ -100,8 +100,3 @@ def _local_chunks(
             for at in places
         ]
     return None
-
-
-def _plain(field: Any) -> Any:
-    """A `torch.Size` keeps NumPy's integers, which marshal would take for bytes."""
-    return tuple(map(int, field)) if isinstance(field, tuple) else field

@@ -1,8 +1,8 @@
 """`LoadPlan.items`, which stay plain tuples until something asks for a `ReadItem`."""
 
 import functools
-import marshal
 import operator
+import pickle
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -47,7 +47,7 @@ class PackedReads(LazyList):
     @property
     def fields(self) -> list[Fields]:
         if isinstance(self._fields, bytes):
-            self._fields = marshal.loads(self._fields)
+            self._fields = pickle.loads(self._fields)
         return self._fields
 
     @collector_paused()
@@ -56,7 +56,7 @@ class PackedReads(LazyList):
 
     def __getstate__(self) -> dict[str, Any]:
         packed = self._fields
-        return {"_fields": packed if isinstance(packed, bytes) else marshal.dumps(packed)}
+        return {"_fields": packed if isinstance(packed, bytes) else pickle.dumps(packed)}
 
 
 class ItemColumns(NamedTuple):
