@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -73,9 +74,32 @@ def test_a_count_of_steps_is_rescued_as_it_was(tmp_path):
         job.optimizer.state[job.model.bias]["step"].data.zero_()
         job.optimizer.state[job.model.weight]["step"] = torch.tensor(9.0)
 
-    assert "step 3 was rescued" in (job := Job(tmp_path)).notes_after(3, change)
-    assert (resumed := Job(tmp_path)).checkpointer.resume() == 3
+    job = Job(tmp_path)
+    assert "step 3 was rescued" in job.notes_after(3, change)
+    resumed = Job(tmp_path)
+    assert resumed.checkpointer.resume() == 3
     assert [state["step"].item() for state in resumed.optimizer.state.values()] == [3, 3]
+
+
+@pytest.mark.parametrize("since", [0, 3], ids=["always", "new"])
+@pytest.mark.parametrize("count", [int, np.int64, np.array, lambda n: [np.float64(n)]])
+def test_an_update_that_changes_no_tensor_is_in_no_rescue(tmp_path, count, since):
+    class Counting(torch.optim.SGD):
+        steps = 0
+
+        def step(self):
+            self.steps += 1
+            own = self.state[model.weight]
+            own["count"] = count(self.steps) if self.steps > since else 0
+
+    optimizer = Counting((model := nn.Linear(2, 2)).parameters())
+    with pytest.raises(Crash) as error, Checkpointer(tmp_path, model, optimizer) as checkpointer:
+        for _ in range(3):
+            optimizer.step()
+            checkpointer.step()
+        optimizer.step()
+        raise Crash
+    assert "no rescue of step 3: optimizer.step() had run" in error.value.__notes__[0]
 
 
 @pytest.mark.parametrize("kind", ["fsdp1", "fsdp1-flat", "fsdp2"])

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 
 from dcpfast._compat import training as compat
+from dcpfast._compat.dtensor import local_or_same
+from dcpfast._tensors import kinds
 from dcpfast._tensors.digest import digests_of
 from dcpfast.errors import CheckpointError
 from dcpfast.training.state import wrapping
@@ -20,25 +22,25 @@ from dcpfast.training.state.contents import Item
 class StepCounts:
     """Attributes:
 
-    are_kept: Whether the copies, the `other_state` and the groups are all that a save takes of the
-        optimizers. Any other `state_dict` may show an update in a way that no mark has seen.
+    are_kept: Whether all that a save takes of the optimizers is a copy, or is among what a mark can
+        compare. Anything else may show an update that the arrays do not.
     """
 
     @torch.no_grad()
     def __init__(self, optimizers: list[Any], are_wanted: bool) -> None:
-        self._optimizers = optimizers
-        self.are_kept = are_wanted and all(map(compat.has_torchs_state_dict, optimizers))
-        values = _state_of(optimizers) if self.are_kept else []
-        self._is_count = [*map(_is_count, values)]
-        counts = [*itertools.compress(values, self._is_count)]
+        self._optimizers, values = optimizers, _state_of(optimizers)
+        is_torchs = are_wanted and all(map(compat.has_torchs_state_dict, optimizers))
+        self._is_count = _which_are_counts(values) if is_torchs else None
+        self.are_kept = self._is_count is not None
+        counts = [*itertools.compress(values, self._is_count or ())]
         self._copies = torch.stack(counts) if counts else torch.empty(0, device="cpu")
 
     def other_state(self) -> list[Any]:
         """As it is now."""
         values = _state_of(self._optimizers)
-        if not self.are_kept:
+        if self._is_count is None:
             return values
-        if [*map(_is_count, values)] != self._is_count:
+        if _which_are_counts(values) != self._is_count:
             raise CheckpointError(
                 "the optimizer's state had been changed since Checkpointer.step()"
             )
@@ -50,7 +52,7 @@ class StepCounts:
 
     def put_into(self, items: list[Item]) -> list[Item]:
         """Replaces the live counts with the copies."""
-        live = itertools.compress(_state_of(self._optimizers), self._is_count)
+        live = itertools.compress(_state_of(self._optimizers), self._is_count or ())
         copies = dict(zip(map(id, live), self._copies.unbind(), strict=True))
 
         def replaced(item: Item) -> Item:
@@ -60,9 +62,15 @@ class StepCounts:
         return [*map(replaced, items)]
 
 
-def _is_count(value: Any) -> bool:
-    is_scalar = type(value) is torch.Tensor and not value.dim()
-    return is_scalar and value.is_cpu and value.dtype is torch.float32
+def _which_are_counts(values: list[Any]) -> list[bool] | None:
+    """None unless each value is an array or a scalar of Python's."""
+    tensors = [value for value in values if type(value) not in kinds.SCALARS]
+    if not kinds.are_arrays(local_or_same(tensors)):
+        return None
+    return [
+        type(one) is torch.Tensor and not one.dim() and one.is_cpu and one.dtype is torch.float32
+        for one in values
+    ]
 
 
 def _state_of(optimizers: list[Any]) -> list[Any]:
