@@ -4,7 +4,9 @@ import gc
 import multiprocessing
 import re
 import shutil
+import time
 from pathlib import Path
+from unittest import mock
 
 import dcpfast
 import pytest
@@ -190,19 +192,32 @@ def test_a_checkpointer_pins_once_and_unpins_when_it_is_closed(tmp_path, device)
 
 @pytest.mark.simulated
 def test_the_first_step_pins_for_the_first_save(tmp_path, device):
-    checkpointer = (run := Training(device)).checkpointer(tmp_path)
-    run.train(1, checkpointer.step)
-    wait_until(lambda: machine.logged("pin"))
-    run.train(2, checkpointer.step)
-    checkpointer.save()
-    checkpointer.close()
+    with (run := Training(device)).checkpointer(tmp_path, rescue=False) as checkpointer:
+        run.train(1, checkpointer.step)
+        wait_until(lambda: machine.logged("pin"))
+        run.train(2, checkpointer.step)
+        checkpointer.save()
     assert len(machine.logged("pin")) == 1
     assert_resumes(tmp_path, 3, device)
 
 
-def test_a_state_that_cannot_be_saved_fails_its_save_and_not_the_first_step(tmp_path, device):
-    run = Training(device)
-    run.state["model"] = 1
-    run.train(2, (checkpointer := run.checkpointer(tmp_path)).step)
-    with pytest.raises(dcpfast.CheckpointError, match="'model' is taken"):
-        checkpointer.save()
+def test_pinning_ahead_calls_no_state_dict_and_ends_with_the_block(tmp_path, device, monkeypatch):
+    def slowly(*arguments):
+        time.sleep(0.3)
+        touched.append(arguments[1])
+
+    run, entry, touched = Training(device), mock.Mock(["state_dict", "load_state_dict"]), []
+    run.state["entry"], entry.state_dict.return_value = entry, {}
+    monkeypatch.setattr("dcpfast._tensors.pinning._touch", slowly)
+    with run.checkpointer(tmp_path) as checkpointer:
+        run.train(1, checkpointer.step)
+    assert entry.state_dict.call_count == 1 and len(touched) == 1
+
+
+def test_a_failure_to_pin_ahead_is_not_the_saves(tmp_path, device, monkeypatch):
+    touch = mock.Mock(side_effect=[MemoryError, None])
+    monkeypatch.setattr("dcpfast._tensors.pinning._touch", touch)
+    with (run := Training(device)).checkpointer(tmp_path, every=2) as checkpointer:
+        run.train(2, checkpointer.step)
+    assert touch.call_count == 2
+    assert_resumes(tmp_path, 2, device)

@@ -18,7 +18,8 @@ from dcpfast._tensors import devices
 
 _FOR_ALL_DEVICES = 1
 """`cudaHostRegisterPortable`."""
-_UNPINNING_TIMEOUT = 10.0
+TIMEOUT = 10.0
+"""Pinning and unpinning can wait for a device that is stuck."""
 _TOUCHING_THREADS, _LEAST_TOUCHED = 16, 16 << 20
 _Result = TypeVar("_Result")
 _never_unmapped: list[mmap.mmap] = []
@@ -66,10 +67,10 @@ class Arena:
         _advise(mapping, "MADV_HUGEPAGE", size)
         if device is None:
             return
+        # Linux would copy every pinned page into each forked worker of a data loader.
+        _advise(mapping, "MADV_DONTFORK", pinned_size)
         _touch(mapping, pinned_size)
         if _register(self.address, pinned_size, device):
-            # Linux would copy every pinned page into each forked worker of a data loader.
-            _advise(mapping, "MADV_DONTFORK", pinned_size)
             unpinning = mapping, self.address, device, self.uses, os.getpid()
             weakref.finalize(self, _unregister, *unpinning).atexit = False
 
@@ -128,7 +129,7 @@ def _unregister(
     _never_unmapped.append(mapping)
     if os.getpid() == process:
         with contextlib.suppress(RuntimeError, concurrent.futures.TimeoutError):
-            _call(unregister, device, _UNPINNING_TIMEOUT)
+            _call(unregister, device, TIMEOUT)
 
 
 def _call(function: Callable[[], int], device: torch.device, timeout: float | None) -> int:

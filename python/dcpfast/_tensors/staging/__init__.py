@@ -1,5 +1,6 @@
 """Takes a snapshot in host memory, to be written while training goes on."""
 
+import contextlib
 import ctypes
 import functools
 import gc
@@ -58,7 +59,8 @@ class Stager:
 
     def release(self) -> None:
         """An arena that a snapshot still uses is freed with that."""
-        self._leases, self._room, self._ahead = {}, None, None
+        self.await_pinning()
+        self._leases, self._room = {}, None
 
     def close(self) -> None:
         self._room = None
@@ -67,13 +69,21 @@ class Stager:
 
     @property
     def is_pinned(self) -> bool:
-        return self._ahead is not None or any(arena.pinned_size for arena in self._leases)
+        return any(arena.pinned_size for arena in self._leases)
 
     def prepare(self, sources: list[torch.Tensor]) -> None:
         """Has another thread pin an arena, for a first snapshot of such arrays."""
         if not self.is_pinned:
             needed = Placement(sources, [False] * len(sources))
             self._ahead = pinning.in_background(functools.partial(_arena_for, needed))
+
+    def await_pinning(self, timeout: float | None = pinning.TIMEOUT) -> None:
+        """A thread that is still in CUDA when Python ends would abort the process."""
+        ahead, self._ahead = self._ahead, None
+        # The snapshot that needs the arena tries again, and reports a failure.
+        with contextlib.suppress(Exception):
+            if ahead is not None:
+                self._leases[ahead.result(timeout)] = lambda: None
 
     def stage(self, state: Mapping[str, Any]) -> tuple[dict[str, Any], Fence]:
         """Returns a copy of a state dict, and the fence before which it may not be read."""
@@ -122,10 +132,7 @@ class Stager:
 
     def _lease(self, needed: Placement) -> tuple[Arena, Any]:
         """Returns an arena, and a buffer on it that each of the snapshot's tensors keeps alive."""
-        if self._ahead is not None:
-            ahead, self._ahead = self._ahead, None
-            self._leases[ahead.result()] = lambda: None
-            del ahead
+        self.await_pinning(None)
         if not self._is_one_at_a_time and all(lease() for lease in self._leases.values()):
             self._collect_dead_snapshots()
         leases = {} if self._is_one_at_a_time else self._leases

@@ -248,7 +248,7 @@ class Checkpointer:
         """
         job, block = self._job, self._block
         job.machine.check("step")
-        should_prepare = job.begin_step()
+        should_prepare = job.begin_step(is_watched=block is not None)
         can_be_saved = job.complete_step(is_watched=block is not None)
         if block is not None:
             block.note_step(can_be_saved)

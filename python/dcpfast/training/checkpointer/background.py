@@ -239,6 +239,7 @@ class BackgroundSaver:
     def free_arena(self, has_failed: bool) -> None:
         """Unpinning waits for the device, which a failure may have left stuck."""
         for stager in self._stagers:
+            stager.await_pinning()
             if not (has_failed and stager.is_pinned):
                 stager.release()
 

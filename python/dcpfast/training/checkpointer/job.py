@@ -3,6 +3,7 @@
 import dataclasses
 import warnings
 
+from dcpfast._compat.training import has_torchs_state_dict
 from dcpfast._io.ranks import Ranks
 from dcpfast._tensors.devices import with_streams
 from dcpfast.errors import CheckpointError, ResumeWarning
@@ -101,34 +102,44 @@ class Job:
     def forget_mark(self) -> None:
         self.marker.mark, self._is_hidden = None, False
 
-    def take_over_once(self, means_to_write: bool = True, is_on_a_device: bool = False) -> bool:
+    def take_over_once(self, means_to_write: bool = True, can_prepare: bool = False) -> bool:
         """A collective until the run has begun. Only a step or a save shows that it will write.
 
-        Returns whether the run begins now, and every rank has said that it `is_on_a_device`.
+        Returns whether the run begins now, and every rank `can_prepare` to save.
         """
 
         def reduce(votes: list[tuple[bool, bool]]) -> tuple[bool, bool]:
-            writers, on_devices = zip(*votes, strict=True)
+            writers, able = zip(*votes, strict=True)
             if any(writers):
                 self.folder.begin_run()
-            return any(writers), all(on_devices)
+            return any(writers), all(able)
 
         if self.has_begun:
             return False
-        self.has_begun, are_on_devices = self.ranks.decide(
-            lambda: (means_to_write, is_on_a_device), reduce
+        self.has_begun, can_all_prepare = self.ranks.decide(
+            lambda: (means_to_write, can_prepare), reduce
         )
-        return are_on_devices
+        return can_all_prepare
 
-    def begin_step(self) -> bool:
-        """Returns whether all ranks are at their first step, and should `prepare_to_save`."""
+    def begin_step(self, is_watched: bool) -> bool:
+        """Returns whether all ranks are to mark their first step on a device."""
         self.note_base_once()
-        is_on_a_device = not self.has_begun and bool(with_streams(self.run_map.devices))
-        return self.take_over_once(is_on_a_device=is_on_a_device)
+        is_first_mark = is_watched and not self.has_begun
+        return self.take_over_once(True, is_first_mark and bool(with_streams(self.run_map.devices)))
 
     def prepare_to_save(self) -> None:
-        """A collective. It needs a step, before which an optimizer has no state."""
-        self.saves.prepare(self._leaving_base_out(self._live_items), self.step)
+        """A collective. It needs a step, before which an optimizer has no state.
+
+        A resumed run does this at another step than the one that it continues. So it takes the
+        mark's copies, and calls no `state_dict` of the user's.
+        """
+
+        def take() -> list[Item] | None:
+            mark = self.marker.mark
+            is_torchs = all(map(has_torchs_state_dict, self.run.all_optimizers()))
+            return mark.items(self.ranks.rank) if mark is not None and is_torchs else None
+
+        self.saves.prepare(self._leaving_base_out(take), self.step)
 
     def can_save(self) -> bool:
         """A collective. False until the next update, if FSDP hides gradients on any rank."""
