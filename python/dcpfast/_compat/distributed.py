@@ -39,3 +39,13 @@ def job_timeout() -> timedelta:
 
 def takes_cpu_tensors(group: Any) -> bool:
     return torch.device("cpu") in group._device_types
+
+
+def has_nccl(group: Any) -> bool:
+    """A group that has been destroyed has not."""
+    return "cuda:nccl" in c10d._world.pg_backend_config.get(group, "").split(",")
+
+
+def may_use(group: Any, device: torch.device) -> bool:
+    """Whether a group that `has_nccl` takes tensors of the device."""
+    return device.type == "cuda" and group.bound_device_id in (None, device)

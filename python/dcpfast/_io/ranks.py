@@ -42,6 +42,7 @@ class Ranks:
         if self.size == 1:
             return
         members = group or compat.default_group()
+        self._members = weakref.ref(members)
         if is_private:
             with typed_errors():
                 self._transport, self._store = private_gloo_group(members)
@@ -55,6 +56,10 @@ class Ranks:
         alone = cls.__new__(cls)
         alone.rank, alone.size = 0, 1
         return alone
+
+    def members(self) -> dist.ProcessGroup | None:
+        """Returns the job's own group of these ranks, if there is one still."""
+        return self._members() if hasattr(self, "_members") else None
 
     def store_under(self, prefix: str) -> Any:
         """Returns a part of the job's store. Only private ranks have one."""
