@@ -1,7 +1,4 @@
-"""One of two ranks whose default group refuses CPU tensors. `test_ranks.py` starts it.
-
-It takes no collective of its own, so both ranks can share one GPU, which NCCL would refuse.
-"""
+"""One of two ranks whose default group refuses CPU tensors. `test_ranks.py` starts it."""
 
 import sys
 from pathlib import Path

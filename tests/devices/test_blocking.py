@@ -192,7 +192,9 @@ def test_a_load_reads_ahead_of_what_it_copies(path, device, small_pieces, monkey
 
     state, events = {"long": random_bits((40_000,))}, []
     save(state, path)
-    monkeypatch.setattr(ring_reading, "_SlotRead", functools.partial(note, "read", ring_reading._SlotRead))
+    monkeypatch.setattr(
+        ring_reading, "_SlotRead", functools.partial(note, "read", ring_reading._SlotRead)
+    )
     deliver = ring_reading.RingReader._deliver
     monkeypatch.setattr(ring_reading.RingReader, "_deliver", lambda *it: note("copy", deliver, *it))
     load(blank_on(device, state), path)

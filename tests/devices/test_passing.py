@@ -2,7 +2,8 @@
 
 import dcpfast
 import torch
-from dcpfast.training.load import replicas
+from dcpfast._io.ranks import Ranks
+from dcpfast.training.load.links import Link
 from support.checkpoints import assert_same, random_bits
 from support.devices import on
 
@@ -10,20 +11,20 @@ VALUES = random_bits((40, 50))
 
 
 def test_a_replica_is_in_its_message_before_that_is_sent(device):
-    copier = replicas._Copier()
-    copier.pack([(VALUES.to(device), 0)], message := copier.buffers[0].zero_())
-    assert_same(message[: VALUES.nbytes].view(VALUES.dtype).view(VALUES.shape), VALUES)
-    assert copier.error is None
+    link = Link(Ranks.alone(), [replica := VALUES.to(device)])
+    with link.opened():
+        link.pack(parcel := link.parcel([replica], link.buffers[0].zero_()))
+        assert_same(parcel.stretches[0].view(VALUES.dtype).view(VALUES.shape), VALUES)
 
 
 def test_a_replica_has_left_its_message_before_that_is_used_again(device):
-    copier, replica = replicas._Copier(), torch.zeros_like(VALUES, device=device)
-    message = copier.buffers[0]
-    message[: VALUES.nbytes] = VALUES.view(torch.uint8).flatten()
-    copier.unpack([(replica, 0)], message)
-    message.zero_()
+    link = Link(Ranks.alone(), [replica := torch.zeros_like(VALUES, device=device)])
+    with link.opened():
+        parcel = link.parcel([replica], link.buffers[0])
+        parcel.stretches[0].copy_(VALUES.view(torch.uint8).flatten())
+        link.unpack(parcel)
+        parcel.buffer.zero_()
     assert_same(replica, VALUES)
-    assert copier.error is None
 
 
 def test_an_export_has_the_work_that_was_enqueued_and_streams_back(device, path):

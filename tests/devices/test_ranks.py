@@ -17,17 +17,31 @@ from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 HERE = Path(__file__).parent
 
 
-@pytest.mark.one_order
-def test_two_ranks_whose_default_group_refuses_cpu_tensors(tmp_path, device):
+def run_job(script, count, device, folder):
     search = os.pathsep.join([str(HERE.parent), *sys.path])
-    environment = os.environ | {"PYTHONPATH": search, "GLOO_SOCKET_IFNAME": "lo"}
-    command = [sys.executable, HERE / "ranks_job.py", device.type, tmp_path]
-    ranks = [subprocess.Popen([*command, rank], env=environment) for rank in "01"]
+    environment = os.environ | {"PYTHONPATH": search, "NCCL_NET": "Socket", "NCCL_IB_DISABLE": "1"}
+    environment |= dict.fromkeys(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"], "lo")
+    command = [sys.executable, HERE / script, device.type, folder]
+    # NCCL refuses two ranks of one host on one card.
+    ranks = [
+        subprocess.Popen([*command, rank], env=environment | {"NCCL_HOSTID": f"rank-{rank}"})
+        for rank in map(str, range(count))
+    ]
     try:
-        assert [rank.wait(100) for rank in ranks] == [0, 0]
+        assert [rank.wait(100) for rank in ranks] == [0] * count
     finally:
         for rank in ranks:
             rank.kill()
+
+
+@pytest.mark.one_order
+def test_two_ranks_whose_default_group_refuses_cpu_tensors(tmp_path, device):
+    run_job("ranks_job.py", 2, device, tmp_path)
+
+
+@pytest.mark.one_order
+def test_ranks_pass_tensors_between_their_devices_or_through_the_host(tmp_path, device):
+    run_job("passing_job.py", 4, device, tmp_path)
 
 
 @pytest.fixture

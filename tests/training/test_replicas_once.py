@@ -10,7 +10,7 @@ import torch.distributed.checkpoint as dcp
 from dcpfast import Checkpointer, CheckpointError, CorruptCheckpoint
 from dcpfast._io import ranks as _ranks
 from dcpfast._tensors import copies, staging
-from dcpfast.training.load import replicas
+from dcpfast.training.load import links, replicas
 from dcpfast.training.save import plan
 from safetensors.torch import save_file
 from support import checkpoints
@@ -51,7 +51,7 @@ def test_the_ranks_together_stage_and_read_each_byte_once(kind, path, monkeypatc
 def test_a_run_resumes_exactly_through_many_small_messages(kind, path, monkeypatch):
     monkeypatch.setattr(replicas, "LEAST_BYTES", 1)
     monkeypatch.setattr(plan, "_LEAST_SPARED", 1)
-    monkeypatch.setattr(replicas, "_MESSAGE_BYTES", 64)
+    monkeypatch.setattr(links, "_MESSAGE_BYTES", 64)
 
     def job(rank):
         checkpointer = (run := Case(kind)).call(Checkpointer, path, every=3)
@@ -82,7 +82,7 @@ def test_replicas_that_differ_are_staged_and_read_by_each_rank(path):
 def test_a_failure_on_one_rank_is_an_error_on_all(path, monkeypatch):
     def failed_copy(rank):
         if rank == 1:
-            monkeypatch.setattr(copies.Uploads, "start", lambda *_: 1 / 0)
+            monkeypatch.setattr(copies.Uploads, "fence", lambda *_: 1 / 0)
         with pytest.raises(CheckpointError, match="on rank 1: ZeroDivisionError"):
             dcpfast.load(path, FineTune("ddp").model)
 

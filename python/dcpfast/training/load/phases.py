@@ -18,6 +18,7 @@ from dcpfast.training.load import naming
 from dcpfast.training.load.context import LoadContext
 from dcpfast.training.load.entries import EntriesLoad, OnWorldChange
 from dcpfast.training.load.gradients import GradientsLoad
+from dcpfast.training.load.grids import Offer, Part, share_out
 from dcpfast.training.load.keymap import Misfits
 from dcpfast.training.load.misfits import Allowance, merge_misfits, misfit_error, misfit_warning
 from dcpfast.training.load.model import ModelLoad
@@ -26,7 +27,7 @@ from dcpfast.training.load.optim.masters import MastersLoad
 from dcpfast.training.load.optim.planning import OptimizerLoad
 from dcpfast.training.load.published.blanks import Blanks
 from dcpfast.training.load.rank_copies import RankCopies
-from dcpfast.training.load.replicas import RingPositions, SharedReads, form_rings
+from dcpfast.training.load.replicas import SharedReads
 from dcpfast.training.load.saved.contents import Source
 from dcpfast.training.report import LoadReport
 from dcpfast.training.state import schema
@@ -50,7 +51,7 @@ class LoadOptions:
 def load_run(
     source: Callable[[], Source], run: Run, options: LoadOptions, ranks: Ranks
 ) -> LoadReport:
-    """Takes three rounds of collectives, and two more if ranks pass replicas to each other.
+    """Takes three rounds of collectives, and three more if ranks pass tensors to each other.
 
     `source` is called within the first, so that its error too is raised on every rank.
     """
@@ -67,14 +68,16 @@ def _load(
 ) -> tuple[LoadReport, list[str]]:
     with contextlib.ExitStack() as undo, contextlib.ExitStack() as until_done:
         load = _RankLoad(run, options, ranks, undo, until_done)
-        found, positions = ranks.decide_for_each(lambda: load.plan(source), load.reduce)
+        found, part = ranks.decide_for_each(lambda: load.plan(source), load.reduce)
         report = load.accept(found)
-        if positions is not None:
-            ranks.run_on_each(lambda: load.take_share(positions))
+        if part is not None:
+            ranks.run_on_each(lambda: load.take_share(part))
         undo.pop_all()
-        report.verified = ranks.decide(lambda: load.read(positions is None), _least_verified)
-        if positions is not None:
+        if part is not None:
+            ranks.run_on_each(load.read)
+            # Its errors come first: a check would only trip over what a failed rank passed on.
             ranks.run_on_each(load.pass_on)
+        report.verified = ranks.decide(lambda: load.check(part is not None), _least_verified)
         ranks.run_on_each(load.finish)
     return report, load.context.warnings
 
@@ -88,7 +91,7 @@ class _RankPlan(NamedTuple):
     fingerprint: str
     """Of what the rank has opened."""
     misfits: Misfits
-    replicated: list[bytes]
+    offer: Offer
     skipped: dict[str, Partial]
     has_run_hooks: bool
 
@@ -123,9 +126,9 @@ class _RankLoad:
         self._replicas = SharedReads(copies, targets, self._ranks)
         self._reads = copies.saved.reads_for(self._replicas.unshared)
         fingerprint, skipped = copies.saved.load.checkpoint.fingerprint, self._weights.skipped
-        sets = [*self._replicas.sets]
+        offer = self._replicas.offer
         return _RankPlan(
-            fingerprint, context.misfits, sets, skipped.partials, context.has_run_hooks
+            fingerprint, context.misfits, offer, skipped.partials, context.has_run_hooks
         )
 
     def _match(self, model: Model, templates: dict[str, object]) -> None:
@@ -154,8 +157,8 @@ class _RankLoad:
         self._modules = [weights, *self._entries.modules.values()]
         context.end_planning()
 
-    def reduce(self, plans: list[_RankPlan]) -> list[tuple[Misfits, RingPositions | None]]:
-        """The positions are None if no rank has anything that others may hold too."""
+    def reduce(self, plans: list[_RankPlan]) -> list[tuple[Misfits, Part | None]]:
+        """The parts are None if no rank has anything that others may hold too."""
         saved, options = self.context.saved, self._options
         first = plans[0].fingerprint
         if others := [rank for rank, plan in enumerate(plans) if plan.fingerprint != first]:
@@ -180,10 +183,7 @@ class _RankLoad:
             )
         if options.strict and not refused.is_fit:
             raise misfit_error(refused, saved, self._weights, options.optim_key, outcome)
-        replicated = [plan.replicated for plan in plans]
-        return [
-            (found, positions if any(replicated) else None) for positions in form_rings(replicated)
-        ]
+        return [(found, part) for part in share_out([plan.offer for plan in plans])]
 
     def accept(self, found: Misfits) -> LoadReport:
         context, report = self.context, self.context.report
@@ -199,31 +199,29 @@ class _RankLoad:
         return report
 
     @torch.no_grad()
-    def take_share(self, positions: RingPositions) -> None:
-        self._reads += self.context.saved.reads_for(self._replicas.own_share(positions))
+    def take_share(self, part: Part) -> None:
+        self._reads += self._replicas.take_share(part)
 
     @torch.no_grad()
-    def read(self, is_last: bool) -> str:
-        saved = self.context.saved
+    def read(self) -> None:
         for module in self._modules:
             module.model.prepare_for_load()
         self._blanks.initialize(self.context, self._weights)
-        saved.fill(self._reads)
+        self.context.saved.fill(self._reads)
         self.context.decoder.fill()
-        saved.load.log()
-        if is_last:
-            self._check_values()
-        return saved.load.stats.verified
 
-    @torch.no_grad()
     def pass_on(self) -> None:
         self._replicas.pass_on()
-        self._check_values()
 
-    def _check_values(self) -> None:
+    @torch.no_grad()
+    def check(self, is_filled: bool) -> str:
+        if not is_filled:
+            self.read()
+        (load := self.context.saved.load).log()
         for module in self._modules:
             module.check_ties(self._options.strict)
         self._masters.check_order()
+        return load.stats.verified
 
     def finish(self) -> None:
         with torch.no_grad():

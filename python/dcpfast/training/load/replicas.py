@@ -1,10 +1,10 @@
-"""Has one rank read each tensor that several hold, and pass it on to the others."""
+"""Finds the tensors whose stored bytes other ranks may need too, so that only one reads them."""
 
 import collections
 import hashlib
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+import math
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch.distributed.tensor import Replicate
@@ -12,179 +12,163 @@ from torch.distributed.tensor import Replicate
 from dcpfast._compat import DTensor
 from dcpfast._compat.dtensor import sharding_of
 from dcpfast._io.ranks import Ranks
+from dcpfast._io.reads import Read
 from dcpfast._tensors import arrays, kinds
-from dcpfast._tensors.copies import Downloads, Uploads, piece_limit
-from dcpfast._tensors.shards import ShardFinder
+from dcpfast._tensors.shards import Box, Shard, ShardFinder
+from dcpfast.training.load.grids import Cut, Offer, Part
 from dcpfast.training.load.keymap import Target
+from dcpfast.training.load.links import DeviceLink, Link
+from dcpfast.training.load.passing import Member, Passing
 from dcpfast.training.load.rank_copies import RankCopies
 from dcpfast.training.load.saved.contents import Saved
 
 # Less than this is not worth dividing.
 LEAST_BYTES = 256 << 10
-_MESSAGE_BYTES = 16 << 20
+_LONGEST_SHARED_RUN = 16 << 20
+"""Shards that cut longer runs of stored bytes than this have few blocks in common."""
 
-_Message = list[tuple[torch.Tensor, int]]
-"""Pieces of arrays, and where each starts in the message."""
-
-
-class RingPosition(NamedTuple):
-    """One rank's place among the ranks that hold one set of tensors."""
-
-    index_in_ring: int
-    size: int
-    previous_rank: int
-    next_rank: int
-
-
-RingPositions = dict[bytes, RingPosition]
-"""By the names of the sets that other ranks hold too, in an order that all ranks share."""
-
-
-def form_rings(sets_by_rank: Sequence[Iterable[bytes]]) -> list[RingPositions]:
-    holders = collections.defaultdict(list)
-    for rank, names in enumerate(sets_by_rank):
-        for name in names:
-            holders[name].append(rank)
-    positions: list[RingPositions] = [{} for _ in sets_by_rank]
-    for name, ring in holders.items():
-        for index, rank in enumerate(ring if len(ring) > 1 else ()):
-            neighbours = ring[index - 1], ring[(index + 1) % len(ring)]
-            positions[rank][name] = RingPosition(index, len(ring), *neighbours)
-    return positions
+_Sharded = tuple[Target, list[Shard]]
 
 
 class SharedReads:
     """Attributes:
 
-    sets: The targets that other ranks may hold too. A set has one name on two ranks only if it has
-        the same stored tensors, dtypes and boxes on both.
+    offer: The sets of targets that other ranks may need too. A set has one name on two ranks only
+        if it has the same stored tensors, dtypes and hulls on both.
     unshared: The other targets.
     """
 
     def __init__(self, copies: RankCopies, targets: Iterable[Target], ranks: Ranks) -> None:
-        self._ranks, targets = ranks, list(targets)
-        replicated = _maybe_replicated(targets, ranks.size)
-        candidates = [target for target in replicated if copies.is_common(target[0])]
+        self._ranks, self._saved, self._sets = ranks, copies.saved, dict[bytes, list[Member]]()
+        targets, cuts = list(targets), dict[bytes, Cut]()
+        candidates = [own for own in _maybe_shared(targets, ranks.size) if copies.is_common(own[0])]
         most = sum(tensor.shape.numel() * tensor.dtype.itemsize for _, tensor in candidates)
-        self.sets = _sets_of(candidates, copies.saved) if most >= LEAST_BYTES else {}
-        shared = {id(target) for members in self.sets.values() for target in members}
+        if most >= LEAST_BYTES:
+            aliased = _aliased(targets)
+            apart = [target for target in candidates if id(target) not in aliased]
+            for name, members, cut in _sets_of(apart, self._saved, ranks.size):
+                self._sets[name], cuts[name] = members, cut
+        shared = {id(member.target) for members in self._sets.values() for member in members}
         self.unshared = [target for target in targets if id(target) not in shared]
-        self._rings: list[tuple[RingPosition, list[list[Target]]]] = []
+        self._device = DeviceLink.device_for(ranks, (tensor for _, tensor in targets))
+        self.offer = Offer(cuts, self._device is not None)
 
-    def own_share(self, positions: RingPositions) -> list[Target]:
-        """Returns the members of the sets that this rank is to read."""
-        self._rings = [(at, _divided(self.sets[name], at.size)) for name, at in positions.items()]
-        own = [shares[position.index_in_ring] for position, shares in self._rings]
-        own += (members for name, members in self.sets.items() if name not in positions)
-        return [*itertools.chain(*own)]
+    def take_share(self, part: Part) -> list[Read]:
+        """Returns what this rank reads into place. It checks and allocates what passing needs."""
+        sets = [(self._sets.pop(name), position) for name, position in part.positions.items()]
+        link: Link
+        if part.uses_devices and self._device is not None:
+            link = DeviceLink(self._ranks, self._device)
+        else:
+            link = Link(
+                self._ranks, (part for one, _ in sets for own in one for _, part in own.shards)
+            )
+        self._passing = Passing(self._saved, link, self._ranks.rank, sets)
+        own = itertools.chain(self._passing.read_in_place, *self._sets.values())
+        return self._saved.reads_for(member.target for member in own)
 
-    @torch.inference_mode()
     def pass_on(self) -> None:
-        """A collective, for when every rank has read its share. It holds two messages at a time."""
-        copier = _Copier()
-        for position, shares in self._rings:
-            for messages in itertools.zip_longest(*map(_messages, shares), fillvalue=[]):
-                self._circulate(position, messages, copier)
-        if copier.error is not None:
-            raise copier.error
-
-    def _circulate(
-        self, position: RingPosition, messages: tuple[_Message, ...], copier: "_Copier"
-    ) -> None:
-        """Takes one message from each rank around the ring."""
-        sending, receiving = copier.buffers
-        copier.pack(message := messages[position.index_in_ring], sending)
-        for hop in range(1, position.size):
-            coming = messages[position.index_in_ring - hop]
-            out, into = sending[: _length(message)], receiving[: _length(coming)]
-            with self._ranks.exchanging(out, position.next_rank, into, position.previous_rank):
-                copier.unpack(message if hop > 1 else [], sending)
-            message, sending, receiving = coming, receiving, sending
-        copier.unpack(message, sending)
+        """A collective, for when every rank has done the reads of its share."""
+        self._passing.run()
 
 
-def _maybe_replicated(targets: list[Target], world_size: int) -> Iterator[Target]:
-    """Leaves out a DTensor of which every rank has another part."""
-    is_whole_world: dict[int, bool] = {}
+def _maybe_shared(targets: list[Target], world_size: int) -> Iterator[Target]:
+    """Leaves out a DTensor of which every rank has other rows."""
+    has_own_rows: dict[object, bool] = {}
     for target in targets if world_size > 1 else ():
-        tensor = target[1]
-        if isinstance(tensor, DTensor) and Replicate not in map(type, tensor.placements):
-            if id(mesh := tensor.device_mesh) not in is_whole_world:
-                is_whole_world[id(mesh)] = mesh.size() == world_size
-            if is_whole_world[id(mesh)]:
+        if isinstance(tensor := target[1], DTensor):
+            if (sharding := sharding_of(tensor)) not in has_own_rows:
+                dims = {getattr(placement, "dim", None) for placement in tensor.placements}
+                has_own_rows[sharding] = dims == {0} and not _may_have_replicas(tensor, world_size)
+            if has_own_rows[sharding]:
                 continue
         yield target
 
 
-def _sets_of(targets: list[Target], saved: Saved) -> dict[bytes, list[Target]]:
-    """Tensors that are sharded alike form a set: two ranks have equal boxes of all, or of none."""
-    finder = ShardFinder()
-    sets, forms = collections.defaultdict(list), collections.defaultdict(list)
+def _may_have_replicas(tensor: torch.Tensor, world_size: int) -> bool:
+    if not isinstance(tensor, DTensor):
+        return True
+    return Replicate in map(type, tensor.placements) or tensor.device_mesh.size() < world_size
+
+
+def _aliased(targets: list[Target]) -> set[int]:
+    """The ids of those that may share memory with another, whose values a rank would pass on."""
+    spans = sorted(
+        (leaf.get_device(), leaf.data_ptr(), arrays.span(leaf) * leaf.itemsize, id(target))
+        for target in targets
+        for leaf in kinds.leaves(target[1])
+        if kinds.is_array(leaf) and leaf.numel()
+    )
+    found, furthest, owner = set[int](), (-2, 0), 0
+    for device, start, size, target in spans:
+        if (device, start) < furthest and target != owner:
+            found |= {target, owner}
+        if (device, start + size) > furthest:
+            furthest, owner = (device, start + size), target
+    return found
+
+
+def _sets_of(
+    targets: list[Target], saved: Saved, world_size: int
+) -> Iterator[tuple[bytes, list[Member], Cut]]:
+    """Tensors that are sharded alike form a set: two ranks have equal hulls of all, or of none."""
+    finder, sets = ShardFinder(), collections.defaultdict[tuple[object, int], list[_Sharded]](list)
     for target in targets:
         key, tensor = target
-        if all(map(kinds.is_array, kinds.local_tensors(tensor))):
+        shape, shards = finder.shards(key, tensor)
+        shards = [Shard(box, kinds.unwrapped(part)) for box, part in shards]
+        entry, parts = saved.entries[key], (part for _, part in shards)
+        if entry is not None and entry.shape == shape and all(map(kinds.is_array, parts)):
             sharding = (
                 sharding_of(tensor) if isinstance(tensor, DTensor) else kinds.is_distributed(tensor)
             )
-            sets[sharding].append(target)
-            boxes = [(*box.offsets, *box.sizes) for box, _ in finder.shards(key, tensor)[1]]
-            # Not the key, since ranks may each have renamed another to it.
-            forms[sharding].append((saved.numbers[key], tensor.dtype, boxes))
-    large = (sharding for sharding in sets if sum(map(_size, sets[sharding])) >= LEAST_BYTES)
-    return {hashlib.sha256(ascii(forms[own]).encode()).digest(): sets[own] for own in large}
+            sets[sharding, _first_short_dim(saved, key)].append((target, shards))
+    for (_, dim), alike in sets.items():
+        is_widened = any(
+            saved.cuts_chunks(key, box, hull)
+            for (key, _), shards in alike
+            for box, _ in shards
+            if (hull := _widened(box, saved, key, dim)) != box
+        )
+        if is_widened or _may_have_replicas(alike[0][0][1], world_size):
+            name, members, cut = _described(alike, saved, dim if is_widened else None)
+            if sum(member.size for member in members) >= LEAST_BYTES:
+                yield name, members, cut
 
 
-def _size(target: Target) -> int:
-    return sum(array.nbytes for array in kinds.local_tensors(target[1]))
+def _first_short_dim(saved: Saved, key: str) -> int:
+    """From there on, a shard needs some of nearly every block that its neighbours need."""
+    entry = saved.entries[key]
+    assert entry is not None
+    if saved.may_be_subclass(key) or entry.dtype not in arrays.DTYPE_NAMES:
+        # Only torch can decode it, and not in slabs.
+        return len(entry.shape)
+    dim, limit = 1, _LONGEST_SHARED_RUN // entry.dtype.itemsize
+    while math.prod(entry.shape[dim:]) > limit:
+        dim += 1
+    return dim
 
 
-def _divided(members: list[Target], count: int) -> list[list[Target]]:
-    """Cuts a set into stretches of about equal size, since neighbours are neighbours on disk."""
-    shares: list[list[Target]] = [[] for _ in range(count)]
-    total = sum(sizes := [*map(_size, members)])
-    for member, size, end in zip(members, sizes, itertools.accumulate(sizes), strict=True):
-        shares[(end - size // 2) * count // (total + 1)].append(member)
-    return shares
+def _widened(box: Box, saved: Saved, key: str, dim: int | None) -> Box:
+    """Returns the box with the whole of every dimension from `dim` on."""
+    entry = saved.entries[key]
+    if entry is None or dim is None or box.sizes[dim:] == (whole := entry.shape[dim:]):
+        return box
+    return Box(box.offsets[:dim] + (0,) * len(whole), box.sizes[:dim] + whole)
 
 
-def _messages(share: list[Target]) -> Iterator[_Message]:
-    message: _Message = []
-    for array in (own for _, live in share for own in kinds.local_tensors(live) if own.numel()):
-        limit = min(piece_limit(array.dtype), _MESSAGE_BYTES // array.itemsize)
-        for offsets, sizes in arrays.pieces(array.shape, limit):
-            piece, end = arrays.narrow(array, offsets, sizes), _length(message)
-            if (start := end + -end % piece.itemsize) + piece.nbytes > _MESSAGE_BYTES:
-                yield message
-                message, start = [], 0
-            message.append((piece, start))
-    yield message
-
-
-def _length(message: _Message) -> int:
-    return message[-1][1] + message[-1][0].nbytes if message else 0
-
-
-class _Copier:
-    """A rank whose copy fails must stay in the ring, so it keeps the error until the end."""
-
-    def __init__(self) -> None:
-        # They cost memory only where they are touched.
-        self.buffers = torch.empty(2, _MESSAGE_BYTES, dtype=torch.uint8, device="cpu").unbind()
-        self._downloads, self._uploads = Downloads(), Uploads()
-        self.error: Exception | None = None
-
-    def pack(self, message: _Message, buffer: torch.Tensor) -> None:
-        try:
-            for piece, start in message:
-                self._downloads.start(piece, buffer, start)
-            self._downloads.fence().wait_on_host()
-        except Exception as error:
-            self.error = self.error or error
-
-    def unpack(self, message: _Message, buffer: torch.Tensor) -> None:
-        try:
-            for piece, start in message:
-                self._uploads.start(piece, buffer, start, piece.dtype)
-            self._uploads.fence().wait_on_host()
-        except Exception as error:
-            self.error = self.error or error
+def _described(
+    alike: list[_Sharded], saved: Saved, dim: int | None
+) -> tuple[bytes, list[Member], Cut]:
+    members, named, forms = [], [], dict[tuple[torch.Size, tuple[Box, ...]], int]()
+    for target, shards in alike:
+        (key, tensor), boxes = target, tuple(box for box, _ in shards)
+        hulls = [*dict.fromkeys(_widened(box, saved, key, dim) for box in boxes)]
+        form = forms.setdefault((tensor.shape, boxes), len(forms))
+        members.append(Member(target, shards, hulls, form))
+        # Not the key, since ranks may each have renamed another to it.
+        named.append(
+            (saved.numbers[key], tensor.dtype, form, [(*at, *sizes) for at, sizes in hulls])
+        )
+    name = hashlib.sha256(ascii(named).encode()).digest()
+    return name, members, tuple(boxes for _, boxes in forms)

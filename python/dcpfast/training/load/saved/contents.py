@@ -232,6 +232,12 @@ class Saved:
         chunks = self.load.checkpoint.table.chunks(self.numbers[key])
         return {Box(*map(torch.Size, chunk)) for chunk in chunks}
 
+    def cuts_chunks(self, key: str, box: Box, hull: Box) -> bool:
+        """Whether a stored chunk that the box overlaps has more elements in the box's hull."""
+        found = self.load.checkpoint.table.overlaps(self.numbers[key], [box, hull])
+        in_hull = {overlap.stored: overlap.sizes for overlap in found if overlap.wanted}
+        return any(overlap.sizes != in_hull[overlap.stored] for overlap in found)
+
     def examine(self, wanted: Iterable[tuple[str, torch.Tensor]]) -> None:
         """Finds in one go what `parts_of` needs, for the leaves of items cut like these tensors."""
         finder, reads = ShardFinder(), []
