@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from dcpfast._io.garbage import collector_paused
 from dcpfast._tensors import devices, kinds
 from dcpfast._tensors.digest import Digests, arrays_of_all, digests_of
 from dcpfast._tensors.reserve import Reserve
@@ -268,7 +269,9 @@ class Marker:
     def end_block(self) -> None:
         self.reserve = None
 
+    @collector_paused()
     def take(self, step: int) -> None:
+        """A mark of thousands of entries would set off a full collection at nearly every step."""
         mark = Mark(step, self.run_map, self.updates, self.mark, self._reads)
         if self.reserve is not None:
             self.reserve.cover(mark.has_run.streams)
