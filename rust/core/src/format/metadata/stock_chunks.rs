@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 
-use crate::format::pickle::{Field, Graph, Value};
+use crate::format::pickle::{Field, Graph, Slot, Value};
 use crate::format::{Body, MAX_NAME, Parsed, malformed, unsupported};
 use crate::geometry::Dims;
 
@@ -11,6 +11,7 @@ pub(super) const CLASSES: &[&str] = &["ChunkStorageMetadata", "MetadataIndex", "
 pub(super) const MAX_FIELDS: usize = 256;
 
 /// An item of `storage_data`.
+#[derive(Default)]
 pub(super) struct StorageItem<'g> {
     pub key: &'g [u8],
     pub offsets: Dims,
@@ -21,14 +22,30 @@ pub(super) struct StorageItem<'g> {
     pub body: Body,
 }
 
+/// The fields that are of use.
+#[derive(Clone, Copy)]
+enum Name {
+    Offsets,
+    Sizes,
+    Key,
+    Offset,
+    Index,
+    Path,
+    Length,
+    Transforms,
+    Other,
+}
+
 pub(super) struct Decoder<'g> {
     graph: &'g Graph<'g>,
-    size_class: Cell<Option<Value>>,
+    size_class: Cell<Option<Slot>>,
+    /// Millions of objects refer to the same few names. Each is kept at its slot's last bits.
+    names: [Cell<Option<(Slot, Name)>>; 32],
 }
 
 impl<'g> Decoder<'g> {
     pub fn new(graph: &'g Graph<'g>) -> Self {
-        Self { graph, size_class: Cell::default() }
+        Self { graph, size_class: Cell::default(), names: Default::default() }
     }
 
     /// Decodes a chunk's offsets and sizes. Returns false unless both are valid.
@@ -39,8 +56,8 @@ impl<'g> Decoder<'g> {
             chunk,
             #[inline(always)]
             |name, field| match name {
-                b"offsets" => has_offsets = self.dims(field, offsets),
-                b"sizes" => has_sizes = self.dims(field, sizes),
+                Name::Offsets => has_offsets = self.dims(field, offsets),
+                Name::Sizes => has_sizes = self.dims(field, sizes),
                 _ => {}
             },
         );
@@ -48,23 +65,24 @@ impl<'g> Decoder<'g> {
     }
 
     pub fn locations(&self, items: &[[Value; 2]]) -> Parsed<Vec<StorageItem<'g>>> {
-        let mut locations = Vec::with_capacity(items.len());
-        for &[index, info] in items {
-            locations.push(self.location(index, info)?);
+        let mut locations = Vec::new();
+        locations.resize_with(items.len(), StorageItem::default);
+        for (&[index, info], into) in items.iter().zip(&mut locations) {
+            self.location(index, info, into)?;
         }
         Ok(locations)
     }
 
     #[inline(always)]
-    fn location(&self, index: Value, info: Value) -> Parsed<StorageItem<'g>> {
-        let (mut key, mut offsets, mut hint) = (None, Dims::new(), None);
+    fn location(&self, index: Value, info: Value, into: &mut StorageItem<'g>) -> Parsed<()> {
+        let mut key = None;
         self.fields(
             index,
             #[inline(always)]
             |name, field| match name {
-                b"fqn" => key = self.name(field),
-                b"offset" => _ = self.dims(field, &mut offsets),
-                b"index" => hint = self.unsigned(field).map(|hint| hint as u32),
+                Name::Key => key = self.text(field),
+                Name::Offset => _ = self.dims(field, &mut into.offsets),
+                Name::Index => into.hint = self.unsigned(field).map(|hint| hint as u32),
                 _ => {}
             },
         );
@@ -73,10 +91,10 @@ impl<'g> Decoder<'g> {
             info,
             #[inline(always)]
             |name, field| match name {
-                b"relative_path" => path = self.name(field),
-                b"offset" => offset = self.unsigned(field),
-                b"length" => length = self.unsigned(field),
-                b"transform_descriptors" => body = self.body(field),
+                Name::Path => path = self.text(field),
+                Name::Offset => offset = self.unsigned(field),
+                Name::Length => length = self.unsigned(field),
+                Name::Transforms => body = self.body(field),
                 _ => {}
             },
         );
@@ -84,7 +102,9 @@ impl<'g> Decoder<'g> {
         let shown = || key.escape_ascii();
         match (path, offset, length, body) {
             (Some(path), Some(offset), Some(length), Some(body)) => {
-                Ok(StorageItem { key, offsets, hint, path, offset, length, body })
+                (into.key, into.path, into.body) = (key, path, body);
+                (into.offset, into.length) = (offset, length);
+                Ok(())
             }
             (.., Some(_)) => Err(malformed!("key \"{}\" has no valid location", shown())),
             (.., None) => Err(unsupported!(
@@ -97,20 +117,47 @@ impl<'g> Decoder<'g> {
 
     /// Visits an object's fields. It is inlined with its visitor, to keep the fields in registers.
     #[inline(always)]
-    fn fields(&self, object: Value, mut visit: impl FnMut(&[u8], Field<'g>)) {
-        let text = |name| self.graph.raw_text(name).unwrap_or_default();
+    fn fields(&self, object: Value, mut visit: impl FnMut(Name, Field<'g>)) {
         if self
             .graph
             .flat(
                 object,
                 #[inline(always)]
-                |name, field| visit(text(name), field),
+                |name, field| visit(self.name_in(name), field),
             )
             .is_none()
         {
             for &[name, value] in self.graph.attributes(object).iter().take(MAX_FIELDS) {
-                visit(text(name), Field::Value(value));
+                visit(self.name_of(name), Field::Value(value));
             }
+        }
+    }
+
+    #[inline(always)]
+    fn name_in(&self, slot: Slot) -> Name {
+        let known = &self.names[slot.number() % self.names.len()];
+        match known.get() {
+            Some((own, name)) if own == slot => name,
+            _ => {
+                let name = self.name_of(self.graph.in_slot(slot));
+                known.set(Some((slot, name)));
+                name
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn name_of(&self, name: Value) -> Name {
+        match self.graph.raw_text(name).unwrap_or_default() {
+            b"offsets" => Name::Offsets,
+            b"sizes" => Name::Sizes,
+            b"fqn" => Name::Key,
+            b"offset" => Name::Offset,
+            b"index" => Name::Index,
+            b"relative_path" => Name::Path,
+            b"length" => Name::Length,
+            b"transform_descriptors" => Name::Transforms,
+            _ => Name::Other,
         }
     }
 
@@ -120,25 +167,32 @@ impl<'g> Decoder<'g> {
         into.clear();
         match field {
             Field::Call(class, numbers) if self.is_size_class(class) => {
-                numbers.for_each(|n| into.push(n))
+                for number in numbers {
+                    into.push(number);
+                }
             }
-            Field::Value(value) => {
-                return self.graph.dims(value).map(|dims| *into = dims).is_some();
+            Field::Value(value) if self.graph.add_dims(value, into).is_some() => {}
+            _ => {
+                into.clear();
+                return false;
             }
-            _ => return false,
         }
         true
     }
 
-    #[inline]
-    fn is_size_class(&self, class: Value) -> bool {
-        if self.size_class.get() != Some(class) && self.graph.is_global(class, "torch", "Size") {
-            self.size_class.set(Some(class));
-        }
-        self.size_class.get() == Some(class)
+    #[inline(always)]
+    fn is_size_class(&self, class: Slot) -> bool {
+        self.size_class.get() == Some(class) || self.learns_size_class(class)
     }
 
-    #[inline]
+    #[cold]
+    fn learns_size_class(&self, class: Slot) -> bool {
+        let is_size = self.graph.is_global(self.graph.in_slot(class), "torch", "Size");
+        self.size_class.set(is_size.then_some(class));
+        is_size
+    }
+
+    #[inline(always)]
     fn unsigned(&self, field: Field) -> Option<u64> {
         match field {
             Field::Unsigned(number) => Some(number),
@@ -147,8 +201,8 @@ impl<'g> Decoder<'g> {
         }
     }
 
-    #[inline]
-    fn name(&self, field: Field<'g>) -> Option<&'g [u8]> {
+    #[inline(always)]
+    fn text(&self, field: Field<'g>) -> Option<&'g [u8]> {
         match field {
             Field::Text(text) => Some(text),
             Field::Value(value) => self.graph.raw_text(value).filter(|text| text.len() <= MAX_NAME),

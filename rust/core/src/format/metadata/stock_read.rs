@@ -20,7 +20,7 @@ const TENSOR_FIELDS: &[&str] = &["properties", "size", "chunks"];
 const LEAST_CHUNK: usize = 16;
 /// The items of `storage_data` are decoded in batches. If there are several, a thread runs ahead.
 const BATCH: usize = 1024;
-const BATCHES_AHEAD: usize = 256;
+const BATCHES_AHEAD: usize = 64;
 
 pub(super) fn read(pickle: &Pickle) -> Parsed<Manifest> {
     let Pickle { graph, root, len } = pickle;
@@ -34,6 +34,7 @@ pub(super) fn read(pickle: &Pickle) -> Parsed<Manifest> {
     };
     let mut reader = Reader {
         graph,
+        decoder: Decoder::new(graph),
         manifest: Manifest::default(),
         files: HashMap::new(),
         last_file: None,
@@ -57,6 +58,7 @@ pub(super) fn read(pickle: &Pickle) -> Parsed<Manifest> {
 
 struct Reader<'g> {
     graph: &'g Graph<'g>,
+    decoder: Decoder<'g>,
     manifest: Manifest,
     files: HashMap<&'g str, u32>,
     /// The last file seen. Items come file by file, and within a file in the order of the keys.
@@ -104,10 +106,9 @@ impl<'g> Reader<'g> {
         let chunks = self.graph.sequence(chunks).ok_or_else(|| bad("chunks"))?;
         self.claim(chunks.len() * tensor.shape.len().max(LEAST_CHUNK))?;
         self.manifest.add_entry(key.to_owned(), Some(tensor))?;
-        let (decoder, mut offsets, mut sizes) =
-            (Decoder::new(self.graph), Dims::new(), Dims::new());
+        let (mut offsets, mut sizes) = (Dims::new(), Dims::new());
         for &chunk in chunks {
-            if !decoder.chunk(chunk, &mut offsets, &mut sizes) {
+            if !self.decoder.chunk(chunk, &mut offsets, &mut sizes) {
                 return Err(bad("chunks"));
             }
             self.manifest.add_row(Region { offsets: &offsets, sizes: &sizes })?;

@@ -183,14 +183,19 @@ impl<'g> Copier<'g> {
     /// Writes a flat object. Nothing refers to it or to its parts, so none of it is memoized.
     fn flat(&mut self, value: Value, out: &mut Pickler, depth: usize) -> Parsed<Extent> {
         let (mut fields, mut extent) = (Vec::new(), LEAF);
-        let class = self.graph.flat(value, |name, field| fields.push((name, field)));
+        let graph = self.graph;
+        let class = graph.flat(value, |name, field| fields.push((graph.in_slot(name), field)));
+        let class = class.map(|class| graph.in_slot(class));
         self.parts(class.as_slice(), out, depth, &mut extent)?;
         out.ops(&[EMPTY_TUPLE, NEWOBJ, EMPTY_DICT, MARK]);
         for (name, field) in fields {
             self.parts(&[name], out, depth, &mut extent)?;
-            if let Field::Value(part) | Field::Call(part, _) = field {
-                self.parts(&[part], out, depth, &mut extent)?;
-            }
+            let part = match field {
+                Field::Value(part) => Some(part),
+                Field::Call(callable, _) => Some(graph.in_slot(callable)),
+                Field::Unsigned(_) | Field::Text(_) => None,
+            };
+            self.parts(part.as_slice(), out, depth, &mut extent)?;
             match field {
                 Field::Value(_) => &mut *out,
                 Field::Unsigned(number) => out.int(number as i64),

@@ -6,7 +6,7 @@
 //! object that is referred to a second time, goes through the machine instead.
 
 use super::opcode::*;
-use super::slots::Slots;
+use super::slots::{Slot, Slots};
 use super::value::Value;
 
 /// The opcodes that follow a flat object's class.
@@ -20,7 +20,7 @@ pub enum Field<'a> {
     Unsigned(u64),
     Text(&'a [u8]),
     /// `callable((a, b, ...))`, which is how a `torch.Size` is pickled.
-    Call(Value, Numbers<'a>),
+    Call(Slot, Numbers<'a>),
 }
 
 /// The opcodes of a few unsigned numbers.
@@ -30,7 +30,7 @@ pub struct Numbers<'a>(&'a [u8]);
 impl Iterator for Numbers<'_> {
     type Item = u64;
 
-    #[inline]
+    #[inline(always)]
     fn next(&mut self) -> Option<u64> {
         let (number, rest) = unsigned(self.0)?;
         self.0 = rest;
@@ -39,7 +39,7 @@ impl Iterator for Numbers<'_> {
 }
 
 pub(super) struct Extent {
-    pub class: Value,
+    pub class: Slot,
     /// The object's length in the input.
     pub len: usize,
     /// The number of memo slots that the object fills.
@@ -51,7 +51,7 @@ pub(super) struct Extent {
 pub(super) fn read<'a>(
     input: &'a [u8],
     memo: &Slots,
-    mut visit: impl FnMut(Value, Field<'a>),
+    mut visit: impl FnMut(Slot, Field<'a>),
 ) -> Option<Extent> {
     let (class, rest) = reference(input, memo)?;
     let (mut rest, mut slots) = (rest.strip_prefix(&OPENING)?, 2);
@@ -60,19 +60,17 @@ pub(super) fn read<'a>(
             return Some(Extent { class, len: input.len() - rest.len(), slots });
         }
         let (name, after_name) = reference(rest, memo)?;
-        let (value, after_value) = field(after_name, memo, &mut slots)?;
-        visit(name, value);
-        rest = after_value;
+        rest = field(after_name, memo, &mut slots, name, &mut visit)?;
     }
     None
 }
 
 #[inline(always)]
-fn reference<'a>(input: &'a [u8], memo: &Slots) -> Option<(Value, &'a [u8])> {
+fn reference<'a>(input: &'a [u8], memo: &Slots) -> Option<(Slot, &'a [u8])> {
     match *input {
-        [BINGET, slot, ref rest @ ..] => Some((memo.get(slot.into())?, rest)),
+        [BINGET, slot, ref rest @ ..] => Some((memo.filled(slot.into())?, rest)),
         [LONG_BINGET, a, b, c, d, ref rest @ ..] => {
-            Some((memo.get(u32::from_le_bytes([a, b, c, d]) as usize)?, rest))
+            Some((memo.filled(u32::from_le_bytes([a, b, c, d]))?, rest))
         }
         _ => None,
     }
@@ -95,27 +93,43 @@ fn unsigned(input: &[u8]) -> Option<(u64, &[u8])> {
     }
 }
 
+/// Each kind of field has a call of `visit` to itself, so that none is ever put together in memory.
 #[inline(always)]
-fn field<'a>(input: &'a [u8], memo: &Slots, slots: &mut usize) -> Option<(Field<'a>, &'a [u8])> {
+fn field<'a>(
+    input: &'a [u8],
+    memo: &Slots,
+    slots: &mut usize,
+    name: Slot,
+    visit: &mut impl FnMut(Slot, Field<'a>),
+) -> Option<&'a [u8]> {
     match *input {
-        [NONE, ref rest @ ..] => Some((Field::Value(Value::None), rest)),
+        [NONE, ref rest @ ..] => {
+            visit(name, Field::Value(Value::None));
+            Some(rest)
+        }
         [SHORT_BINUNICODE, len, ref rest @ ..] => {
             let (text, rest) = rest.split_at_checked(len.into())?;
             *slots += 1;
-            Some((Field::Text(text), rest.strip_prefix(&[MEMOIZE])?))
+            visit(name, Field::Text(text));
+            rest.strip_prefix(&[MEMOIZE])
         }
         [BINGET | LONG_BINGET, ..] => match reference(input, memo)? {
-            (value, rest @ [BINGET | LONG_BINGET | SETITEMS, ..]) => {
-                Some((Field::Value(value), rest))
+            (slot, rest @ [BINGET | LONG_BINGET | SETITEMS, ..]) => {
+                visit(name, Field::Value(memo.value(slot)));
+                Some(rest)
             }
             (callable, rest) => {
                 let (numbers, rest) = tuple(rest, slots)?;
                 *slots += 2;
-                let rest = rest.strip_prefix(&[TUPLE1, MEMOIZE, REDUCE, MEMOIZE])?;
-                Some((Field::Call(callable, numbers), rest))
+                visit(name, Field::Call(callable, numbers));
+                rest.strip_prefix(&[TUPLE1, MEMOIZE, REDUCE, MEMOIZE])
             }
         },
-        _ => unsigned(input).map(|(number, rest)| (Field::Unsigned(number), rest)),
+        _ => {
+            let (number, rest) = unsigned(input)?;
+            visit(name, Field::Unsigned(number));
+            Some(rest)
+        }
     }
 }
 
@@ -133,5 +147,6 @@ fn tuple<'a>(input: &'a [u8], slots: &mut usize) -> Option<(Numbers<'a>, &'a [u8
     let closer =
         if marked { TUPLE } else { *[TUPLE1, TUPLE2, TUPLE3].get(count.checked_sub(1)?)? };
     *slots += 1;
-    Some((Numbers(&first[..first.len() - rest.len()]), rest.strip_prefix(&[closer, MEMOIZE])?))
+    let [last, MEMOIZE, ref after @ ..] = *rest else { return None };
+    (last == closer).then_some((Numbers(&first[..first.len() - rest.len()]), after))
 }

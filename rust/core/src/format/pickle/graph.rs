@@ -1,7 +1,7 @@
 //! The values of one pickle, in two flat arenas. Strings stay in the input.
 
 use super::flat::{self, Field};
-use super::slots::Slots;
+use super::slots::{Slot, Slots};
 use super::value::Value;
 use crate::format::{MAX_NAME, Parsed, malformed, reserve, unsupported};
 use crate::geometry::{Dims, MAX_DIMS};
@@ -120,9 +120,14 @@ impl<'a> Graph<'a> {
 
     /// Visits the names and the values of a flat object's fields, and returns its class.
     #[inline(always)]
-    pub fn flat(&self, value: Value, visit: impl FnMut(Value, Field<'a>)) -> Option<Value> {
+    pub fn flat(&self, value: Value, visit: impl FnMut(Slot, Field<'a>)) -> Option<Slot> {
         let Value::Flat(start) = value else { return None };
         Some(flat::read(self.input.get(start as usize..)?, &self.memo, visit)?.class)
+    }
+
+    #[inline]
+    pub fn in_slot(&self, slot: Slot) -> Value {
+        self.memo.value(slot)
     }
 
     #[inline]
@@ -359,11 +364,21 @@ impl<'a> Graph<'a> {
     /// A `torch.Size`, or a tuple or a list of sizes.
     #[inline]
     pub fn dims(&self, value: Value) -> Option<Dims> {
+        let mut dims = Dims::new();
+        self.add_dims(value, &mut dims).map(|()| dims)
+    }
+
+    /// Appends [`Self::dims`]. If it returns `None`, it may have appended some of them.
+    #[inline]
+    pub fn add_dims(&self, value: Value, dims: &mut Dims) -> Option<()> {
         let items = match self.call(value, "torch", "Size") {
             Some(&[inner]) => self.sequence(inner)?,
             _ => self.sequence(value)?,
         };
-        (items.len() <= MAX_DIMS).then(|| items.iter().map(|&v| self.unsigned(v)).collect())?
+        for &item in Some(items).filter(|items| items.len() <= MAX_DIMS)? {
+            dims.push(self.unsigned(item)?);
+        }
+        Some(())
     }
 
     /// The `[key, value]` pairs of a dict, or of a subclass of dict.

@@ -17,4 +17,5 @@ pub use flat::Field;
 pub use graph::{Construction, Graph, Object, View};
 pub use parse::{Pickle, parse, parse_with_flat};
 pub use pickler::{Memo, Pickler};
+pub use slots::Slot;
 pub use value::Value;

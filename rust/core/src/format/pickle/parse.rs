@@ -3,6 +3,7 @@
 use super::flat;
 use super::graph::{Construction, Container, Graph, Node, Span};
 use super::opcode::*;
+use super::slots::Slot;
 use super::value::Value;
 use crate::format::cursor::Cursor;
 use crate::format::{FormatError, Parsed, malformed, unsupported};
@@ -53,7 +54,7 @@ struct Machine<'a> {
     marks: Vec<usize>,
     flat_classes: &'a [&'a str],
     /// The last two flat classes seen. There are two because a dict's keys and values alternate.
-    recent_flat_classes: [Option<Value>; 2],
+    recent_flat_classes: [Option<Slot>; 2],
 }
 
 impl Machine<'_> {
@@ -104,7 +105,7 @@ impl Machine<'_> {
             BININT2 => return Ok(Value::Int(self.input.u16()?.into())),
             BININT => return Ok(Value::Int(i32::from_le_bytes(self.input.array()?))),
             BINGET => return self.input.u8().and_then(|slot| self.get(slot.into(), 2)),
-            LONG_BINGET => return self.input.u32().and_then(|slot| self.get(slot as usize, 5)),
+            LONG_BINGET => return self.input.u32().and_then(|slot| self.get(slot, 5)),
             EMPTY_LIST => return self.graph.add_container(Container::List),
             EMPTY_DICT => return self.graph.add_container(Container::Dict),
             EMPTY_SET => return self.graph.add_container(Container::Set),
@@ -212,18 +213,18 @@ impl Machine<'_> {
     }
 
     #[inline]
-    fn get(&mut self, slot: usize, width: usize) -> Parsed<Value> {
-        let value = self.graph.memo.get(slot);
-        let value = value.ok_or_else(|| malformed!("the pickle reads an empty memo slot"))?;
-        Ok(self.flat_object(value, width).unwrap_or(value))
+    fn get(&mut self, slot: u32, width: usize) -> Parsed<Value> {
+        let slot = self.graph.memo.filled(slot);
+        let slot = slot.ok_or_else(|| malformed!("the pickle reads an empty memo slot"))?;
+        Ok(self.flat_object(slot, width).unwrap_or_else(|| self.graph.in_slot(slot)))
     }
 
     /// Passes over a flat object, if one starts with the reference of `width` bytes just read.
     #[inline]
-    fn flat_object(&mut self, class: Value, width: usize) -> Option<Value> {
+    fn flat_object(&mut self, class: Slot, width: usize) -> Option<Value> {
         self.input.rest().strip_prefix(&flat::OPENING)?;
         if !self.recent_flat_classes.contains(&Some(class)) {
-            let (_, name) = self.graph.global(class)?;
+            let (_, name) = self.graph.global(self.graph.in_slot(class))?;
             self.flat_classes.contains(&name).then_some(())?;
             self.recent_flat_classes = [Some(class), self.recent_flat_classes[0]];
         }
