@@ -13,6 +13,7 @@ pub mod geometry;
 pub mod interrupt;
 pub mod memory;
 pub mod ops;
+mod pages;
 mod simd;
 mod size;
 pub mod store;

@@ -257,7 +257,8 @@ pub fn manifest_of(entries: &Bound<'_, PyAny>) -> PyResult<Manifest> {
             boxes.try_iter()?.try_for_each(|chunk| add(chunk?.extract::<Chunk>()?.region()))?;
         } else {
             let TableRows { table, entry } = boxes.extract()?;
-            table.get().regions(entry)?.try_for_each(add)?;
+            let table = table.get();
+            manifest.add_rows_of(table.manifest(), table.entry(entry)?).map_err(refuse)?;
         }
     }
     Ok(manifest)

@@ -1,67 +1,57 @@
 //! Joins what was planned with what the ranks report that they wrote.
 
-use std::borrow::Borrow;
 use std::path::Path;
 
+use super::Context;
 use super::checkpoint::check_coverage;
-use crate::format::{Body, Entry, Manifest, Parsed, metadata};
+use crate::format::metadata::{self, Index, IndexRow};
+use crate::format::{Body, FormatError, Manifest, Parsed, Record};
 use crate::{Error, Result};
 
 const FIX_THE_PLAN: &str = "Nothing was committed. Check that every rank saves its shards, \
     and that the planner hands out what it planned";
 
+/// Only so many reports are unpacked at a time: a thousand would take more than the whole manifest.
+const REPORTS_AT_ONCE: usize = 32;
+
 /// What one rank wrote: a manifest, or one that is still packed.
-pub trait Report {
-    fn open(&self) -> Parsed<impl Borrow<Manifest>>;
+pub trait Report: Sync {
+    /// The bytes of its [`Index`].
+    fn index(&self) -> Parsed<Vec<u8>>;
 }
 
 impl Report for Manifest {
-    fn open(&self) -> Parsed<impl Borrow<Manifest>> {
-        Ok(self)
+    fn index(&self) -> Parsed<Vec<u8>> {
+        Ok(metadata::index_of(self))
     }
 }
 
-/// Reports are unpacked one at a time: a thousand would take more memory than the whole manifest.
 impl Report for &[u8] {
-    fn open(&self) -> Parsed<impl Borrow<Manifest>> {
-        metadata::unpack(self)
+    fn index(&self) -> Parsed<Vec<u8>> {
+        metadata::index_in(self)
     }
+}
+
+/// What the reports so far have said of a planned entry.
+#[derive(Clone, Default)]
+struct Progress {
+    has_dtype: bool,
+    /// Planners list chunks in the order of the ranks, so each is likely to follow the last.
+    rows: usize,
 }
 
 /// Fills in where each planned row is stored, and refuses a save that leaves any out.
 pub(super) fn assemble(
+    context: &Context,
     plan: &mut Manifest,
     reports: &[impl Report],
     directory: &Path,
 ) -> Result<()> {
-    let mut retyped = vec![false; plan.entries().len()];
-    // Planners list chunks in the order of the ranks, so each is likely to follow the last.
-    let mut placed_so_far = vec![0; plan.entries().len()];
-    for report in reports {
-        let report = report.open().map_err(|cause| Error::invalid(directory, cause))?;
-        let report: &Manifest = report.borrow();
-        let first_file = plan.add_files_of(report);
-        let mut expected = 0;
-        for written in report.entries() {
-            let refuse = |problem: &str| {
-                Error::invalid(directory, problem).for_key(&written.key).advise(FIX_THE_PLAN)
-            };
-            let position = plan.position_near(written.key.as_bytes(), &mut expected);
-            let position = position.ok_or_else(|| refuse("it was written but not planned"))?;
-            settle_dtype(plan, position, written, &mut retyped[position]).map_err(refuse)?;
-            for (written_row, region) in report.regions(written) {
-                let planned = &plan.entries()[position];
-                let row = plan.find_row(planned, region.offsets, Some(placed_so_far[position]));
-                placed_so_far[position] += 1;
-                let row = row.filter(|&row| plan.region(planned, row) == region);
-                let row = match row {
-                    None if region.is_empty() => continue,
-                    None => return Err(refuse("a chunk was written that was not planned")),
-                    Some(row) => row,
-                };
-                let placed = plan.place_like(row, (report, written_row), first_file);
-                placed.map_err(|cause| Error::format(directory, cause))?;
-            }
+    let mut progress = vec![Progress::default(); plan.entries().len()];
+    for batch in reports.chunks(REPORTS_AT_ONCE) {
+        for index in context.map(batch, |report| Ok(report.index()))? {
+            let index = index.map_err(|cause| Error::invalid(directory, cause))?;
+            add_report(plan, &index, &mut progress, directory)?;
         }
     }
     if let Some(row) = plan.records().iter().position(|record| record.body == Body::Absent) {
@@ -76,19 +66,58 @@ pub(super) fn assemble(
     Ok(())
 }
 
+fn add_report(
+    plan: &mut Manifest,
+    index: &[u8],
+    progress: &mut [Progress],
+    directory: &Path,
+) -> Result<()> {
+    let invalid = |cause: FormatError| Error::invalid(directory, cause);
+    let (mut report, files) = Index::open(index).map_err(invalid)?;
+    let (first_file, mut expected) = (plan.add_files_of(&files), 0);
+    while let Some(written) = report.entry().map_err(invalid)? {
+        let refuse = |problem: &str| {
+            let key = String::from_utf8_lossy(written.key);
+            Error::invalid(directory, problem).for_key(&key).advise(FIX_THE_PLAN)
+        };
+        let position = plan.position_near(written.key, &mut expected);
+        let position = position.ok_or_else(|| refuse("it was written but not planned"))?;
+        let Progress { has_dtype, rows } = &mut progress[position];
+        settle_dtype(plan, position, written.dtype, has_dtype).map_err(refuse)?;
+        for _ in 0..written.row_count {
+            let IndexRow { region, record, blocks } = report.row(&written).map_err(invalid)?;
+            let planned = &plan.entries()[position];
+            let row = plan.find_row(planned, region.offsets, Some(*rows));
+            *rows += 1;
+            let row =
+                match row.filter(|&row| plan.region(planned, row).sizes.iter().eq(region.sizes)) {
+                    None if region.is_empty() => continue,
+                    None => return Err(refuse("a chunk was written that was not planned")),
+                    Some(row) => row,
+                };
+            if let Some(record) = record {
+                // Its files are the plan's last, so a number past them is refused.
+                let record = Record { file: first_file.saturating_add(record.file), ..record };
+                plan.place(row, record, blocks).map_err(|cause| Error::format(directory, cause))?;
+            }
+        }
+    }
+    Ok(())
+}
+
 /// A planner may hand out another dtype than it planned, and a cached plan may be out of date.
 /// The metadata gets the dtype that is in the files.
 fn settle_dtype(
     plan: &mut Manifest,
     position: usize,
-    written: &Entry,
+    written: Option<&str>,
     settled: &mut bool,
 ) -> std::result::Result<(), &'static str> {
-    match (&plan.entries()[position].tensor, &written.tensor) {
+    match (&plan.entries()[position].tensor, written) {
         (None, None) => return Ok(()),
-        (Some(planned), Some(found)) if planned.properties.dtype == found.properties.dtype => {}
+        (Some(planned), Some(found)) if planned.properties.dtype == found => {}
         (Some(_), Some(_)) if *settled => return Err("its chunks differ in dtype"),
-        (Some(_), Some(found)) => plan.set_dtype(position, &found.properties.dtype),
+        (Some(_), Some(found)) => plan.set_dtype(position, found),
         _ => return Err("it is a tensor on some ranks only"),
     }
     *settled = true;

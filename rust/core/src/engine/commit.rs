@@ -31,7 +31,7 @@ pub fn commit(
     let index = folder.join(names::metadata(options.origin.rank));
     let reason = options.reason_not_to_replace();
     let mut prepare = || {
-        assemble(&mut plan, reports, folder.path())?;
+        assemble(context, &mut plan, reports, folder.path())?;
         if options.shared_filesystem {
             await_files(context, folder, plan.files(), options.visibility_timeout)?;
         }

@@ -1,6 +1,5 @@
 //! The files that a save may remove: its own, the replaced checkpoint's, and long-abandoned ones.
 
-use std::borrow::Borrow;
 use std::collections::HashSet;
 use std::time::Duration;
 
@@ -78,8 +77,9 @@ fn file_names(manifest: &Manifest) -> Vec<String> {
 /// Removes the files of a save that will not be committed. A file with a stock name stays, since
 /// by now it may be another save's.
 pub fn discard(context: &Context, folder: &Location, reports: &[impl Report]) {
-    let opened = reports.iter().filter_map(|report| report.open().ok());
-    let mut files: Vec<_> = opened.flat_map(|report| file_names(report.borrow())).collect();
+    let indexes = reports.iter().filter_map(|report| report.index().ok());
+    let opened = indexes.filter_map(|index| Some(metadata::Index::open(&index).ok()?.1));
+    let mut files: Vec<_> = opened.flat_map(|report| file_names(&report)).collect();
     files.retain(|name| names::is_ours(name));
     remove_files(context, folder, &files);
 }

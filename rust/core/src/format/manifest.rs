@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::sync::OnceLock;
 
 use super::schema::{self, KeptByRanks};
-use super::{DType, MAX_NAME, Parsed, checksum, long_name, malformed, reserve, unsupported};
+use super::{DType, MAX_NAME, Parsed, long_name, malformed, reserve, unsupported};
 use crate::geometry::{self, Coverage, Dims, MAX_DIMS, Region};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -100,6 +100,24 @@ pub struct Record {
     pub body: Body,
 }
 
+impl Record {
+    /// The bytes that its block checksums cover. `payload_len` is asked only of a dense chunk.
+    #[inline]
+    pub(super) fn checked_range(
+        self,
+        payload_len: impl FnOnce() -> Option<u64>,
+    ) -> Option<Range<u64>> {
+        match self.body {
+            Body::Opaque => Some(0..self.length),
+            Body::Dense { payload_at, .. } => {
+                let end = payload_len()?.checked_add(payload_at.into())?;
+                (end <= self.length).then_some(payload_at.into()..end)
+            }
+            Body::Absent | Body::Stock | Body::StockZstd => None,
+        }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct FileInfo {
     /// Relative to the checkpoint's directory.
@@ -165,9 +183,6 @@ impl Manifest {
         }
         if let Some(TensorInfo { properties, shape }) = &tensor {
             check_dims(&key, shape)?;
-            let is_name = |name: &String| {
-                !name.is_empty() && name.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'_')
-            };
             if !is_name(&properties.dtype) || !is_name(&properties.layout) {
                 return Err(malformed!("key {key:?} has no valid dtype and layout"));
             }
@@ -200,12 +215,33 @@ impl Manifest {
         reserve(&mut self.coordinates, 2 * dims)?;
         reserve(&mut self.records, 1)?;
         reserve(&mut self.block_spans, 1)?;
-        self.coordinates.extend(region.offsets.iter().chain(region.sizes));
+        // A loop, since a call to copy so few numbers takes longer.
+        for part in [region.offsets, region.sizes] {
+            part.iter().for_each(|&number| self.coordinates.push(number));
+        }
         self.records.push(Record::default());
         self.block_spans.push((0, 0));
         self.by_offsets.take();
         entry.rows.end += 1;
         Ok(entry.rows.end - 1)
+    }
+
+    /// Adds to the last entry an absent row for each row of an entry of `other`.
+    pub fn add_rows_of(&mut self, other: &Manifest, like: &Entry) -> Parsed<()> {
+        let Some(entry) = self.entries.last_mut().filter(|own| own.shape() == like.shape()) else {
+            return other.regions(like).try_for_each(|(_, region)| self.add_row(region).map(drop));
+        };
+        // For a tensor of this shape, they have passed the checks of `add_row` already.
+        let (count, len) = (like.rows.len(), 2 * like.shape().len() * like.rows.len());
+        reserve(&mut self.coordinates, len)?;
+        reserve(&mut self.records, count)?;
+        reserve(&mut self.block_spans, count)?;
+        entry.rows.end += count;
+        self.coordinates.extend_from_slice(&other.coordinates[like.first_coordinate..][..len]);
+        self.records.resize(entry.rows.end, Record::default());
+        self.block_spans.resize(entry.rows.end, (0, 0));
+        self.by_offsets.take();
+        Ok(())
     }
 
     /// Says where a row is stored. The file must have been added.
@@ -223,7 +259,8 @@ impl Manifest {
         let start = self.blocks.len();
         let end = u32::try_from(start + blocks.len());
         let end = end.map_err(|_| unsupported!("it holds more than the limit of 1 PiB"))?;
-        self.blocks.extend_from_slice(blocks);
+        reserve(&mut self.blocks, blocks.len())?;
+        self.blocks.extend(blocks.iter().copied());
         self.block_spans[row] = (start as u32, end);
         Ok(())
     }
@@ -295,6 +332,10 @@ impl Manifest {
     pub fn blocks(&self, row: usize) -> &[u32] {
         let (start, end) = self.block_spans[row];
         &self.blocks[start as usize..end as usize]
+    }
+
+    pub(super) fn block_count(&self) -> usize {
+        self.blocks.len()
     }
 
     pub(super) fn coordinates(&self) -> &[u64] {
@@ -385,19 +426,7 @@ impl Manifest {
 
     /// The bytes of a record that its block checksums cover.
     pub fn checked_range(&self, entry: &Entry, row: usize, record: Record) -> Option<Range<u64>> {
-        match record.body {
-            Body::Opaque => Some(0..record.length),
-            Body::Dense { payload_at, .. } => {
-                let len = self.region(entry, row).volume() * entry.dtype()?.size;
-                Some(payload_at.into()..u64::from(payload_at) + len)
-                    .filter(|payload| payload.end <= record.length)
-            }
-            Body::Absent | Body::Stock | Body::StockZstd => None,
-        }
-    }
-
-    pub(super) fn block_count(&self, entry: &Entry, row: usize, record: Record) -> Option<usize> {
-        self.checked_range(entry, row, record).map(|r| checksum::block_count(r.end - r.start))
+        record.checked_range(|| self.region(entry, row).volume().checked_mul(entry.dtype()?.size))
     }
 
     /// Whether the stored rows of an entry make up all of it, each element once.
@@ -405,6 +434,11 @@ impl Manifest {
         let stored = self.regions(entry).filter(|&(row, _)| self.records[row].body != Body::Absent);
         geometry::coverage(entry.shape(), stored.map(|(_, region)| region))
     }
+}
+
+/// Whether it can follow `torch.` in a pickle.
+pub(super) fn is_name(name: &str) -> bool {
+    !name.is_empty() && name.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'_')
 }
 
 #[inline]

@@ -59,5 +59,13 @@ fn long_name() -> FormatError {
 /// Grows a vector whose size the input decides, so that running out of memory is an error.
 #[inline]
 fn reserve<T>(items: &mut Vec<T>, more: usize) -> Parsed<()> {
-    items.try_reserve(more).map_err(|_| unsupported!("it needs more memory than is available"))
+    #[cold]
+    fn grow<T>(items: &mut Vec<T>, more: usize) -> Parsed<()> {
+        items
+            .try_reserve(more)
+            .map_err(|_| unsupported!("it needs more memory than is available"))?;
+        crate::pages::prefer_huge(items);
+        Ok(())
+    }
+    if more > items.capacity() - items.len() { grow(items, more) } else { Ok(()) }
 }

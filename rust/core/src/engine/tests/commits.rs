@@ -145,3 +145,18 @@ fn the_files_of_a_save_that_lost_a_rank_are_found_by_its_token() {
     discard_by_token(&job.context, &job.folder, token);
     assert_eq!(system.disk().list(directory()), before);
 }
+
+#[test]
+fn the_reports_of_many_ranks_are_taken_in_any_order_and_a_damaged_one_is_refused() {
+    let commit_with = |edit: fn(&mut Vec<u8>)| {
+        let ((system, job), save) = (fresh(), Save::new(1, 40));
+        let pack = |rank| crate::format::metadata::pack(&save.write(&job, rank).unwrap()).unwrap();
+        let mut packed: Vec<_> = (0..40).rev().map(pack).collect();
+        edit(&mut packed[35]);
+        let reports: Vec<_> = packed.iter().map(Vec::as_slice).collect();
+        let outcome = commit(&job.context, &job.folder, save.plan(0..40), &reports, &save.options);
+        (outcome.is_ok(), found(&system.disk()))
+    };
+    assert_eq!(commit_with(|_| ()), (true, Found::Whole(1)));
+    assert_eq!(commit_with(|report| _ = report.pop()), (false, Found::Nothing));
+}

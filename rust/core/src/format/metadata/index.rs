@@ -1,13 +1,15 @@
 //! Our index: a whole [`Manifest`] as columns, each a 64-bit byte length and little-endian items.
 
+use std::borrow::Cow;
 use std::ops::Range;
 
 use crate::format::cursor::Cursor;
+use crate::format::manifest::is_name;
 use crate::format::{
-    Body, FileInfo, Manifest, MemoryFormat, Origin, Parsed, Properties, Record, TensorInfo,
-    malformed,
+    Body, DType, FileInfo, Manifest, MemoryFormat, Origin, Parsed, Properties, Record, TensorInfo,
+    checksum, malformed,
 };
-use crate::geometry::{Dims, Region};
+use crate::geometry::{Region, volume};
 
 const NO_RANK: u32 = u32::MAX;
 /// The payload offset that marks an opaque row. A real payload follows a zip header, so is not at
@@ -120,42 +122,166 @@ impl<'a> Columns<'a> {
         !self.of(column).rest().is_empty()
     }
 
-    fn string(&mut self, column: Column) -> Parsed<String> {
+    #[inline]
+    fn text(&mut self, column: Column) -> Parsed<&'a [u8]> {
         let len = self.of(column).u32()?;
-        let text = str::from_utf8(self.0[column as usize + 1].take(len.into())?);
-        Ok(text.map_err(|_| malformed!("its index holds text that is not UTF-8"))?.to_owned())
+        self.0[column as usize + 1].take(len.into())
     }
 
+    fn string(&mut self, column: Column) -> Parsed<String> {
+        Ok(utf8(self.text(column)?)?.to_owned())
+    }
+}
+
+fn utf8(text: &[u8]) -> Parsed<&str> {
+    str::from_utf8(text).map_err(|_| malformed!("its index holds text that is not UTF-8"))
+}
+
+fn numbers(bytes: &[u8]) -> impl Iterator<Item = u64> {
+    bytes.as_chunks().0.iter().copied().map(u64::from_le_bytes)
+}
+
+/// Reads an index in place: each entry, followed by each of its rows. It allocates for neither.
+pub struct Index<'a> {
+    columns: Columns<'a>,
+    /// The last entry's, which the next is likely to have too.
+    dtype: (&'a str, Option<&'static DType>),
+    coordinates: Vec<u64>,
+    blocks: Vec<u32>,
+}
+
+pub struct IndexEntry<'a> {
+    pub key: &'a [u8],
+    /// `None` for a value.
+    pub dtype: Option<&'a str>,
+    pub row_count: u32,
+    layout: &'a [u8],
+    flags: u8,
+    shape: &'a [u8],
+}
+
+pub struct IndexRow<'a> {
+    pub region: Region<'a>,
+    /// `None` if the row is stored nowhere.
+    pub record: Option<Record>,
+    pub blocks: &'a [u32],
+}
+
+impl<'a> Index<'a> {
+    /// Returns it with a manifest of its origin, its files and its attributes.
+    pub fn open(bytes: &'a [u8]) -> Parsed<(Self, Manifest)> {
+        let mut input = Cursor::new(bytes);
+        let mut next = |_| input.u64().and_then(|len| input.take(len)).map(Cursor::new);
+        let mut columns =
+            Columns((0..=Column::Attributes as usize).map(&mut next).collect::<Parsed<_>>()?);
+        columns.0.push(input);
+        let mut manifest = Manifest::default();
+        manifest.origin = Some(Origin {
+            writer: columns.string(Column::OriginText)?,
+            save_id: columns.string(Column::OriginText)?,
+            world_size: columns.of(Column::OriginNumbers).u32()?,
+            rank: Some(columns.of(Column::OriginNumbers).u32()?).filter(|&rank| rank != NO_RANK),
+        });
+        while columns.has_more(Column::FileNames) {
+            let name = columns.string(Column::FileNames)?;
+            manifest
+                .add_file(FileInfo { name, size: Some(columns.of(Column::FileSizes).u64()?) })?;
+        }
+        let attributes = columns.of(Column::Attributes);
+        manifest.attributes = attributes.take(attributes.rest().len() as u64)?.to_vec();
+        Ok((Self { columns, dtype: ("", None), coordinates: vec![], blocks: vec![] }, manifest))
+    }
+
+    /// Returns `None` after the last entry, if no column has anything left.
     #[inline]
-    fn dims(&mut self, column: Column, count: usize) -> Parsed<Dims> {
-        let bytes = self.of(column).take(8 * count as u64)?;
-        Ok(bytes.as_chunks().0.iter().copied().map(u64::from_le_bytes).collect())
+    pub fn entry(&mut self) -> Parsed<Option<IndexEntry<'a>>> {
+        let columns = &mut self.columns;
+        if !columns.has_more(Column::Keys) {
+            let is_spent = columns.0.iter().all(|column| column.rest().is_empty());
+            let uneven = || malformed!("the columns of its index differ in length");
+            return is_spent.then_some(None).ok_or_else(uneven);
+        }
+        let (key, dtype) = (columns.text(Column::Keys)?, columns.text(Column::DTypes)?);
+        if dtype != self.dtype.0.as_bytes() {
+            let name = Some(utf8(dtype)?).filter(|name| name.is_empty() || is_name(name));
+            let name = name.ok_or_else(|| malformed!("key {:?} has no valid dtype", shown(key)))?;
+            self.dtype = (name, DType::named(name));
+        }
+        let dims = columns.of(Column::DimCounts).u8()?;
+        Ok(Some(IndexEntry {
+            key,
+            dtype: Some(self.dtype.0).filter(|name| !name.is_empty()),
+            row_count: columns.of(Column::RowCounts).u32()?,
+            layout: columns.text(Column::Layouts)?,
+            flags: columns.of(Column::Flags).u8()?,
+            shape: columns.of(Column::Shapes).take(8 * u64::from(dims))?,
+        }))
+    }
+
+    /// Reads the next row of the last entry.
+    #[inline]
+    pub fn row(&mut self, entry: &IndexEntry) -> Parsed<IndexRow<'_>> {
+        let Self { columns, dtype: (_, dtype), coordinates, blocks } = self;
+        coordinates.clear();
+        coordinates
+            .extend(numbers(columns.of(Column::Coordinates).take(2 * entry.shape.len() as u64)?));
+        let (offsets, sizes) = coordinates.split_at(coordinates.len() / 2);
+        let frame_crc = columns.of(Column::FrameCrcs).u32()?;
+        let record = Record {
+            file: columns.of(Column::Files).u32()?,
+            offset: columns.of(Column::Offsets).u64()?,
+            length: columns.of(Column::Lengths).u64()?,
+            body: match columns.of(Column::PayloadOffsets).u32()? {
+                OPAQUE => Body::Opaque,
+                payload_at => Body::Dense { payload_at, frame_crc },
+            },
+        };
+        let record = Some(record).filter(|record| record.file != ABSENT);
+        blocks.clear();
+        if let Some(record) = record {
+            let checked = record.checked_range(|| volume(sizes)?.checked_mul((*dtype)?.size));
+            let misfit = || malformed!("{:?} does not fit its record", shown(entry.key));
+            let checked = checked.ok_or_else(misfit)?;
+            let count = checksum::block_count(checked.end - checked.start);
+            let sums = columns.of(Column::Blocks).take(4 * count as u64)?;
+            blocks.extend(sums.as_chunks().0.iter().copied().map(u32::from_le_bytes));
+        }
+        Ok(IndexRow { region: Region { offsets, sizes }, record, blocks })
+    }
+}
+
+fn shown(key: &[u8]) -> Cow<'_, str> {
+    String::from_utf8_lossy(key)
+}
+
+impl IndexEntry<'_> {
+    fn tensor(&self) -> Parsed<Option<TensorInfo>> {
+        let (flags, layout) = (self.flags, utf8(self.layout)?);
+        let unknown = || malformed!("key {:?} has unknown flags", shown(self.key));
+        let memory_format = MemoryFormat::from_code((flags >> MEMORY_FORMAT_SHIFT).into());
+        let memory_format = memory_format.ok_or_else(unknown)?;
+        Ok(self.dtype.map(|dtype| TensorInfo {
+            properties: Properties {
+                dtype: dtype.to_owned(),
+                layout: layout.to_owned(),
+                requires_grad: flags & REQUIRES_GRAD != 0,
+                memory_format,
+                pin_memory: flags & PIN_MEMORY != 0,
+            },
+            shape: numbers(self.shape).collect(),
+        }))
     }
 }
 
 pub fn decode(bytes: &[u8]) -> Parsed<Manifest> {
-    let mut input = Cursor::new(bytes);
-    let mut next = |_| input.u64().and_then(|len| input.take(len)).map(Cursor::new);
-    let mut columns =
-        Columns((0..=Column::Attributes as usize).map(&mut next).collect::<Parsed<_>>()?);
-    let mut manifest = Manifest::default();
-    manifest.origin = Some(Origin {
-        writer: columns.string(Column::OriginText)?,
-        save_id: columns.string(Column::OriginText)?,
-        world_size: columns.of(Column::OriginNumbers).u32()?,
-        rank: Some(columns.of(Column::OriginNumbers).u32()?).filter(|&rank| rank != NO_RANK),
-    });
-    while columns.has_more(Column::FileNames) {
-        let name = columns.string(Column::FileNames)?;
-        manifest.add_file(FileInfo { name, size: Some(columns.of(Column::FileSizes).u64()?) })?;
-    }
-    while columns.has_more(Column::Keys) {
-        decode_entry(&mut columns, &mut manifest)?;
-    }
-    let attributes = columns.of(Column::Attributes);
-    manifest.attributes = attributes.take(attributes.rest().len() as u64)?.to_vec();
-    if columns.0.iter().chain([&input]).any(|column| !column.rest().is_empty()) {
-        return Err(malformed!("the columns of its index differ in length"));
+    let (mut index, mut manifest) = Index::open(bytes)?;
+    while let Some(entry) = index.entry()? {
+        manifest.add_entry(utf8(entry.key)?.to_owned(), entry.tensor()?)?;
+        for _ in 0..entry.row_count {
+            let IndexRow { region, record, blocks } = index.row(&entry)?;
+            let row = manifest.add_row(region)?;
+            record.map_or(Ok(()), |record| manifest.place(row, record, blocks))?;
+        }
     }
     Ok(manifest)
 }
@@ -177,50 +303,4 @@ pub(super) fn file_names(
         names.push(columns.string(Column::FileNames).ok().filter(|name| !name.is_empty())?);
     }
     Some(names)
-}
-
-fn decode_entry(columns: &mut Columns, manifest: &mut Manifest) -> Parsed<()> {
-    let key = columns.string(Column::Keys)?;
-    let (dtype, layout) = (columns.string(Column::DTypes)?, columns.string(Column::Layouts)?);
-    let flags = columns.of(Column::Flags).u8()?;
-    let dims = columns.of(Column::DimCounts).u8()?.into();
-    let shape = columns.dims(Column::Shapes, dims)?;
-    let memory_format = MemoryFormat::from_code((flags >> MEMORY_FORMAT_SHIFT).into());
-    let properties = Properties {
-        dtype,
-        layout,
-        requires_grad: flags & REQUIRES_GRAD != 0,
-        memory_format: memory_format.ok_or_else(|| malformed!("key {key:?} has unknown flags"))?,
-        pin_memory: flags & PIN_MEMORY != 0,
-    };
-    let tensor = (!properties.dtype.is_empty()).then_some(TensorInfo { properties, shape });
-    manifest.add_entry(key, tensor)?;
-
-    let mut blocks = Vec::new();
-    for _ in 0..columns.of(Column::RowCounts).u32()? {
-        let offsets = columns.dims(Column::Coordinates, dims)?;
-        let sizes = columns.dims(Column::Coordinates, dims)?;
-        let row = manifest.add_row(Region { offsets: &offsets, sizes: &sizes })?;
-        let frame_crc = columns.of(Column::FrameCrcs).u32()?;
-        let record = Record {
-            file: columns.of(Column::Files).u32()?,
-            offset: columns.of(Column::Offsets).u64()?,
-            length: columns.of(Column::Lengths).u64()?,
-            body: match columns.of(Column::PayloadOffsets).u32()? {
-                OPAQUE => Body::Opaque,
-                payload_at => Body::Dense { payload_at, frame_crc },
-            },
-        };
-        if record.file == ABSENT {
-            continue;
-        }
-        let entry = &manifest.entries()[manifest.entries().len() - 1];
-        let count = manifest.block_count(entry, row, record);
-        let count = count.ok_or_else(|| malformed!("{:?} does not fit its record", entry.key))?;
-        let sums = columns.of(Column::Blocks).take(4 * count as u64)?;
-        blocks.clear();
-        blocks.extend(sums.as_chunks().0.iter().copied().map(u32::from_le_bytes));
-        manifest.place(row, record, &blocks)?;
-    }
-    Ok(())
 }

@@ -12,7 +12,8 @@ mod tests;
 use super::cursor::Cursor;
 use super::{Manifest, Parsed, checksum, malformed, pickle, unsupported};
 
-pub use packed::{pack, unpack};
+pub use index::{Index, IndexEntry, IndexRow};
+pub use packed::{index_in, index_of, pack, unpack};
 
 pub const FORMAT_VERSION: u32 = 1;
 pub const MAX_LEN: u64 = u32::MAX as u64;

@@ -11,6 +11,9 @@ use crate::format::{Entry, Manifest, Parsed, Properties, TensorInfo};
 /// The opcodes that call `cls.__new__(cls)` and open the object's `__dict__`.
 const OPEN: &[u8] = &[EMPTY_TUPLE, NEWOBJ, EMPTY_DICT, MARK];
 const CLOSE: &[u8] = &[SETITEMS, BUILD];
+/// About what a row takes of the whole file, and each of its coordinates besides.
+const ROW_LEN: usize = 128;
+const NUMBER_LEN: usize = 12;
 
 pub(super) fn write(manifest: &Manifest) -> Parsed<Vec<u8>> {
     let attributes = attributes::parse(&manifest.attributes)?;
@@ -20,6 +23,8 @@ pub(super) fn write(manifest: &Manifest) -> Parsed<Vec<u8>> {
         per_entry.filter_map(|&[key, dict]| graph.text(key).zip(graph.pairs(dict))).collect();
     let mut copier = Copier::new(graph);
     let mut writer = Writer::new(manifest);
+    let numbers = manifest.coordinates().len() * NUMBER_LEN + manifest.block_count() * 4;
+    writer.out.reserve(manifest.records().len() * ROW_LEN + numbers)?;
 
     writer.out.global(METADATA_MODULE, "Metadata").ops(OPEN);
     writer.out.text("state_dict_metadata").ops(&[EMPTY_DICT]);

@@ -124,9 +124,24 @@ proptest! {
             for (row, region) in manifest.regions(entry) {
                 prop_assert_eq!(region.sizes.len(), entry.shape().len());
                 let record = manifest.record(row);
-                let blocks = manifest.block_count(entry, row, record).unwrap_or(0);
+                let checked = manifest.checked_range(entry, row, record).unwrap_or_default();
+                let blocks = checksum::block_count(checked.end - checked.start);
                 prop_assert_eq!(manifest.blocks(row).len(), blocks);
             }
         }
     }
+}
+
+#[test]
+fn rows_are_taken_from_another_manifest_only_if_they_fit() {
+    let copy_as = |shape: &[u64]| {
+        let (source, mut copy) = (sample(), Manifest::default());
+        let tensor = TensorInfo { properties: Properties::plain("int8"), shape: shape.into() };
+        copy.add_entry("w".to_owned(), Some(tensor)).unwrap();
+        copy.add_rows_of(&source, &source.entries()[0]).ok()?;
+        assert_eq!(copy.records(), [Record::default(); 2]);
+        assert_eq!(copy.entries()[0].rows, 0..2);
+        Some(copy.coordinates() == source.coordinates())
+    };
+    assert_eq!([&[4, 3][..], &[8, 3], &[12]].map(copy_as), [Some(true), Some(true), None]);
 }

@@ -2,6 +2,7 @@
 //! `weights_only=True`, and so does the memo under protocol 2.
 
 use super::opcode::*;
+use crate::format::{Parsed, reserve};
 
 /// A value that was written once and can be referred to again.
 #[derive(Clone, Copy, Debug)]
@@ -16,6 +17,11 @@ pub struct Pickler {
 impl Pickler {
     pub fn new(protocol: u8) -> Self {
         Self { bytes: vec![PROTO, protocol], protocol, memo_len: 0 }
+    }
+
+    /// Makes room for this many more bytes.
+    pub fn reserve(&mut self, len: usize) -> Parsed<()> {
+        reserve(&mut self.bytes, len)
     }
 
     pub fn finish(mut self) -> Vec<u8> {
