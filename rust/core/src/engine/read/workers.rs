@@ -28,14 +28,15 @@ impl Workers {
         Self { count: workers.len(), idle: Mutex::new(workers), returned: Condvar::new() }
     }
 
-    /// Like [`Context::run`].
+    /// Like [`Context::run`], with threads for its share of the workers among `reads` at once.
     pub fn run<J: Sync>(
         &self,
         context: &Context,
+        reads: usize,
         jobs: &[J],
         work: impl Fn(&mut Worker, &J) -> Result<()> + Sync,
     ) -> Result<()> {
-        context.run(&mut vec![(); self.count], jobs, |(), job| {
+        context.run(&mut vec![(); self.count.div_ceil(reads)], jobs, |(), job| {
             let idle = self.returned.wait_while(lock(&self.idle), |idle| idle.is_empty());
             let worker = idle.unwrap_or_else(PoisonError::into_inner).pop();
             Borrowed(self, worker).1.as_mut().map_or(Ok(()), |worker| work(worker, job))

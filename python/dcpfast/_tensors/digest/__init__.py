@@ -1,7 +1,7 @@
 """The one way to ask whether bytes are the same: a digest of every byte, taken where they lie.
 
-`format/digest.rs` defines it. The core reads host memory. A device sums its own blocks with torch's
-operators, and the core finishes from those sums, so equal bytes have equal digests anywhere.
+`format/digest.rs` defines it. The core reads host memory, one kernel reads a CUDA device's, and
+torch's operators read any other device's. Equal bytes have equal digests anywhere.
 """
 
 import collections
@@ -10,7 +10,7 @@ import hashlib
 import io
 import itertools
 import pickle
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -18,17 +18,12 @@ import torch
 from dcpfast import _compat, _native
 from dcpfast._compat import training as compat
 from dcpfast._compat.dtensor import local_or_same
-from dcpfast._tensors import arrays, devices, kinds, reserve
-from dcpfast._tensors.copies import on_host, piece_limit
+from dcpfast._tensors import arrays, kinds, reserve
+from dcpfast._tensors.copies import on_host, piece_limit, plain_bits
+from dcpfast._tensors.digest.kernel import KernelSums
+from dcpfast._tensors.digest.operators import BlockSums
 
 MODULUS = 1 << 64
-_COEFFICIENTS = _native.digest_coefficients()
-"""No tensor, since an optimizer's hook may import this module under a mode of torch's."""
-_BLOCK_BYTES = 4 * len(_COEFFICIENTS)
-_BATCH_BYTES = 32 << 20
-"""What a device multiplies at a time. The products take twice as much of its memory."""
-_SMALL_BYTES = 1 << 20
-"""Arrays up to this size are gathered into batches, since a launch costs more than their copy."""
 
 
 class Digests:
@@ -41,7 +36,7 @@ class Digests:
         self._counts: list[int] | None
         found, self._counts = (tensors, None) if are_arrays else arrays_of_all(tensors)
         self._values = [0] * len(found)
-        self._sums: list[_BlockSums] = []
+        self._sums: list[KernelSums | BlockSums] = []
         if arrays.are_plain_on_host(found):
             self._values = _of_plain(found)
             return
@@ -52,7 +47,8 @@ class Digests:
         for device, group in by_device.items():
             arrays.checked_spans([*group.values()])
             if device.type != "cpu" and reserve.active() is None:
-                self._sums.append(_BlockSums(device, group))
+                has_kernel = device.type == "cuda" and torch.version.hip is None
+                self._sums.append((KernelSums if has_kernel else BlockSums)(device, group))
                 continue
             plain = {n: array for n, array in group.items() if arrays.are_plain_on_host([array])}
             ready = dict(zip(plain, _of_plain([*plain.values()]), strict=True))
@@ -153,11 +149,6 @@ def _joined(values: list[int]) -> int:
 
 
 @functools.cache
-def _coefficients() -> torch.Tensor:
-    return torch.tensor(_COEFFICIENTS, dtype=torch.int64, device="cpu")
-
-
-@functools.cache
 def _context_of(threads: int) -> _native.Context:
     return _native.Context(threads=threads, node_ranks=1)
 
@@ -173,76 +164,7 @@ def _of_plain(plain: Sequence[torch.Tensor]) -> list[int]:
 def _of_pieces(array: torch.Tensor) -> int:
     total = offset = 0
     for start, sizes in arrays.pieces(array.shape, piece_limit(array.dtype)):
-        piece = _plain(on_host(arrays.narrow(array.detach(), start, sizes)))
+        piece = plain_bits(on_host(arrays.narrow(array.detach(), start, sizes)))
         total += _native.digests(_context(), piece, [piece.data_ptr()], [piece.nbytes], offset)[0]
         offset += piece.nbytes
     return total % MODULUS
-
-
-def _plain(array: torch.Tensor) -> torch.Tensor:
-    return array.resolve_conj().resolve_neg().view(arrays.bits_of(array.dtype)).contiguous()
-
-
-class _BlockSums:
-    """Enqueues the sums of the arrays' blocks on their device."""
-
-    @torch.no_grad()
-    def __init__(self, device: torch.device, group: dict[int, torch.Tensor]) -> None:
-        self.device = device
-        self._numbers: list[int] = []
-        self._runs: list[tuple[int, int]] = []
-        # CUDA uploads up to 64 KiB with no wait, even from memory that is not pinned.
-        coefficients = _coefficients().to(device, non_blocking=devices.has_streams(device))
-        self._sums = torch.cat(
-            [
-                (data.view(torch.int32).view(-1, len(coefficients)) * coefficients).sum(1)
-                for data in self._batches(group)
-            ]
-        )
-        self._summed = devices.Fence.after([device])
-
-    def finished(self) -> Iterator[tuple[int, int]]:
-        """Yields the number of an array, and the digest of a piece of it."""
-        self._summed.wait_on_host()
-        sums = bytes(arrays.row_major_bytes(on_host(self._sums)))
-        return zip(self._numbers, _native.digests_of_block_sums(sums, self._runs), strict=True)
-
-    def _batches(self, group: dict[int, torch.Tensor]) -> Iterator[torch.Tensor]:
-        """Yields whole blocks in flat tensors, and notes whose they are."""
-        small = collections.defaultdict(list)
-        for number, array in group.items():
-            if array.nbytes <= _SMALL_BYTES:
-                array = array if array.dtype in arrays.COMMON_DTYPES else _plain(array)
-                small[array.dtype].append((number, 0, array))
-                continue
-            data = arrays.bytes_of(_plain(array))
-            blocks = len(data) // _BLOCK_BYTES
-            self._note(number, 0, blocks)
-            for piece in data[: blocks * _BLOCK_BYTES].split(_BATCH_BYTES):
-                yield piece.clone() if piece.storage_offset() % 4 else piece
-            if len(data) % _BLOCK_BYTES:
-                small[torch.uint8].append((number, blocks, data[blocks * _BLOCK_BYTES :]))
-        for dtype, members in small.items():
-            yield from self._gathered(dtype, members)
-
-    def _gathered(
-        self, dtype: torch.dtype, members: list[tuple[int, int, torch.Tensor]]
-    ) -> Iterator[torch.Tensor]:
-        """Zeros fill each array's last block."""
-        block = _BLOCK_BYTES // dtype.itemsize
-        zeros = torch.zeros(block, dtype=dtype, device=self.device)
-        padding = functools.cache(lambda count: zeros[:count])
-        parts, blocks = list[torch.Tensor](), 0
-        for number, first_block, array in members:
-            if blocks * _BLOCK_BYTES >= _BATCH_BYTES:
-                yield compat.flattened(parts)
-                parts, blocks = [], 0
-            count = -(-array.numel() // block)
-            self._note(number, first_block, count)
-            parts += array, padding(-array.numel() % block)
-            blocks += count
-        yield compat.flattened(parts)
-
-    def _note(self, number: int, first_block: int, count: int) -> None:
-        self._numbers.append(number)
-        self._runs.append((first_block, count))
