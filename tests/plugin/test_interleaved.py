@@ -92,6 +92,17 @@ def test_replicas_are_written_once_and_compared(path):
     assert_same(loaded_like({"w": WHOLE}, path), {"w": WHOLE})
 
 
+def test_shards_whose_rows_other_ranks_read_come_in_their_order(path, monkeypatch):
+    def job(rank):
+        for layout in [(None, ()), ((2, 2), [Replicate()]), ((2, 2), [Shard(0)])]:
+            by_dcpfast(path, found := interleaved(OTHER, *layout))
+            assert_same(found.to_local(), interleaved(WHOLE, *layout).to_local())
+
+    monkeypatch.setattr("dcpfast.training.load.replicas.LEAST_BYTES", 1)
+    save({"w": WHOLE}, path)
+    run_ranks(4, job)
+
+
 def test_a_cut_that_libraries_disagree_on_is_refused(path):
     def job(rank):
         mesh, placements = init_device_mesh("cpu", (2,)), [_StridedShard(0, split_factor=GROUPS)]
