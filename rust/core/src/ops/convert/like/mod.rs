@@ -29,8 +29,8 @@ use crate::{Error, ErrorKind, Result};
 use slots::Slot;
 use weights::Weights;
 
-const NO_OPTIONS: &str = "the base gives the format, the dtypes and the files, so a conversion like \
-    it takes no format, dtype, shard size, world size, placement or second base";
+const NO_OPTIONS: &str = "`like` takes the format, the dtypes, the files and any missing weights from \
+    its folder. Leave out `base`, and any format, dtype, shard size, world size or placement";
 
 #[derive(Clone, Copy)]
 pub(super) struct Like<'a> {
