@@ -89,9 +89,8 @@ if __name__ == "__main__":
     replicas.LEAST_BYTES, ring.SLOT_BYTES, ring.SMALL_BYTES = 1, 32 << 10, 1 << 10
     links._MESSAGE_BYTES = passing._BATCH_BYTES = 16 << 10
     store = dist.FileStore(str(folder / "store"), RANKS)
-    # With no device_id, so that the first load finds no communicator.
-    kind_of_group = "nccl" if kind == "cuda" else "gloo"
-    dist.init_process_group(kind_of_group, store=store, rank=rank, world_size=RANKS)
+    options = {"backend": "nccl", "device_id": device} if kind == "cuda" else {"backend": "gloo"}
+    dist.init_process_group(store=store, rank=rank, world_size=RANKS, **options)
     with backend(device).device(device):
         line, square = (
             DeviceMesh(kind, torch.arange(RANKS).view(shape), _init_backend=False)

@@ -47,5 +47,5 @@ def has_nccl(group: Any) -> bool:
 
 
 def may_use(group: Any, device: torch.device) -> bool:
-    """Whether a group that `has_nccl` takes tensors of the device."""
-    return device.type == "cuda" and group.bound_device_id in (None, device)
+    """Whether a group that `has_nccl` is known to work on the device. Else NCCL could hang."""
+    return bool(group.bound_device_id == device)

@@ -149,7 +149,7 @@ class DeviceLink(Link):
 
     @staticmethod
     def device_for(ranks: Ranks, tensors: Iterable[torch.Tensor]) -> torch.device | None:
-        """With several devices, nothing shows which of them the group's communicator has."""
+        """Returns the tensors' one device, if the job's NCCL group is bound to it."""
         if (group := ranks.members()) is None or not compat.has_nccl(group):
             return None
         found = devices.with_streams(
