@@ -92,14 +92,19 @@ def barrier():
 
 
 def _warm_free_memory(size):
-    """A virtual machine hands idle pages back to its host, and whoever touches them next pays."""
-    free = available_memory()
+    """A virtual machine hands idle pages back to its host, and whoever touches them next pays.
+
+    The kernel takes huge pages from other free memory than small ones, so both kinds are warmed.
+    """
+    size = min(size + size // 4, available_memory() * 3 // 8 // world_size())
     barrier()
-    with mmap.mmap(
-        -1,
-        min(size + size // 4, free * 3 // 4 // world_size()),
-        flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE,
+    with (
+        mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE),
+        mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE) as huge,
     ):
+        with contextlib.suppress(OSError):
+            huge.madvise(mmap.MADV_HUGEPAGE)
+        huge[:: mmap.PAGESIZE] = bytes(len(range(0, size, mmap.PAGESIZE)))
         barrier()
 
 

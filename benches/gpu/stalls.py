@@ -17,7 +17,7 @@ import torch.distributed.checkpoint as dcp
 from measure import status_mib
 
 from . import savers
-from .bench import duration
+from .bench import duration, rate
 from .workloads import Training
 
 MIB = 1 << 20
@@ -114,6 +114,7 @@ def compare(bench):
                 _report_arena(bench, name, loop.run.size, status_mib("VmRSS") - resident)
                 _report_marks(bench, loop, saver, bare)
                 _check_snapshot(bench, loop.run, saver.checkpointer)
+                _report_rescue(bench, loop.run, saver.checkpointer)
         shutil.rmtree(folder, ignore_errors=True)
         _judge(bench, losses)
 
@@ -196,3 +197,12 @@ def _check_snapshot(bench, run, saver):
     saver.resume()
     run.check(expected)
     bench.note("A save that training ran over was resumed, and had the right values.")
+
+
+def _report_rescue(bench, run, saver):
+    run.step()
+    saver.step()
+    error = RuntimeError("a crash")
+    seconds = bench.seconds(lambda: saver.__exit__(RuntimeError, error, None))
+    assert "was rescued" in error.__notes__[0], error.__notes__
+    bench.figure("a rescue", rate(run.size, [seconds]))

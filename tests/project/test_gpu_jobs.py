@@ -19,6 +19,12 @@ GOOD = {"met_fault": True, "expected": "a", "found": "a", "start": 6}
         ("ddp-oom-one", [1, 1], {}, "ended before its fault"),
         ("ddp-oom-one", [0, 0], GOOD, "statuses [0, 0]"),
         ("fsdp2-workers-sigterm", [143, 1], GOOD, "statuses [143, 1]"),
+        (
+            "ddp-oom-one",
+            [1, 1],
+            GOOD | {"at_fault": "e", "after_each": "abcdef"},
+            "before any load",
+        ),
     ],
 )
 def test_a_job_must_end_by_its_fault(name, statuses, last_said, problem):
@@ -32,6 +38,7 @@ def test_a_job_must_end_by_its_fault(name, statuses, last_said, problem):
         ([0, 1], [GOOD, GOOD], "statuses [0, 1]"),
         ([0, 0], [GOOD | {"start": 4}] * 2, "resumed at [4]"),
         ([0, 0], [GOOD, GOOD | {"found": "b"}], "ranks [1] ended on other bits"),
+        ([0, 0], [GOOD, GOOD | {"loaded": "e", "after_each": "abcdef"}], "rank 1 loaded other"),
     ],
 )
 def test_a_job_must_resume_at_its_step_and_end_on_the_same_bits(statuses, said, problem):

@@ -101,7 +101,8 @@ def test_verify_lists_every_damaged_key(writer, path):
     for key, it in zip(broken, found, strict=True):
         file, offset, length = record_of(path, key)
         assert (it["file"], it["range"]) == (file.name, [offset, offset + length])
-        assert f"{key}: {file.name}, bytes {offset}..{offset + length}" in text
+        (line,) = (line for line in text.splitlines() if f" {key}: {file.name}" in line)
+        assert line.count(f"bytes {offset}..{offset + length}") == 1
 
 
 def test_verify_misses_no_byte_of_our_own_files(path):

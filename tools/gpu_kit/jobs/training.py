@@ -174,7 +174,7 @@ def first(job, device, root, say):
         for completed, batch in enumerate(run.batches(0)):
             if completed == COMPLETED:
                 checkpointer.wait()
-                say(met_fault=True)
+                say(met_fault=True, at_fault=digest(run.model, run.optimizer))
                 dist.barrier()
                 torch.ones(1, device=device).item()
                 batch = run.meet_fault(batch)

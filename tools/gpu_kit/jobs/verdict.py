@@ -1,11 +1,15 @@
 """Judges a job by its ranks' exit statuses and by what they said."""
 
-from .catalog import FAULTS
+from .catalog import COMPLETED, FAULTS
 
 
 def problem_of_first(job, statuses, said):
     if not all(facts.get("met_fault") for facts in said):
         return f"it ended before its fault, with the statuses {statuses}"
+    if any(
+        "at_fault" in own and own["at_fault"] != own["after_each"][COMPLETED - 1] for own in said
+    ):
+        return "before any load, it already differed from the run that was left alone"
     status = FAULTS[job.fault].status
     is_as_expected = statuses[-1] != 0 if status is None else set(statuses) == {status}
     return None if is_as_expected else f"the fault ended it with the statuses {statuses}"
