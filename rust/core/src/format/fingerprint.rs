@@ -6,16 +6,19 @@
 //! forgery. Checkpoints record it, so the coefficients must never change.
 
 use crate::geometry::{Region, row_major_strides};
+use crate::simd::vectorized;
 
 /// A coefficient is the product of one for the word's block and one for its place in that.
 const BLOCK: usize = 1024;
-const IN_BLOCK: [u64; BLOCK] = {
-    let (mut table, mut at) = ([0; BLOCK], 0);
+/// The low and the high halves of the second kind, since AVX2 cannot multiply numbers of 64 bits.
+static IN_BLOCK: [[u32; BLOCK]; 2] = {
+    let ([mut low, mut high], mut at) = ([[0; BLOCK]; 2], 0);
     while at < BLOCK {
-        table[at] = mix(at as u64) | 1;
+        let whole = mix(at as u64) | 1;
+        (low[at], high[at]) = (whole as u32, (whole >> 32) as u32);
         at += 1;
     }
-    table
+    [low, high]
 };
 
 /// SplitMix64.
@@ -35,19 +38,38 @@ fn of_block(block: u64) -> u128 {
 fn of_words<const SIZE: usize>(bytes: &[u8], mut first: u64) -> u128 {
     let (mut words, mut sum) = (bytes.as_chunks::<SIZE>().0, 0u128);
     while !words.is_empty() {
-        let coefficients = &IN_BLOCK[first as usize % BLOCK..];
+        let start = first as usize % BLOCK;
         let own;
-        (own, words) = words.split_at(words.len().min(coefficients.len()));
-        let product = |(word, &coefficient): (&[u8; SIZE], &u64)| {
-            let mut wide = [0; 8];
-            wide[..SIZE].copy_from_slice(word);
-            u128::from(u64::from_le_bytes(wide)) * u128::from(coefficient)
-        };
-        let inner: u128 = own.iter().zip(coefficients).map(product).sum();
+        (own, words) = words.split_at(words.len().min(BLOCK - start));
+        let inner = block_sum(own, start);
         sum = sum.wrapping_add(inner.wrapping_mul(of_block(first / BLOCK as u64)));
         first += own.len() as u64;
     }
     sum
+}
+
+/// For words that begin at `start` in their block. It takes 16 bits of them at a time, so that a
+/// block's products add up within 64 bits.
+fn block_sum<const SIZE: usize>(words: &[[u8; SIZE]], start: usize) -> u128 {
+    let of_bits = |shift: usize| {
+        let [by_low, by_high] = vectorized(
+            #[inline(always)]
+            || {
+                let (mut by_low, mut by_high) = (0u64, 0u64);
+                let coefficients = IN_BLOCK[0][start..].iter().zip(&IN_BLOCK[1][start..]);
+                for (word, (&low, &high)) in words.iter().zip(coefficients) {
+                    let mut wide = [0; 4];
+                    wide[..SIZE].copy_from_slice(word);
+                    let bits = u64::from(u32::from_le_bytes(wide) >> shift & 0xFFFF);
+                    by_low = by_low.wrapping_add(bits * u64::from(low));
+                    by_high = by_high.wrapping_add(bits * u64::from(high));
+                }
+                [by_low, by_high]
+            },
+        );
+        (u128::from(by_low) + (u128::from(by_high) << 32)) << shift
+    };
+    (0..8 * SIZE).step_by(16).map(of_bits).sum()
 }
 
 /// The fingerprint of some of a box's row-major bytes, which start `skipped` bytes into it. Both are
@@ -93,6 +115,23 @@ mod tests {
         assert_eq!(mix(0), 0xE220_A839_7B1D_CDAF);
         let block = u128::from(mix(1024)) << 64 | u128::from(mix(1025)) | 1;
         assert_eq!(whole(&[], 2, &[3, 0]), block.wrapping_mul(3 * 0xE220_A839_7B1D_CDAF));
+    }
+
+    #[test]
+    fn the_halves_give_the_sum_that_the_whole_coefficients_do() {
+        fn check<const SIZE: usize>(byte: impl Fn(u64) -> u8, start: usize) {
+            let bytes = Vec::from_iter((0..(SIZE * (BLOCK - start)) as u64).map(byte));
+            let words = bytes.as_chunks::<SIZE>().0;
+            let number = |word: &[u8; SIZE]| word.iter().rfold(0, |n, &b| n << 8 | u128::from(b));
+            let products = words.iter().zip(start as u64..);
+            let expected = products.map(|(word, at)| number(word) * u128::from(mix(at) | 1));
+            assert_eq!(block_sum(words, start), expected.sum());
+        }
+        for (byte, start) in [((|_| 0xFF) as fn(u64) -> u8, 0), (|at| mix(at) as u8, 37)] {
+            check::<1>(byte, start);
+            check::<2>(byte, start);
+            check::<4>(byte, start);
+        }
     }
 
     proptest! {
