@@ -42,7 +42,7 @@ def parse():
     parser.add_argument("--dir", type=Path, default=Path(), help="scratch, on the disk to measure")
     parser.add_argument("--size", type=float, default=8, help="of the state, in GB")
     parser.add_argument("--repeats", type=int, default=5, help="of a measurement, at most")
-    parser.add_argument("--budget", type=float, default=560, help="seconds for the whole run")
+    parser.add_argument("--budget", type=float, default=900, help="seconds for the whole run")
     parser.add_argument("--only", nargs="+", choices=parts, help="parts to run")
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=[*JOBS], metavar="JOB")
     options = parser.parse_args()
