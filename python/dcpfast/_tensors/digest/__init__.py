@@ -20,6 +20,7 @@ from dcpfast._compat import training as compat
 from dcpfast._compat.dtensor import local_or_same
 from dcpfast._tensors import arrays, kinds, reserve
 from dcpfast._tensors.copies import lent_to_host, piece_limit, plain_bits
+from dcpfast._tensors.devices import NO_WORK, Fence
 from dcpfast._tensors.digest.kernel import KernelSums
 from dcpfast._tensors.digest.operators import BlockSums
 
@@ -37,6 +38,7 @@ class Digests:
         found, self._counts = (tensors, None) if are_arrays else arrays_of_all(tensors)
         self._values = [0] * len(found)
         self._sums: list[KernelSums | BlockSums] = []
+        self._summed = NO_WORK
         if arrays.are_plain_on_host(found):
             self._values = _of_plain(found)
             return
@@ -54,6 +56,7 @@ class Digests:
             ready = dict(zip(plain, _of_plain([*plain.values()]), strict=True))
             for number, array in group.items():
                 self._values[number] = ready[number] if number in ready else _of_pieces(array)
+        self._summed = Fence.after(self.devices)
 
     @property
     def devices(self) -> list[torch.device]:
@@ -61,6 +64,7 @@ class Digests:
 
     def values(self) -> list[int]:
         """Waits for the devices. Any thread may ask. Bytes that are all zero have the digest 0."""
+        self._summed.wait_on_host()
         values = self._values.copy()
         for number, value in itertools.chain(*(sums.finished() for sums in self._sums)):
             values[number] = (values[number] + value) % MODULUS

@@ -86,11 +86,9 @@ class KernelSums:
         self._totals = [
             ([*batch], _running_totals([*batch.values()], device)) for batch in _batches(group)
         ]
-        self._summed = devices.Fence.after([device])
 
     def finished(self) -> Iterator[tuple[int, int]]:
         """Yields the number of an array, and its digest but for a multiple of 2^64."""
-        self._summed.wait_on_host()
         for numbers, totals in self._totals:
             pairs = itertools.pairwise([0, *on_host(totals).tolist()])
             yield from zip(numbers, (after - before for before, after in pairs), strict=True)

@@ -41,11 +41,9 @@ class BlockSums:
                 for data in self._batches(group)
             ]
         )
-        self._summed = devices.Fence.after([device])
 
     def finished(self) -> Iterator[tuple[int, int]]:
         """Yields the number of an array, and the digest of a piece of it."""
-        self._summed.wait_on_host()
         sums = bytes(arrays.row_major_bytes(on_host(self._sums)))
         return zip(self._numbers, _native.digests_of_block_sums(sums, self._runs), strict=True)
 
