@@ -88,7 +88,8 @@ class FastWriter(StorageWriter, AsyncStager, Located):
         single_file_per_rank: If false, each item gets a file; if true, each thread at most one.
         sync_files: Make the save durable before it returns. Without this, a power cut can lose
             both the old checkpoint and the new.
-        thread_count: By default this rank's share of the cores, from 4 to 16.
+        thread_count: By default this rank's share of the cores, or half of that in the background,
+            from 4 to 16.
         per_thread_copy_ahead: Has no effect: copies from a device run ahead by a fixed ring.
         cache_staged_state_dict: Keep the host memory of `dcp.async_save` for the next save.
         overwrite: If false, refuse a directory that holds a checkpoint.
