@@ -107,3 +107,13 @@ def with_local_tensors(
     for shard in twin._local_shards:
         shard.tensor = replace(shard.tensor)
     return twin  # type: ignore[no-any-return]
+
+
+def is_nvidia(device: torch.device) -> bool:
+    """torch calls ROCm's devices "cuda" too."""
+    return device.type == "cuda" and torch.version.hip is None
+
+
+def elementwise_kernel(source: str, **scalars: int) -> Any:
+    """torch compiles the source's last function when the result is first called."""
+    return torch.cuda.jiterator._create_jit_fn(source, **scalars)

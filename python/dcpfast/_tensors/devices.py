@@ -109,7 +109,7 @@ def is_capturing() -> bool:
 
 def ignore_captures(device: torch.device) -> None:
     """By default, most of this thread's calls of CUDA would fail another thread's capture."""
-    if device.type == "cuda" and torch.version.hip is None:
+    if _compat.is_nvidia(device):
         mode = ctypes.c_int(_RELAXED_CAPTURE)
         ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
 

@@ -49,8 +49,8 @@ class Digests:
         for device, group in by_device.items():
             arrays.checked_spans([*group.values()])
             if device.type != "cpu" and reserve.active() is None:
-                has_kernel = device.type == "cuda" and torch.version.hip is None
-                self._sums.append((KernelSums if has_kernel else BlockSums)(device, group))
+                kind = KernelSums if _compat.is_nvidia(device) else BlockSums
+                self._sums.append(kind(device, group))
                 continue
             plain = {n: array for n, array in group.items() if arrays.are_plain_on_host([array])}
             ready = dict(zip(plain, _of_plain([*plain.values()]), strict=True))

@@ -7,12 +7,12 @@ NVRTC, as it does many of its own, and so it needs no compiler on the machine.
 import array
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
-from torch.cuda import jiterator
 
-from dcpfast import _native
+from dcpfast import _compat, _native
 from dcpfast._tensors import arrays, devices
 from dcpfast._tensors.copies import on_host, plain_bits
 
@@ -73,8 +73,8 @@ template <typename T> T dcpfast_digest(T stretch, T lane, T table, T count) {{
 
 
 @functools.cache
-def _kernel() -> Callable[..., torch.Tensor]:
-    return jiterator._create_jit_fn(SOURCE, table=0, count=0)
+def _kernel() -> Any:
+    return _compat.elementwise_kernel(SOURCE, table=0, count=0)
 
 
 class KernelSums:
@@ -119,6 +119,6 @@ def _running_totals(plain: Sequence[torch.Tensor], device: torch.device) -> torc
     numbers = torch.arange(max(firsts[-1], _LANES), device=device)
     stretches, lanes = numbers[: firsts[-1], None], numbers[:_LANES]
     with devices.made_current(device):
-        sums = _kernel()(stretches, lanes, table=table.data_ptr(), count=count)
+        sums: torch.Tensor = _kernel()(stretches, lanes, table=table.data_ptr(), count=count)
     ends = table[len(_COEFFICIENTS) + 1 :][:count]
     return sums.sum(1).cumsum(0).index_select(0, ends - 1)
