@@ -22,7 +22,7 @@ from dcpfast._tensors.reserve import Reserve
 from dcpfast.errors import CheckpointError
 from dcpfast.training.rescue import keeping
 from dcpfast.training.rescue.keeping import Kept, KeptTree
-from dcpfast.training.rescue.step_counts import StepCounts
+from dcpfast.training.rescue.step_counts import StepCounts, state_of
 from dcpfast.training.rescue.updates import Updates
 from dcpfast.training.state import contents, trees, wrapping
 from dcpfast.training.state.contents import Item, RunMap, Volatile
@@ -143,10 +143,11 @@ class Mark:
 
         # A wrapper may make its inner optimizers late.
         optimizers = wrapping.all_optimizers(run.optimizer)
-        self._counts = StepCounts(optimizers, reads)
+        self._counts = StepCounts(optimizers, values := state_of(optimizers), reads)
         self._watched = self._what_to_watch()
         kind = Evidence if reads else Versions
-        self._evidence = {what: _evidence_of(kind, find) for what, find in self._watched.items()}
+        now = self._watched | {_MOMENTS: self._counts.others_among(values).copy}
+        self._evidence = {what: _evidence_of(kind, find) for what, find in now.items()}
         settings = copied(settings_now(optimizers), "the optimizer's param_groups")
         self._volatile = contents.with_generators(
             Volatile({}, {}, {}, live.own, None, copies, live.have_gradients, settings),

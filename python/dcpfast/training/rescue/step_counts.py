@@ -27,8 +27,9 @@ class StepCounts:
     """
 
     @torch.no_grad()
-    def __init__(self, optimizers: list[Any], are_wanted: bool) -> None:
-        self._optimizers, values = optimizers, _state_of(optimizers)
+    def __init__(self, optimizers: list[Any], values: list[Any], are_wanted: bool) -> None:
+        """`values` is the present `state_of` the optimizers."""
+        self._optimizers = optimizers
         is_torchs = are_wanted and all(map(compat.has_torchs_state_dict, optimizers))
         self._is_count = _which_are_counts(values) if is_torchs else None
         self.are_kept = self._is_count is not None
@@ -37,13 +38,16 @@ class StepCounts:
 
     def other_state(self) -> list[Any]:
         """As it is now."""
-        values = _state_of(self._optimizers)
-        if self._is_count is None:
-            return values
-        if _which_are_counts(values) != self._is_count:
+        values = state_of(self._optimizers)
+        if self.are_kept and _which_are_counts(values) != self._is_count:
             raise CheckpointError(
                 "the optimizer's state had been changed since Checkpointer.step()"
             )
+        return self.others_among(values)
+
+    def others_among(self, values: list[Any]) -> list[Any]:
+        if self._is_count is None:
+            return values
         return [*itertools.compress(values, map(operator.not_, self._is_count))]
 
     def digests(self) -> dict[torch.Tensor, int]:
@@ -52,7 +56,7 @@ class StepCounts:
 
     def put_into(self, items: list[Item]) -> list[Item]:
         """Replaces the live counts with the copies."""
-        live = itertools.compress(_state_of(self._optimizers), self._is_count or ())
+        live = itertools.compress(state_of(self._optimizers), self._is_count or ())
         copies = dict(zip(map(id, live), self._copies.unbind(), strict=True))
 
         def replaced(item: Item) -> Item:
@@ -73,7 +77,7 @@ def _which_are_counts(values: list[Any]) -> list[bool] | None:
     ]
 
 
-def _state_of(optimizers: list[Any]) -> list[Any]:
+def state_of(optimizers: list[Any]) -> list[Any]:
     values: list[Any] = []
     for optimizer in optimizers:
         table = getattr(optimizer, "state", None)
