@@ -10,6 +10,7 @@ from collections.abc import Iterator
 
 import torch
 
+from dcpfast._io.batches import batches
 from dcpfast._io.options import PathLike, ReaderOptions, StorageOptions, locate
 from dcpfast.errors import NotSupported, ResumeWarning
 from dcpfast.training.load.saved.contents import Saved, SavedTensor, Source
@@ -70,7 +71,7 @@ def _stream(
         return batch[::-1], reader.submit(saved.fill, saved.reads_for(batch))
 
     with concurrent.futures.ThreadPoolExecutor(1, "dcpfast-tensors") as reader:
-        started = map(start, _batches(entries))
+        started = map(start, batches(entries, lambda key: _size(entries[key]), _BATCH_BYTES))
         ahead = collections.deque(itertools.islice(started, _BATCHES_AHEAD))
         while ahead:
             batch, reading = ahead.popleft()
@@ -82,17 +83,6 @@ def _stream(
 
 def _size(entry: SavedTensor) -> int:
     return int(entry.shape.numel() * entry.dtype.itemsize)
-
-
-def _batches(entries: dict[str, SavedTensor]) -> Iterator[list[str]]:
-    batch, size = list[str](), 0
-    for key, own in zip(entries, map(_size, entries.values()), strict=True):
-        if batch and size + own > _BATCH_BYTES:
-            yield batch
-            batch, size = [], 0
-        batch.append(key)
-        size += own
-    yield batch
 
 
 class _Memory:

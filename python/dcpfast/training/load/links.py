@@ -2,13 +2,14 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple, TypeVar
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from dcpfast._compat import distributed as compat
+from dcpfast._io.batches import batches
 from dcpfast._io.ranks import Ranks
 from dcpfast._tensors import arrays, devices, kinds, pinning, ring
 from dcpfast._tensors.copies import Downloads, Uploads, copy_bits, piece_limit, typed
@@ -21,9 +22,6 @@ Message = list[torch.Tensor]
 """Pieces of arrays. Its sender and its receiver each make their own, with equal shapes."""
 
 
-_Item = TypeVar("_Item")
-
-
 def messages(tensors: Iterable[torch.Tensor]) -> Iterator[Message]:
     """Where the arrays are cut depends on nothing but their shapes and dtypes."""
     pieces = (
@@ -34,18 +32,6 @@ def messages(tensors: Iterable[torch.Tensor]) -> Iterator[Message]:
         )
     )
     return batches(pieces, lambda piece: room_for(piece.nbytes), _MESSAGE_BYTES)
-
-
-def batches(
-    items: Iterable[_Item], size_of: Callable[[_Item], int], limit: int
-) -> Iterator[list[_Item]]:
-    batch, size = list[_Item](), 0
-    for item in items:
-        if (size := size + size_of(item)) > limit:
-            yield batch
-            batch, size = [], size_of(item)
-        batch.append(item)
-    yield batch
 
 
 def room_for(size: int) -> int:

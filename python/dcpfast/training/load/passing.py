@@ -13,6 +13,7 @@ from typing import NamedTuple, TypeVar
 import torch
 
 from dcpfast._compat import Boxed
+from dcpfast._io.batches import batches
 from dcpfast._io.reads import Read
 from dcpfast._tensors import arrays
 from dcpfast._tensors.casts import LossyCasts
@@ -21,7 +22,7 @@ from dcpfast._tensors.moves import overlap, part_within, volume
 from dcpfast._tensors.shards import Box, Shard
 from dcpfast.training.load.grids import Cut, Position
 from dcpfast.training.load.keymap import Target
-from dcpfast.training.load.links import Link, Message, batches, messages, room_for
+from dcpfast.training.load.links import Link, Message, messages, room_for
 from dcpfast.training.load.saved.contents import Saved
 
 _BATCH_BYTES = 32 << 20
