@@ -69,14 +69,18 @@ def test_a_step_that_never_ends_on_the_device_is_not_rescued(tmp_path, device):
         assert_resumes(tmp_path, 2, device)
 
 
-def test_an_update_that_is_only_enqueued_does_no_harm(tmp_path, device):
+def notes_with_an_update_enqueued(run, root, device):
     def act(stack):
         run.train(2, checkpointer.step)
         stack.enter_context(held(device, seconds=5))
         run.update()
 
-    checkpointer = (run := Training(device)).checkpointer(tmp_path)
-    assert "step 2 was rescued" in notes_of_crash(checkpointer, act)
+    checkpointer = run.checkpointer(root)
+    return notes_of_crash(checkpointer, act)
+
+
+def test_an_update_that_is_only_enqueued_does_no_harm(tmp_path, device):
+    assert "step 2 was rescued" in notes_with_an_update_enqueued(Training(device), tmp_path, device)
     assert_resumes(tmp_path, 2, device)
 
 
@@ -90,14 +94,10 @@ def test_an_update_that_has_run_makes_it_fall_back(tmp_path, device):
 
 
 def test_an_enqueued_update_may_show_in_a_state_dict_that_is_not_torchs(tmp_path, device):
-    def act(stack):
-        run.train(2, checkpointer.step)
-        stack.enter_context(held(device, seconds=5))
-        run.update()
-
-    checkpointer = (run := Training(device)).checkpointer(tmp_path)
+    run = Training(device)
     run.optimizer.register_state_dict_post_hook(lambda _, packed: packed)
-    assert "no rescue of step 2: optimizer.step() had run" in notes_of_crash(checkpointer, act)
+    notes = notes_with_an_update_enqueued(run, tmp_path, device)
+    assert "no rescue of step 2: optimizer.step() had run" in notes
 
 
 def test_a_write_through_data_makes_it_fall_back(tmp_path, device):
