@@ -95,7 +95,19 @@ def compiled(model, job, device):
         return model
     if device.type == "cpu":
         return torch.compile(model, backend="aot_eager")
-    return torch.compile(model, mode="reduce-overhead" if "graphs" in job.features else None)
+    if "graphs" not in job.features:
+        return torch.compile(model)
+    torch.cuda.CUDAGraph.capture_end = end_capture_and_wait
+    return torch.compile(model, mode="reduce-overhead")
+
+
+def end_capture_and_wait(graph, end=torch.cuda.CUDAGraph.capture_end):
+    """torch 2.11 zeroes the generator's offset on the capture's stream, and replays with no wait.
+
+    On a shared card the zero can land last, and that step then draws the first step's numbers.
+    """
+    end(graph)
+    torch.cuda.synchronize()
 
 
 class Run:
