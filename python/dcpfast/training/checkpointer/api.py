@@ -28,7 +28,7 @@ from dcpfast.training.load.phases import LoadOptions
 from dcpfast.training.report import LoadReport
 from dcpfast.training.rescue.marks import Marker
 from dcpfast.training.rescue.updates import Updates
-from dcpfast.training.save.skipping import FrozenBase
+from dcpfast.training.save.skipping import WatchedBase
 from dcpfast.training.state.contents import RunMap
 from dcpfast.training.state.model.mapping import check_between_steps
 from dcpfast.training.state.optimizers import Optimizers
@@ -225,7 +225,7 @@ class Checkpointer:
             )
         if job.base is not None and report is not None:
             # What the load has changed is not what the next start will find in the model.
-            job.base = FrozenBase(job.run, job.ranks, since=job.base)
+            job.base = WatchedBase(job.run, job.ranks, since=job.base)
         job.start_at(step, resumption)
         self.report = report
         machine.state, machine.has_trained = State.READY, False

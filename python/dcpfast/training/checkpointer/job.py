@@ -15,7 +15,7 @@ from dcpfast.training.checkpointer.states import State, StateMachine
 from dcpfast.training.folder import RunFolder
 from dcpfast.training.rescue.marks import Marker
 from dcpfast.training.rescue.updates import Updates
-from dcpfast.training.save.skipping import FrozenBase
+from dcpfast.training.save.skipping import WatchedBase
 from dcpfast.training.state import gradients
 from dcpfast.training.state.contents import Item, RunMap, live_items
 from dcpfast.training.state.model.mapping import check_between_steps
@@ -37,7 +37,7 @@ class Job:
     marker: Marker
     rescues: bool
     skips_frozen: bool
-    base: FrozenBase | None = None
+    base: WatchedBase | None = None
     """What is skipped, once the run has begun."""
     step: int = 0
     """The number of completed steps."""
@@ -91,7 +91,7 @@ class Job:
     def note_base_once(self) -> None:
         """A collective, for when the run begins."""
         if self.skips_frozen and self.base is None:
-            self.base = FrozenBase(self.run, self.ranks)
+            self.base = WatchedBase(self.run, self.ranks)
 
     def without_base(self, items: list[Item]) -> list[Item]:
         if self.base is None:

@@ -30,7 +30,7 @@ class FrozenBase:
                 for param, name in reversed(firsts.items())
                 if not param.holder.requires_grad
             }
-            own.update(_contents_of(frozen))
+            own.update(self._remembered(frozen))
             return fingerprints.partials_of(frozen)
 
         self._fingerprints: dict[str, str] = {
@@ -40,11 +40,22 @@ class FrozenBase:
         }
         self._own = {name: own[name] for name in own if name in self._fingerprints}
 
+    def left_out_of(self, items: list[Item]) -> list[Item]:
+        kept = [item for item in items if not (item.is_frozen and item.params[0] in self._own)]
+        return kept + [own_item(schema.SKIPPED, self._fingerprints)] * bool(self._fingerprints)
+
+    def _remembered(self, weights: dict[str, torch.Tensor]) -> dict[str, object]:
+        return dict.fromkeys(weights)
+
+
+class WatchedBase(FrozenBase):
+    """One that serves many saves. It takes digests too, which a device computes where they lie."""
+
     def check_unchanged(self, items: list[Item]) -> None:
         """A parameter that is seen to be trained is saved from then on."""
         frozen = {item.params[0]: item.tree.leaves[()] for item in items if item.is_frozen}
         self._own = {name: then for name, then in self._own.items() if name in frozen}
-        now = _contents_of({name: frozen[name] for name in self._own})
+        now = self._remembered({name: frozen[name] for name in self._own})
         if changed := [name for name, then in self._own.items() if now[name] != then]:
             raise CheckpointError(
                 f"nothing was saved: skip_frozen leaves out {_names.listed(changed, 3)}, which has "
@@ -53,11 +64,6 @@ class FrozenBase:
                 key=f"{schema.MODEL}.{changed[0]}",
             )
 
-    def left_out_of(self, items: list[Item]) -> list[Item]:
-        kept = [item for item in items if not (item.is_frozen and item.params[0] in self._own)]
-        return kept + [own_item(schema.SKIPPED, self._fingerprints)] * bool(self._fingerprints)
-
-
-def _contents_of(weights: dict[str, torch.Tensor]) -> dict[str, object]:
-    pairs = zip(weights.items(), digests_of([*weights.values()]), strict=True)
-    return {name: (weight.dtype, weight.shape, digest) for (name, weight), digest in pairs}
+    def _remembered(self, weights: dict[str, torch.Tensor]) -> dict[str, object]:
+        pairs = zip(weights.items(), digests_of([*weights.values()]), strict=True)
+        return {name: (weight.dtype, weight.shape, digest) for (name, weight), digest in pairs}

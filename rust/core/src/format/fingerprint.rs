@@ -10,12 +10,14 @@ use crate::simd::vectorized;
 
 /// A coefficient is the product of one for the word's block and one for its place in that.
 const BLOCK: usize = 1024;
+const LOW: u64 = u32::MAX as u64;
 /// The low and the high halves of the second kind, since AVX2 cannot multiply numbers of 64 bits.
-static IN_BLOCK: [[u32; BLOCK]; 2] = {
+/// They are stored wide, as its multiplication takes them.
+static IN_BLOCK: [[u64; BLOCK]; 2] = {
     let ([mut low, mut high], mut at) = ([[0; BLOCK]; 2], 0);
     while at < BLOCK {
         let whole = mix(at as u64) | 1;
-        (low[at], high[at]) = (whole as u32, (whole >> 32) as u32);
+        (low[at], high[at]) = (whole & LOW, whole >> 32);
         at += 1;
     }
     [low, high]
@@ -48,28 +50,31 @@ fn of_words<const SIZE: usize>(bytes: &[u8], mut first: u64) -> u128 {
     sum
 }
 
-/// For words that begin at `start` in their block. It takes 16 bits of them at a time, so that a
-/// block's products add up within 64 bits.
+/// For words that begin at `start` in their block.
 fn block_sum<const SIZE: usize>(words: &[[u8; SIZE]], start: usize) -> u128 {
-    let of_bits = |shift: usize| {
-        let [by_low, by_high] = vectorized(
-            #[inline(always)]
-            || {
-                let (mut by_low, mut by_high) = (0u64, 0u64);
-                let coefficients = IN_BLOCK[0][start..].iter().zip(&IN_BLOCK[1][start..]);
-                for (word, (&low, &high)) in words.iter().zip(coefficients) {
-                    let mut wide = [0; 4];
-                    wide[..SIZE].copy_from_slice(word);
-                    let bits = u64::from(u32::from_le_bytes(wide) >> shift & 0xFFFF);
-                    by_low = by_low.wrapping_add(bits * u64::from(low));
-                    by_high = by_high.wrapping_add(bits * u64::from(high));
+    // The products of 16 bits of each word add up within 64 bits. Those of whole words overflow,
+    // but with those of their top bits they give the rest's.
+    let [by_low, by_high] = vectorized(
+        #[inline(always)]
+        || {
+            let mut sums = [(0u64, 0u64); 2];
+            let coefficients = IN_BLOCK[0][start..].iter().zip(&IN_BLOCK[1][start..]);
+            for (word, (&low, &high)) in words.iter().zip(coefficients) {
+                let mut wide = [0; 8];
+                wide[..SIZE].copy_from_slice(word);
+                let word = u64::from_le_bytes(wide);
+                for ((of_words, of_tops), half) in sums.iter_mut().zip([low & LOW, high & LOW]) {
+                    *of_words = of_words.wrapping_add(word * half);
+                    *of_tops = of_tops.wrapping_add((word >> 16) * half);
                 }
-                [by_low, by_high]
-            },
-        );
-        (u128::from(by_low) + (u128::from(by_high) << 32)) << shift
-    };
-    (0..8 * SIZE).step_by(16).map(of_bits).sum()
+            }
+            sums
+        },
+    )
+    .map(|(of_words, of_tops)| {
+        u128::from(of_words.wrapping_sub(of_tops << 16)) + (u128::from(of_tops) << 16)
+    });
+    by_low + (by_high << 32)
 }
 
 /// The fingerprint of some of a box's row-major bytes, which start `skipped` bytes into it. Both are
