@@ -416,7 +416,13 @@ class StartedRead:
 class Reader:
     """Nothing that it has read may be trusted until `finish` has returned."""
 
-    def __new__(cls, checkpoint: Checkpoint, rows: list[int], verify: bool) -> Reader: ...
+    def __new__(cls, checkpoint: Checkpoint, verify: bool) -> Reader: ...
+    def successor(self) -> Reader:
+        """A new one that uses this one's buffers and open files."""
+
+    def announce(self, rows: list[int]) -> None:
+        """Name the rows that `read` and `start` will be asked for."""
+
     def read(self, requests: list[Request]) -> list[int]:
         """Fill the destinations. Return the rows left out because only torch can decode them."""
 

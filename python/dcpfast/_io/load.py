@@ -18,6 +18,8 @@ from dcpfast._tensors.shards import AnyBox, Shard
 from dcpfast.errors import CheckpointError, CorruptCheckpoint, NotSupported
 from dcpfast.stats import ReadStats, logger, timed
 
+_LEAST_BATCH = 32 << 20
+
 
 def open_checkpoint(
     location: _native.Location, options: ReaderOptions, rank: int, world_size: int, readers: int = 0
@@ -54,6 +56,7 @@ class Load:
         self._broken_keys: set[str] | None = None
         self._records = Records(checkpoint, self.read_record, path, weights_only)
         self._casts = LossyCasts()
+        self._open: _native.Reader | None = None
         self.wrappers = WrapperReader(self._records, self._read)
 
     @contextlib.contextmanager
@@ -71,6 +74,21 @@ class Load:
                 "Restore .metadata from a copy, or use an earlier checkpoint",
                 str(self.path),
             ) from None
+
+    @contextlib.contextmanager
+    def kept_open(self) -> Iterator[None]:
+        """The block's reads share their buffers and open files, and so the kernel's readahead."""
+        self._open = _native.Reader(self.checkpoint, bool(self._options.verify))
+        try:
+            yield
+        finally:
+            self._open = None
+
+    @property
+    def least_batch(self) -> int:
+        """The bytes that one `read` needs to keep its storage busy."""
+        in_flight = _native.Reader(self.checkpoint, False).bytes_in_flight
+        return _LEAST_BATCH if in_flight is None else 4 * in_flight
 
     def reads_into(self, key: str, entry: int, shards: list[Shard]) -> list[Read]:
         """Lists the reads that fill the shards from the checkpoint's entry of that number."""
@@ -143,8 +161,12 @@ class Load:
     @contextlib.contextmanager
     def _core(self, checkpoint: _native.Checkpoint, reads: list[Read]) -> Iterator[_native.Reader]:
         """Yields a reader, and finishes its checks."""
-        rows = [read.row.number for read in reads]
-        yield (core := _native.Reader(checkpoint, rows, bool(self._options.verify)))
+        if self._open is not None and checkpoint is self.checkpoint:
+            core = self._open.successor()
+        else:
+            core = _native.Reader(checkpoint, bool(self._options.verify))
+        core.announce([read.row.number for read in reads])
+        yield core
         summary = core.finish()
         self.stats.io_mode = summary.io_mode
         self.stats.bytes_read += summary.bytes_read

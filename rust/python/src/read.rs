@@ -57,10 +57,17 @@ pub struct Reader {
 #[pymethods]
 impl Reader {
     #[new]
-    fn new(checkpoint: &Checkpoint, rows: Vec<usize>, verify: bool) -> Self {
+    fn new(checkpoint: &Checkpoint, verify: bool) -> Self {
         let reader = engine::Reader::new(&checkpoint.context, checkpoint.inner.clone(), verify);
-        reader.announce(&rows);
         Self { reader: Arc::new(reader), checkpoint: checkpoint.inner.clone() }
+    }
+
+    fn successor(&self) -> Self {
+        Self { reader: Arc::new(self.reader.successor()), checkpoint: self.checkpoint.clone() }
+    }
+
+    fn announce(&self, rows: Vec<usize>) {
+        self.reader.announce(&rows);
     }
 
     fn read(&self, py: Python<'_>, requests: Vec<Request>) -> PyResult<Vec<usize>> {

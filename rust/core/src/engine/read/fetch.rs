@@ -34,11 +34,12 @@ const SHORT_PROBE: u64 = 1280;
 /// Widening a piece below this size to whole pages would read much of it twice.
 const WORTH_READING_DIRECTLY: u64 = 64 << 10;
 
-/// Rows that turned out to need the caller's attention.
+/// The rows that turned out to need the caller's attention, and what it took to read them all.
 #[derive(Default)]
 pub(super) struct Findings {
     pub foreign: Vec<usize>,
     pub unverifiable: Vec<usize>,
+    pub bytes_read: u64,
 }
 
 pub(super) struct Worker {
@@ -49,7 +50,6 @@ pub(super) struct Worker {
     file: Option<((u32, IoMode), Arc<dyn Object>)>,
     pub scratch: Scratch,
     findings: Findings,
-    pub bytes_read: u64,
 }
 
 /// The part of a task that a buffered read puts straight into its target.
@@ -68,7 +68,6 @@ impl Worker {
             file: None,
             scratch: Scratch::default(),
             findings: Findings::default(),
-            bytes_read: 0,
         }
     }
 
@@ -103,7 +102,7 @@ impl Worker {
         });
         let (head, tail) =
             ends.map_err(|e| e.for_key(&self.checkpoint.manifest.entry_of(row).key))?;
-        self.bytes_read += 2 * len;
+        self.findings.bytes_read += 2 * len;
         let excerpt = Excerpt { head: &head, tail: &tail, len: record.length };
         let plain = stock::parse(&self.checkpoint, row, excerpt, self.verify)?;
         Ok(plain.map(|plain| Probed::new(plain, self.verify)))
@@ -128,7 +127,7 @@ impl Worker {
         let mut in_place: Vec<_> = in_place.collect();
         let read = file.read(&mut scatter(scratch, start, &mut in_place), start, end);
         read.map_err(missing_if_not_found).map_err(blame)?;
-        self.bytes_read += end - start;
+        self.findings.bytes_read += end - start;
 
         for (task, in_place) in tasks.iter().zip(in_place) {
             let bytes = &mut scratch

@@ -1,8 +1,8 @@
 //! The read pipeline.
 //!
 //! Requests are grouped by record, cut down to the blocks that they need, sorted by position and
-//! merged into jobs. A worker reads a job with one request, checks it, and copies out what did not
-//! land in its destination already.
+//! merged into jobs. A worker takes a stream of neighbouring jobs. It reads each with one request,
+//! checks it, and copies out what did not land in its destination already.
 
 mod audit;
 mod fetch;
@@ -13,6 +13,7 @@ mod workers;
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use super::checkpoint::rereading;
@@ -59,7 +60,8 @@ pub struct Reader {
     checkpoint: Arc<Checkpoint>,
     verify: bool,
     limits: Limits,
-    workers: Workers,
+    workers: Arc<Workers>,
+    bytes_read: AtomicU64,
     notes: Mutex<Notes>,
     /// Set if chunks are read piece by piece, in order.
     pauses: Option<Pauses>,
@@ -86,8 +88,10 @@ impl Reader {
     pub fn new(context: &Context, checkpoint: Arc<Checkpoint>, verify: bool) -> Self {
         let limits = checkpoint.folder.limits();
         let worker = |_| Worker::new(&checkpoint, limits.mode, verify);
+        let workers = (0..context.reader_count(&limits)).map(worker).collect();
         Self {
-            workers: Workers::new((0..context.reader_count(&limits)).map(worker).collect()),
+            workers: Arc::new(Workers::new(workers)),
+            bytes_read: AtomicU64::default(),
             context: context.clone(),
             checkpoint,
             verify,
@@ -95,6 +99,13 @@ impl Reader {
             notes: Mutex::default(),
             pauses: None,
         }
+    }
+
+    /// A new reader that uses this one's buffers and open files, and so keeps their readahead.
+    #[must_use]
+    pub fn successor(&self) -> Self {
+        let new = Self::new(&self.context, self.checkpoint.clone(), self.verify);
+        Self { workers: self.workers.clone(), ..new }
     }
 
     /// For a caller that goes through each chunk from its start to its end, in pieces of any size.
@@ -293,7 +304,7 @@ impl Reader {
     pub fn stats(&self) -> ReadStats {
         ReadStats {
             mode: self.checkpoint.folder.limits().mode,
-            bytes_read: self.workers.map(|worker| worker.bytes_read).iter().sum(),
+            bytes_read: self.bytes_read.load(Relaxed),
             unverifiable: lock(&self.notes).unverifiable.len(),
         }
     }
@@ -347,7 +358,9 @@ impl Reader {
         };
         let slots: Vec<_> = rows.filter(is_new).map(|row| (row, OnceLock::new())).collect();
         self.workers.run(context, 1, &slots, |worker, (row, slot)| {
-            let probed = rereading(&self.limits, || worker.probe(*row))?;
+            let probed = rereading(&self.limits, || worker.probe(*row));
+            self.findings_of(worker);
+            let probed = probed?;
             slot.get_or_init(|| probed.map(Arc::new));
             Ok(())
         })?;
@@ -383,14 +396,22 @@ impl Reader {
         payloads.iter().for_each(|payload| payload.add_tasks(size, &mut tasks));
         let all = Mutex::new(Findings::default());
         let jobs = plan::merge(&mut tasks, size, self.limits.max_gap);
-        self.workers.run(context, reads, &jobs, |worker, job| {
-            let outcome = rereading(&self.limits, || worker.run(job));
-            let (found, mut all) = (worker.take_findings(), lock(&all));
+        let streams = plan::streams(&jobs, self.limits.stream_size);
+        self.workers.run(context, reads, &streams, |worker, stream| {
+            let outcome =
+                stream.iter().try_for_each(|job| rereading(&self.limits, || worker.run(job)));
+            let (found, mut all) = (self.findings_of(worker), lock(&all));
             all.foreign.extend(found.foreign);
             all.unverifiable.extend(found.unverifiable);
             outcome
         })?;
         Ok(std::mem::take(&mut lock(&all)))
+    }
+
+    fn findings_of(&self, worker: &mut Worker) -> Findings {
+        let found = worker.take_findings();
+        self.bytes_read.fetch_add(found.bytes_read, Relaxed);
+        found
     }
 }
 

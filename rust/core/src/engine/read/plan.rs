@@ -171,3 +171,20 @@ pub(super) fn merge<'t, 'a>(
     });
     jobs.collect()
 }
+
+/// Groups jobs into streams, which one worker reads in order: those within `size` bytes of one file.
+pub(super) fn streams<'j, 't, 'a>(
+    jobs: &'j [&'t [Task<'a>]],
+    size: u64,
+) -> Vec<&'j [&'t [Task<'a>]]> {
+    let mut stream_start = jobs.first().map_or(0, |job| job[0].range.start);
+    let streams = jobs.chunk_by(|last, next| {
+        let Task { file, range, .. } = &next[0];
+        let joins = *file == last[0].file && range.start - stream_start < size;
+        if !joins {
+            stream_start = range.start;
+        }
+        joins
+    });
+    streams.collect()
+}

@@ -44,6 +44,7 @@ impl Workers {
     }
 
     /// Looks at each worker, when no read is under way.
+    #[cfg(test)]
     pub fn map<T>(&self, look: impl Fn(&Worker) -> T) -> Vec<T> {
         lock(&self.idle).iter().map(look).collect()
     }

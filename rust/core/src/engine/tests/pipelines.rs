@@ -1,11 +1,15 @@
 //! Bytes through the write and read pipelines.
 
+use std::collections::HashSet;
+use std::sync::Mutex;
+
 use proptest::prelude::*;
 
 use super::*;
 use crate::format::checksum::BLOCK;
 use crate::format::zip::{self, Verdict, check_whole};
 use crate::memory::Scratch;
+use crate::store::files::simulated::Op;
 use crate::store::{IoMode, Options};
 
 pub(super) fn large_save() -> Save {
@@ -54,6 +58,32 @@ fn a_partial_read_of_a_stock_record_checks_all_of_it_once() {
     assert_eq!(stats.bytes_read >> 20, 5);
     flip_a_bit_of_block_3(&mut disk);
     assert_eq!(read_part(&disk, 10, 100).unwrap_err().kind(), ErrorKind::Corrupt);
+}
+
+#[test]
+fn one_thread_and_one_descriptor_read_a_stream_through_the_page_cache() {
+    let threads = Arc::new(Mutex::new(HashSet::new()));
+    let seen = threads.clone();
+    let system = Simulated::new(large_save().on(Disk::default())).with_faults(move |_, op, _| {
+        if matches!(op, Op::Read(_)) {
+            seen.lock().unwrap().insert(std::thread::current().id());
+        }
+        None
+    });
+    let job = in_mode(&system, IoMode::Buffered, 4);
+    let checkpoint = Arc::new(Checkpoint::open(&job.context, &job.folder, 0).unwrap());
+    let (first, before) = (Reader::new(&job.context, checkpoint, true), system.ops().len());
+    let len = 2 << 20;
+    for (reader, start) in [(&first, 0), (&first.successor(), len)] {
+        let mut bytes = vec![0; len as usize];
+        let target = Target::row_major(&mut bytes, &[len], 1).unwrap();
+        reader.read(&[Request { row: 0, offsets: [start][..].into(), target }]).unwrap();
+        assert_eq!(bytes, pattern(1, start + len)[start as usize..]);
+        assert_eq!(reader.stats().bytes_read, len);
+    }
+    let read = Op::Read(IoMode::Buffered);
+    assert_eq!(system.ops()[before..], [Op::Open(IoMode::Buffered), read, read, read, read]);
+    assert_eq!(threads.lock().unwrap().len(), 1);
 }
 
 #[test]

@@ -34,6 +34,7 @@ pub(crate) use upload::MAX_OPEN_FILES;
 const DIRECT_READS: usize = 16;
 /// It spans the zip headers and the padding between two payloads.
 const MAX_GAP: u64 = 16 << 10;
+const STREAM_SIZE: u64 = 16 << 20;
 const COPY_PART_SIZE: u64 = 4 << 20;
 
 #[derive(Clone)]
@@ -158,9 +159,11 @@ impl Store for FileStore {
             false if wanted && medium != Medium::Mount => (IoMode::Direct, 4 << 20, DIRECT_READS),
             _ => (IoMode::Buffered, 1 << 20, 1),
         };
+        let reads_ahead = mode == IoMode::Buffered && medium != Medium::Memory;
         Limits {
             mode,
             request_size,
+            stream_size: if reads_ahead { STREAM_SIZE } else { 0 },
             max_gap: MAX_GAP,
             bytes_in_flight: None,
             reads_in_flight,
