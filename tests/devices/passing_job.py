@@ -9,6 +9,7 @@ import dcpfast._compat
 import pytest
 import torch
 import torch.distributed as dist
+from dcpfast._io import load
 from dcpfast._tensors import ring
 from dcpfast.training.load import links, passing, replicas
 from support import simulator
@@ -22,6 +23,7 @@ TENSORS = {
     "a": random_bits((300, 50)),
     "b": random_bits((7, 9), torch.bfloat16),
     "c": random_bits((130, 64), seed=1),
+    **{f"small_{n}": random_bits((40, 20), seed=n) for n in range(12)},
     "cast": torch.arange(4000, dtype=torch.int16).view(100, 40),
 }
 under_way = []
@@ -87,6 +89,7 @@ if __name__ == "__main__":
             dcpfast.save(folder / name, saved, rng=False)
         damage(folder / "damaged", "model.c")
     replicas.LEAST_BYTES, ring.SLOT_BYTES, ring.SMALL_BYTES = 1, 32 << 10, 1 << 10
+    load._LEAST_BATCH = 1
     links._MESSAGE_BYTES = passing._BATCH_BYTES = 16 << 10
     store = dist.FileStore(str(folder / "store"), RANKS)
     options = {"backend": "nccl", "device_id": device} if kind == "cuda" else {"backend": "gloo"}

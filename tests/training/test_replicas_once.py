@@ -2,15 +2,19 @@
 
 import os
 import pickle
+import threading
+import time
 
 import dcpfast
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from dcpfast import Checkpointer, CheckpointError, CorruptCheckpoint
+from dcpfast._io import load
 from dcpfast._io import ranks as _ranks
 from dcpfast._tensors import copies, staging
 from dcpfast.training.load import links, replicas
+from dcpfast.training.load.saved.contents import Saved
 from dcpfast.training.save import plan
 from safetensors.torch import save_file
 from support import checkpoints
@@ -161,3 +165,37 @@ def test_ranks_that_rename_other_keys_to_one_name_each_get_their_own(path):
 
     dcpfast.save(path, saved := experts())
     run_ranks(2, job)
+
+
+def in_stages(monkeypatch):
+    """Every tensor is a stage, and each read ends late enough for its passing to overtake it."""
+    fill = Saved.fill
+    monkeypatch.setattr(load, "_LEAST_BATCH", 1)
+    monkeypatch.setattr(links, "_MESSAGE_BYTES", 64 << 10)
+    monkeypatch.setattr(Saved, "fill", lambda *args: (time.sleep(0.05), fill(*args)))
+    return lambda: nn.Sequential(*(nn.Linear(256, 256, bias=False) for _ in range(12)))
+
+
+def test_a_share_that_is_read_in_stages_is_passed_on_only_as_it_is_read(path, monkeypatch):
+    def job(rank):
+        threads, read = set(), load.Load.read
+        load.Load.read = lambda *args: (threads.add(threading.current_thread()), read(*args))
+        dcpfast.load(path, model := layers())
+        assert_same(model.state_dict(), saved.state_dict())
+        assert [thread.is_alive() for thread in threads - {threading.current_thread()}] == [False]
+
+    layers = in_stages(monkeypatch)
+    dcpfast.save(path, saved := layers())
+    run_ranks(3, job)
+
+
+@pytest.mark.parametrize("layer", [5, 11])
+def test_damage_in_a_later_stage_is_an_error_on_all_ranks(layer, path, monkeypatch):
+    def job(rank):
+        with pytest.raises(CorruptCheckpoint, match=rf"model\.{layer}\.weight"):
+            dcpfast.load(path, layers())
+
+    layers = in_stages(monkeypatch)
+    dcpfast.save(path, layers())
+    damage(path, f"model.{layer}.weight")
+    run_ranks(3, job)

@@ -57,6 +57,8 @@ class Link:
     """
 
     device = _HOST
+    stages = 8
+    """Gloo is no faster than storage, so a rank passes on some of its share as it reads more."""
 
     def __init__(self, ranks: Ranks, tensors: Iterable[torch.Tensor]) -> None:
         self._ranks, self._error = ranks, list[Exception]()
@@ -128,6 +130,8 @@ class DeviceLink(Link):
 
     The device's current stream orders the copies and the exchanges, so the host waits only once.
     """
+
+    stages = 1
 
     def __init__(self, ranks: Ranks, device: torch.device) -> None:
         self.device, self._group = device, ranks.members()

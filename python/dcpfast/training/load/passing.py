@@ -1,13 +1,16 @@
 """Passes what one rank has read and verified to the others that need it.
 
 Each row of a grid takes a share of a set of tensors. Its ranks read that in slabs, and deal each
-other their boxes; a rank that is a row by itself reads it straight into place. Then the shares go
-around the rings. Every rank works out the same schedule, and keeps to it whatever fails.
+other their boxes; a rank that is a row by itself reads it straight into place, in stages. The
+shares go around the rings while the later stages are read. Every rank works out the same schedule,
+and keeps to it whatever fails.
 """
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -15,7 +18,7 @@ import torch
 from dcpfast._compat import Boxed
 from dcpfast._io.batches import batches
 from dcpfast._io.reads import Read
-from dcpfast._tensors import arrays
+from dcpfast._tensors import arrays, devices
 from dcpfast._tensors.casts import LossyCasts
 from dcpfast._tensors.copies import copy_bits, piece_limit, typed
 from dcpfast._tensors.moves import overlap, part_within, volume
@@ -64,6 +67,13 @@ class _Batch(NamedTuple):
     reads: list[Read]
 
 
+class _Stage(NamedTuple):
+    """Neighbours in a share that are read into place together."""
+
+    members: list[Member]
+    reads: list[Read]
+
+
 _Sized = TypeVar("_Sized", Member, _Slab)
 
 
@@ -71,7 +81,7 @@ class Passing:
     """Making one checks and allocates all that it needs, and changes no tensor.
 
     Attributes:
-        read_in_place: What this rank must have read before `run`.
+        first_reads: What this rank must have done before `run`.
     """
 
     def __init__(
@@ -83,15 +93,17 @@ class Passing:
             arrays.check_shape(tensor, box.sizes, key, "reads")
         self._filled = [tensor for *_, tensor in filled]
         arrays.checked_spans(self._filled, (key for key, *_ in filled))
-        self.read_in_place, self._steps = list[Member](), list[Callable[[], None]]()
+        self.first_reads, self._steps = list[Read](), list[Callable[[], None]]()
         for members, position in sets:
             shares = _divided(members, position.ring_size)
+            own, later = shares[position.index_in_ring], []
             if len(position.row) == 1:
-                self.read_in_place += shares[position.index_in_ring]
+                first, *later = self._stages_of(own)
+                self.first_reads += first.reads
             else:
-                self._plan_deals(shares[position.index_in_ring], position.row)
+                self._plan_deals(own, position.row)
             if position.ring_size > 1:
-                self._steps.append(functools.partial(self._circulate, shares, position))
+                self._steps.append(functools.partial(self._circulate, shares, position, later))
 
     @torch.inference_mode()
     def run(self) -> None:
@@ -103,6 +115,13 @@ class Passing:
             for step in steps:
                 step()
         self._casts.warn(self._saved.path)
+
+    def _stages_of(self, share: list[Member]) -> list[_Stage]:
+        limit = max(sum(map(_size_of, share)) // self._link.stages, self._saved.load.least_batch)
+        return [
+            _Stage(members, self._saved.reads_for(member.target for member in members))
+            for members in batches(share, _size_of, limit)
+        ]
 
     def _plan_deals(self, share: list[Member], row: dict[int, Cut]) -> None:
         bounds = [_bounds(itertools.chain(*boxes)) for boxes in zip(*row.values(), strict=True)]
@@ -178,19 +197,52 @@ class Passing:
             for cast in others:
                 self._casts.copy(slab.member.target[0], cast, stored)
 
-    def _circulate(self, shares: list[list[Member]], position: Position) -> None:
+    def _circulate(
+        self, shares: list[list[Member]], position: Position, unread: list[_Stage]
+    ) -> None:
         """Takes one message from each rank around the ring, and then the next."""
         link, index = self._link, position.index_in_ring
-        of_ranks = [messages(part for own in one for _, part in own.shards) for one in shares]
-        for turn in itertools.zip_longest(*of_ranks, fillvalue=Message()):
-            link.pack(out := link.parcel(turn[index], link.buffers[0]))
-            for hop in range(1, position.ring_size):
-                into = link.parcel(turn[index - hop], link.buffers[hop % 2])
-                with link.exchanging(out, position.next_rank, into, position.previous_rank):
-                    if hop > 1:
-                        link.unpack(out)
-                out = into
-            link.unpack(out)
+        with self._reading(unread) as once_read:
+            of_ranks = [
+                messages(part for own in map(once_read, one) for _, part in own.shards)
+                for one in shares
+            ]
+            for turn in itertools.zip_longest(*of_ranks, fillvalue=Message()):
+                link.pack(out := link.parcel(turn[index], link.buffers[0]))
+                for hop in range(1, position.ring_size):
+                    into = link.parcel(turn[index - hop], link.buffers[hop % 2])
+                    with link.exchanging(out, position.next_rank, into, position.previous_rank):
+                        if hop > 1:
+                            link.unpack(out)
+                    out = into
+                link.unpack(out)
+
+    @contextlib.contextmanager
+    def _reading(self, stages: list[_Stage]) -> Iterator[Callable[[Member], Member]]:
+        """Reads the stages on another thread. Yields a function that waits for a member's stage."""
+        link, readings = self._link, dict[int, Future[None]]()
+        in_use = devices.with_streams(tensor.device for tensor in self._filled)
+        streams = {device: devices.current_stream(device) for device in in_use}
+
+        def read(stage: _Stage) -> None:
+            with torch.inference_mode(), devices.using(streams):
+                if not link.has_failed:
+                    self._saved.fill(stage.reads)
+
+        def once_read(member: Member) -> Member:
+            if reading := readings.get(id(member)):
+                with link.keeping_errors():
+                    reading.result()
+            return member
+
+        reader = ThreadPoolExecutor(1, "dcpfast-read")
+        try:
+            with link.keeping_errors():
+                for stage in stages:
+                    readings |= dict.fromkeys(map(id, stage.members), reader.submit(read, stage))
+            yield once_read
+        finally:
+            reader.shutdown(cancel_futures=True)
 
 
 def _size_of(item: Member | _Slab) -> int:

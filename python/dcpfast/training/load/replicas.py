@@ -2,7 +2,6 @@
 
 import collections
 import hashlib
-import itertools
 import math
 from collections.abc import Iterable, Iterator
 
@@ -54,7 +53,7 @@ class SharedReads:
         self.offer = Offer(cuts, self._device is not None)
 
     def take_share(self, part: Part) -> list[Read]:
-        """Returns what this rank reads into place. It checks and allocates what passing needs."""
+        """Returns what this rank reads first. It checks and allocates what passing needs."""
         sets = [(self._sets.pop(name), position) for name, position in part.positions.items()]
         link: Link
         if part.uses_devices and self._device is not None:
@@ -64,11 +63,11 @@ class SharedReads:
                 self._ranks, (part for one, _ in sets for own in one for _, part in own.shards)
             )
         self._passing = Passing(self._saved, link, self._ranks.rank, sets)
-        own = itertools.chain(self._passing.read_in_place, *self._sets.values())
-        return self._saved.reads_for(member.target for member in own)
+        unshared = (member.target for members in self._sets.values() for member in members)
+        return self._passing.first_reads + self._saved.reads_for(unshared)
 
     def pass_on(self) -> None:
-        """A collective, for when every rank has done the reads of its share."""
+        """A collective, for when every rank has done those reads."""
         self._passing.run()
 
 
