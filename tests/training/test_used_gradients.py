@@ -126,7 +126,12 @@ def test_a_save_that_cannot_tell_is_refused(tmp_path, is_in_a_graph):
         assert_same(resumed[0].bias.grad, gradient)
 
 
-@pytest.mark.parametrize("make", [Plain, adamw])
+def muon(params):
+    """It is torch's, and does not end the graph."""
+    return torch.optim.Muon([next(params)]) if hasattr(torch.optim, "Muon") else pytest.skip()
+
+
+@pytest.mark.parametrize("make", [Plain, adamw, muon])
 def test_the_hooks_change_no_compiled_graph(monkeypatch, make):
     def graph_sizes():
         sizes, optimizer = [], make((model := nn.Linear(2, 2)).parameters())

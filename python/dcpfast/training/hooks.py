@@ -2,11 +2,13 @@
 
 Only that tells a gradient that an update has used from one that is still being accumulated, and a
 program's first save comes after its first update. This module imports nothing until torch is
-about to make an optimizer.
+about to make an optimizer. That can be half way through an import of `torch.distributed`, which
+`_compat` needs whole, so the private names are here.
 """
 
 import functools
 import importlib
+import inspect
 import sys
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
@@ -76,13 +78,18 @@ def _register() -> None:
 
 
 def _note_trace(kind: Any) -> bool:
-    """Returns whether the step ends the compiler's graph, as those of torch's optimizers do.
+    """Returns whether the step ends the compiler's graph, as most of torch's do by a decorator.
 
     A hook that runs would end it too, and only a Checkpointer may change how training is compiled.
     """
-    if not (is_torchs := kind.step.__module__.startswith("torch.optim.")):
+    from torch.optim.optimizer import _use_grad_for_differentiable
+
+    def is_breaking(step: Any) -> bool:
+        return getattr(step, "__code__", None) is _use_grad_for_differentiable(step).__code__
+
+    if not (breaks := is_breaking(inspect.unwrap(kind.step, stop=is_breaking))):
         in_graphs.add(kind)
-    return bool(is_torchs)
+    return breaks
 
 
 def reports_steps(kind: Any) -> bool:
