@@ -4,6 +4,7 @@ import gc
 import multiprocessing
 import re
 import shutil
+import threading
 import time
 from pathlib import Path
 from unittest import mock
@@ -212,6 +213,23 @@ def test_pinning_ahead_calls_no_state_dict_and_ends_with_the_block(tmp_path, dev
     with run.checkpointer(tmp_path) as checkpointer:
         run.train(1, checkpointer.step)
     assert entry.state_dict.call_count == 1 and len(touched) == 1
+
+
+def test_an_exception_waits_for_pinning_only_until_the_deadline(tmp_path, device, monkeypatch):
+    def stuck(_):
+        is_pinning.set()
+        released.wait()
+        raise MemoryError
+
+    run, is_pinning, released = Training(device), threading.Event(), threading.Event()
+    monkeypatch.setattr("dcpfast._tensors.staging._arena_for", stuck)
+    with pytest.raises(KeyError), run.checkpointer(tmp_path, deadline=2) as checkpointer:
+        run.train(1, checkpointer.step)
+        assert is_pinning.wait(10)
+        started = time.monotonic()
+        raise KeyError
+    released.set()
+    assert time.monotonic() - started < 4
 
 
 def test_a_failure_to_pin_ahead_is_not_the_saves(tmp_path, device, monkeypatch):

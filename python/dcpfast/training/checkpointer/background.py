@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from dcpfast._io.ranks import Ranks
-from dcpfast._tensors import devices
+from dcpfast._tensors import devices, pinning
 from dcpfast._tensors.staging import Stager
 from dcpfast.errors import CheckpointError, ResumeWarning
 from dcpfast.stats import SaveStats, logger
@@ -236,10 +236,10 @@ class BackgroundSaver:
             return str(error)
         return None if job.ended.is_set() else f"on_commit for step {job.step} has not returned"
 
-    def free_arena(self, has_failed: bool) -> None:
-        """Unpinning waits for the device, which a failure may have left stuck."""
+    def free_arena(self, has_failed: bool, give_up: float) -> None:
+        """Pinning and unpinning wait for the device, which a failure may have left stuck."""
         for stager in self._stagers:
-            stager.await_pinning()
+            stager.await_pinning(min(pinning.TIMEOUT, give_up - time.monotonic()))
             if not (has_failed and stager.is_pinned):
                 stager.release()
 

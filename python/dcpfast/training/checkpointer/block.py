@@ -3,6 +3,7 @@
 import contextlib
 import os
 import secrets
+import time
 import warnings
 from collections.abc import Callable
 
@@ -80,11 +81,12 @@ class Block:
             raise
         finally:
             has_failed = error is not None and error is not self._exit
+            give_up = time.monotonic() + self._listener.patience
             try:
                 if error is not None and has_failed:
                     self._rescue_after(error)
             finally:
-                self._close(has_failed)
+                self._close(has_failed, give_up)
 
     def _finish(self) -> None:
         job = self._job
@@ -162,7 +164,7 @@ class Block:
             logger.warning("exiting on a stop signal, after %r", error, exc_info=details)
             raise self._stop() from error
 
-    def _close(self, has_failed: bool) -> None:
+    def _close(self, has_failed: bool, give_up: float) -> None:
         job = self._job
         try:
             self._watching.close()
@@ -175,7 +177,7 @@ class Block:
                 raise stop
         finally:
             job.is_stopping = False
-            job.saves.free_arena(has_failed)
+            job.saves.free_arena(has_failed, give_up)
             self._listener.close(self._exit)
             # The Checkpointer's groups are then freed with it, and wait for no garbage collection.
             del self._supervisor, self._exit
