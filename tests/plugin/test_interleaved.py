@@ -132,3 +132,19 @@ def test_what_stock_may_have_stored_out_of_order_is_refused_and_the_advice_works
             assert_loads(by_dcpfast, path)
 
     run_ranks(2, job)
+
+
+def test_rows_that_stock_stored_out_of_order_load_by_the_advice(path):
+    def as_plain_shards(tensor):
+        return DTensor.from_local(tensor.to_local(), tensor.device_mesh, [Shard(1)])
+
+    def job(rank):
+        # Stock writes such a file only if it takes the shards for plain ones.
+        save({"w": as_plain_shards(interleaved(WHOLE))}, path, dcp.FileSystemWriter)
+        for read in (by_plugin, by_dcpfast):
+            with pytest.raises((NotSupported, dcp.CheckpointException), match="as plain Shards"):
+                read(path, target := interleaved(OTHER))
+            read(path, as_plain_shards(target))
+            assert_same(target.to_local(), interleaved(WHOLE).to_local())
+
+    run_ranks(2, job)

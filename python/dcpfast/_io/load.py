@@ -89,9 +89,9 @@ class Load:
         if any(box.sizes[dim] != target.size(dim) for box in stored for dim in dims):
             raise NotSupported(
                 f"{self.path}: key {key!r} is interleaved here, and stock torch saved it in "
-                "shards. If those were interleaved too, it stored their rows out of order: load "
-                "with stock torch at that layout, and save with dcpfast. If they were not, load "
-                "what `reshard --world-size 1` makes of it",
+                "shards. If those were interleaved too, it stored their rows out of order: on the "
+                "mesh that saved it, load into the same local tensors placed as plain Shards. If "
+                "they were not, load what `reshard --world-size 1` makes of it",
                 str(self.path),
                 key,
             )
