@@ -41,7 +41,7 @@ def test_a_run_under_fsdp2_resumes_with_its_optimizer():
 def test_under_fsdp1_the_weights_load_and_the_flat_optimizer_state_is_refused():
     def job(rank):
         model, optimizer = blank_job()
-        with pytest.raises(dcpfast.CheckpointError, match="pass none to load only the weights"):
+        with pytest.raises(dcpfast.CheckpointError, match=r"state is flat.*pass none to load"):
             dcpfast.load(RUNS / "fsdp1", model, optimizer)
         dcpfast.load(RUNS / "fsdp1", model)
         assert_same(weights(model), EXPECTED["fsdp1"])

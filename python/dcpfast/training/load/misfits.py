@@ -15,6 +15,10 @@ from dcpfast.training.state import schema
 
 # Comparing strings is slow, and after this many the pattern is plain.
 _HINTS = 40
+_FLAT_STATE = (
+    "The ranks' files are read only if they hold DTensors, and no such file has an optimizer. "
+    "Under FSDP1 its state is flat, and does not say which weight an element belongs to"
+)
 
 
 class Allowance:
@@ -139,10 +143,11 @@ def _other_prefixes(missing: list[str], saved: Saved, model_key: str, optim_key:
         found = {
             key.partition(".param_groups")[0] for key in saved.entries if ".param_groups" in key
         }
+        cause = _FLAT_STATE if saved.is_by_rank else "It has no optimizer"
         hints.append(
             f"It has an optimizer under {_names.listed(sorted(found))}: pass that as optim_key="
             if found
-            else "It has no optimizer: pass none to load only the weights"
+            else f"{cause}: pass none to load only the weights"
         )
     start = schema.joined(model_key, "")
     names = [key.removeprefix(start) for key in missing if key.startswith(start)]

@@ -95,10 +95,10 @@ class Saved:
             for key, scales in codes.items()
             if key + BLOCK_SCALES in scales
         }
-        self.format, self.doubts = opened.format, opened.doubts
+        self.format, self.doubts, self.is_by_rank = opened.format, opened.doubts, opened.is_by_rank
         is_hubs = opened.is_folder or str(self.path).endswith((".bin", ".json"))
         self.is_published = self.format == "safetensors" or (
-            self.format == "pt" and is_hubs and not opened.is_by_rank
+            self.format == "pt" and is_hubs and not self.is_by_rank
         )
         # As in DCP, an empty dict has no key.
         self._empty = sorted(
