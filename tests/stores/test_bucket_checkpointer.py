@@ -66,6 +66,18 @@ def test_retention_keeps_the_newest_the_milestones_and_what_is_not_ours(root):
     assert len((root / "step-000007").names()) == 2
 
 
+def test_retention_is_quiet_about_a_folder_that_is_gone_and_still_listed(root, proxy, caplog):
+    def listing_it(request, exchange):
+        reply = exchange.ask(request)
+        folder = f"<CommonPrefixes><Prefix>{root.key}/step-000001/</Prefix></CommonPrefixes>"
+        body = reply.body.replace(b"</ListBucketResult>", f"{folder}</ListBucketResult>".encode())
+        exchange.send(dataclasses.replace(reply, body=body))
+
+    rule = proxy.on(lambda it: it.query.get("prefix") == f"{root.key}/", listing_it, ALWAYS)
+    train(root, 8, every=2, keep=1)
+    assert (root.children(), caplog.messages) == (folders(8), []) and rule.hits > 0
+
+
 def test_tags_and_going_back(root, tmp_path):
     job = Job(root.url, every=1, keep=1)
     with job.checkpointer:

@@ -124,7 +124,8 @@ impl Catalog {
 
     pub(super) fn is_link(&self, entry: &Entry) -> Result<bool> {
         match self.location(entry).resolve() {
-            Err(error) if error.is_dangling_link() => Ok(true),
+            // Some servers go on listing a folder whose last object has been deleted.
+            Err(error) if error.is_not_found() => Ok(error.is_dangling_link()),
             real => Ok(real? != self.root.resolve()?.join(&entry.name)),
         }
     }
@@ -192,7 +193,7 @@ impl Catalog {
     /// Deletes our files in such an order that what is left never passes for a checkpoint.
     pub(super) fn delete(&self, entry: &Entry) -> Result<()> {
         let folder = self.location(entry);
-        let present = folder.list()?;
+        let present = folder.list_if_present()?;
         let journal = self.journal_as_writer()?;
         if present.iter().any(|name| name == METADATA) {
             // Renaming the metadata to the marker needs no free space on a file system, and leaves
