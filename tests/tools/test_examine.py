@@ -1,6 +1,7 @@
 """The commands that only look: `inspect`, `verify` and `diff`; and `clean`."""
 
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -102,7 +103,8 @@ def test_verify_lists_every_damaged_key(writer, path):
         file, offset, length = record_of(path, key)
         assert (it["file"], it["range"]) == (file.name, [offset, offset + length])
         (line,) = (line for line in text.splitlines() if f" {key}: {file.name}" in line)
-        assert line.count(f"bytes {offset}..{offset + length}") == 1
+        ((start, end),) = re.findall(r"bytes (\d+)\.\.(\d+)", line)
+        assert offset <= int(start) <= offset + length // 2 < int(end) <= offset + length
 
 
 def test_verify_misses_no_byte_of_our_own_files(path):

@@ -118,12 +118,9 @@ impl Report for Inspection {
     }
 }
 
-fn damage_line(Damage { key, file, range, problem }: &Damage) -> String {
-    let range = range.map(|[start, end]| format!("bytes {start}..{end}"));
-    let range = range.filter(|range| !problem.contains(range));
-    let range = range.map(|range| format!(", {range}")).unwrap_or_default();
-    let place = file.as_ref().map(|file| format!("{file}{range}"));
-    let parts: Vec<_> = key.iter().chain(&place).chain([problem]).map(String::as_str).collect();
+/// The problem names the bytes that failed. The range of their whole record is left to `--json`.
+fn damage_line(Damage { key, file, problem, .. }: &Damage) -> String {
+    let parts: Vec<_> = key.iter().chain(file).chain([problem]).map(String::as_str).collect();
     parts.join(": ")
 }
 
