@@ -44,7 +44,7 @@ class ReadStats(_Stats):
 
     "checkpoint": every byte used is the one that this very save wrote.
     "records": every record used is intact; a stock checkpoint cannot show that all are of one save.
-    "partly": like "records", but `unverifiable` records had no checksum.
+    "partly": like "records", but `unverifiable` records, which may be all, had no checksum.
     """
     unverifiable: int = 0
 
