@@ -3,7 +3,7 @@
 import collections
 import copy
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
@@ -30,11 +30,6 @@ def versions_of(tensors: Sequence[torch.Tensor]) -> list[int]:
         return [tensor._version for tensor in tensors]
     except RuntimeError:
         return [*map(version_of, tensors)]
-
-
-def untyped(storage: Any) -> torch.UntypedStorage:
-    """Unlike `TypedStorage.untyped`, this gives no warning."""
-    return cast(torch.UntypedStorage, getattr(storage, "_untyped_storage", storage))
 
 
 def share_storage(first: torch.Tensor, second: torch.Tensor) -> bool:

@@ -34,6 +34,8 @@ class Ranks:
     serve a thread beside the training, and they outlive `destroy_process_group()`.
     """
 
+    _members: "weakref.ref[dist.ProcessGroup] | None" = None
+
     def __init__(self, group: dist.ProcessGroup | None = None, *, is_private: bool = False) -> None:
         self.rank, self.size = rank_and_size(group)
         self._transport: Any = None
@@ -59,7 +61,7 @@ class Ranks:
 
     def members(self) -> dist.ProcessGroup | None:
         """Returns the job's own group of these ranks, if there is one still."""
-        return self._members() if hasattr(self, "_members") else None
+        return None if self._members is None else self._members()
 
     def store_under(self, prefix: str) -> Any:
         """Returns a part of the job's store. Only private ranks have one."""
