@@ -278,6 +278,10 @@ class Checkpoint:
 
     @property
     def is_ours(self) -> bool: ...
+    @property
+    def saved_world_size(self) -> int | None:
+        """Stock torch records none."""
+
     def file_sizes(self) -> dict[str, int | None]: ...
     def audit_file(self, name: str) -> None:
         """Raise unless every byte of a data file is as it was written."""

@@ -1,5 +1,6 @@
 """Choosing what to resume, which is never step 0 by mistake."""
 
+import errno
 import itertools
 import multiprocessing
 import os
@@ -26,6 +27,7 @@ from support.jobs import (
     trained,
     wait_until,
 )
+from support.kernel import fail_calls, needs_linux
 from support.ranks import DEADLINE, run_ranks, start_ranks
 from support.runs import Case
 from support.training import Net, weights
@@ -74,6 +76,23 @@ def test_what_cannot_be_reached_is_never_a_fresh_start(tmp_path):
         (tmp_path / link).symlink_to(tmp_path / "not mounted")
         with pytest.raises(CheckpointError, match="FileNotFoundError"):
             trained(tmp_path / link.partition("/")[0], 1)
+
+
+@needs_linux
+def test_an_io_error_never_leads_to_an_older_step(tmp_path):
+    def job(rank):
+        def failing(*arguments, **keywords):
+            fail_calls(pread=errno.EIO)
+            return read(*arguments, **keywords)
+
+        read, Load.read = Load.read, failing
+        with pytest.raises(CheckpointError, match=r"Input/output error.*step-000002") as raised:
+            Job(tmp_path).checkpointer.resume()
+        assert type(raised.value) is CheckpointError
+
+    trained(tmp_path, 2, every=1)
+    run_ranks(1, job)
+    assert dcpfast.ls(tmp_path)["resume"] == "step-000002"
 
 
 def test_a_first_save_that_was_killed_is_no_checkpoint(tmp_path):

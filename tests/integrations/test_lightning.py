@@ -144,6 +144,13 @@ def test_a_trainers_single_file_loads_into_its_network(tmp_path):
         assert all(map(torch.equal, model.parameters(), trained.parameters()))
     assert dcpfast.inspect(file, values=True)["small_values"]["global_step"] == 2
 
+    # Of the two, `latest` takes the one that Lightning resumes from.
+    trainer.save_checkpoint(weights := tmp_path / "weights-alone.ckpt", weights_only=True)
+    with pytest.raises(KeyError, match="contains only the model"):
+        lightning.Trainer(max_steps=3, logger=False).fit(Plain(), [0, 1], ckpt_path=weights)
+    with warns_only("weights-alone.ckpt has neither"):
+        assert dcpfast.latest(tmp_path) == str(file)
+
 
 @pytest.mark.parametrize(("kind", "accumulated"), [("fsdp", 1), ("model-parallel", 2)])
 def test_a_signal_ends_in_a_checkpoint_and_latest_finds_it(kind, accumulated, tmp_path):

@@ -1,5 +1,6 @@
 """The tools take the steps of a framework's run whole, and `latest` finds one that verifies."""
 
+import errno
 import json
 import shutil
 import zipfile
@@ -13,6 +14,7 @@ from dcpfast import CheckpointError, CorruptCheckpoint
 from safetensors.torch import save_file
 from support.checkpoints import assert_same, flip_bit, listing, needs_rank_local, random_bits, save
 from support.commands import refusal, report
+from support.kernel import fail_calls, needs_linux
 from support.ranks import run_ranks
 from support.warned import warns_only
 
@@ -33,6 +35,10 @@ def trainer_step(root, number):
 
 def flip(file):
     flip_bit(file, file.stat().st_size // 2)
+
+
+def zero_the_start(file):
+    file.write_bytes(bytes(512) + file.read_bytes()[512:])
 
 
 def data_of(folder):
@@ -86,6 +92,8 @@ DAMAGE = {
     "loose": lambda step: flip(step / "rng_state_0.pth"),
     "emptied": lambda step: (step / "training_args.bin").write_bytes(b""),
     "zeroed": lambda step: (step / "rng_state_0.pth").write_bytes(bytes(5000)),
+    "zeroed bin": lambda step: (step / "training_args.bin").write_bytes(bytes(5 << 20)),
+    "zeroed start": lambda step: zero_the_start(step / "training_args.bin"),
 }
 
 
@@ -100,6 +108,27 @@ def test_damage_to_any_part_is_found_and_passed_over(kind, tmp_path):
     assert not (tmp_path / "backup").exists()
     with warns_only("passed over checkpoint-10"):
         assert dcpfast.latest(root) == str(good)
+
+
+def test_an_array_that_starts_with_zeros_is_no_damage(tmp_path):
+    ((step := trainer_step(tmp_path, 1)) / "counts.bin").write_bytes(bytes(5 << 20) + b"\x01")
+    with warns_only("only in part: .counts.bin. has no checksum"):
+        assert dcpfast.latest(tmp_path) == str(step)
+
+
+@needs_linux
+@pytest.mark.parametrize("name", ["step-2", "last.ckpt"])
+def test_an_io_error_is_raised_and_is_no_damage(name, tmp_path):
+    def job(rank):
+        fail_calls(pread=errno.EIO)
+        for tool in (dcpfast.latest, dcpfast.verify):
+            with pytest.raises(OSError, match=name) as raised:
+                tool(tmp_path)
+            assert raised.value.errno == errno.EIO
+
+    save({"weight": WEIGHT}, tmp_path / name)
+    torch.save({"global_step": 2, "lr_schedulers": []}, tmp_path / name / "meta.pt")
+    run_ranks(1, job)
 
 
 @pytest.mark.parametrize("state", [None, '{"global_step": 1'])
@@ -164,10 +193,16 @@ def test_a_lightning_file_that_was_not_written_is_passed_over(content, tmp_path)
     assert not dcpfast.verify(tmp_path)["ok"]
 
 
-def test_a_step_needs_all_that_a_resume_reads_under_any_name(tmp_path):
+@pytest.mark.parametrize("writer", [dcpfast.FastWriter, dcp.FileSystemWriter])
+def test_a_step_needs_all_that_a_resume_reads_under_any_name(writer, tmp_path):
     good, no_optimizer, no_generators = (trainer_step(tmp_path, number) for number in (1, 2, 3))
     shutil.rmtree(no_optimizer / "optimizer_0")
-    (no_generators / "pytorch_model_fsdp_0/__1_0.distcp").touch()
+    shards = no_generators / "pytorch_model_fsdp_0"
+    shutil.rmtree(shards)
+    # The second rank has nothing to write, as a replica has not.
+    run_ranks(2, lambda rank: save({"model": {"weight": WEIGHT}}, shards, writer))
+    # A killed save of more ranks has left this.
+    (good / "pytorch_model_fsdp_0/__5_0.distcp").touch()
     save({"model": {"weight": WEIGHT}}, tmp_path / "step_4/pytorch_model_fsdp_0")
     with warns_only("(?s)step_4.*no rng_state_1.pth.*no optimizer_0"):
         assert dcpfast.latest(tmp_path) == str(good)

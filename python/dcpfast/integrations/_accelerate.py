@@ -87,8 +87,7 @@ class ModelReader(RoutedReader):
             present = self._location.with_path(step).names()
             needed = ["optimizer_0", "scheduler.pt"]
             # Each rank that saved writes its generators last, and no other waits for that.
-            has_saved = any(name.startswith(f"__{rank}_") for name in self._location.names())
-            if has_saved and "rng_state.pth" not in present:
+            if self._has_saved(rank) and "rng_state.pth" not in present:
                 needed.append(f"rng_state_{rank}.pth")
             if lacking := [name for name in needed if name not in present]:
                 raise IncompleteCheckpoint(
@@ -97,6 +96,12 @@ class ModelReader(RoutedReader):
                     step,
                 )
         return super().prepare_local_plan(plan)
+
+    def _has_saved(self, rank: int) -> bool:
+        """Stock records no world size, but each of its ranks makes a file, if an empty one."""
+        if (size := self._plan_reader().load.checkpoint.saved_world_size) is not None:
+            return rank < size
+        return any(name.startswith(f"__{rank}_") for name in self._location.names())
 
 
 class AdapterReader(ModelReader):

@@ -232,6 +232,12 @@ impl Error {
         self.0.meaning == Some(io::ErrorKind::InvalidInput) && self.0.os_code.is_none()
     }
 
+    /// Whether the store could not be asked, so that nothing is known of what it holds.
+    pub fn is_inconclusive(&self) -> bool {
+        let is_an_answer = self.is_not_found() || self.is_not_a_folder() || self.is_not_an_object();
+        matches!(self.kind(), ErrorKind::Io | ErrorKind::Interrupted) && !is_an_answer
+    }
+
     /// Whether a name was taken, or its object had changed.
     pub fn is_conflict(&self) -> bool {
         self.0.meaning == Some(io::ErrorKind::AlreadyExists)

@@ -51,6 +51,11 @@ impl Checkpoint {
         self.inner.manifest.origin.is_some()
     }
 
+    #[getter]
+    fn saved_world_size(&self) -> Option<u32> {
+        self.inner.manifest.origin.as_ref().map(|origin| origin.world_size)
+    }
+
     fn file_sizes(&self) -> HashMap<&str, Option<u64>> {
         self.inner.manifest.files().iter().map(|file| (&*file.name, file.size)).collect()
     }

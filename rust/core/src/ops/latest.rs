@@ -95,7 +95,7 @@ fn candidate(context: &Context, root: &Location, rejected: Names) -> Result<Cand
             }),
         );
         for step in steps.into_iter().filter(|step| !rejected.contains(&step.name)) {
-            let Some(reason) = step.why_unfinished()? else {
+            let Some(reason) = step.why_unfinished(context)? else {
                 return Ok(Candidate { name: Some(step.name), ..next });
             };
             next.unfinished.push(PassedOver { name: step.name, reason });

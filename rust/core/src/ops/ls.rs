@@ -82,7 +82,7 @@ fn of_framework(context: &Context, root: &Location) -> Result<Overview> {
 
 fn folder(context: &Context, root: &Location, step: Step) -> Result<Folder> {
     let examine = || {
-        if let Some(reason) = step.why_unfinished()? {
+        if let Some(reason) = step.why_unfinished(context)? {
             return Ok((State::Unfinished, Some(reason)));
         }
         let parts = Part::all_of(context, &step.location).map_err(damage_if_unknown)?;

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 
 use super::source::Archive;
 use crate::Result;
-use crate::engine::{Context, names};
+use crate::engine::{Context, names, read_metadata};
 use crate::format::config::Config;
 use crate::format::frameworks::{
     ACCELERATE_STATE, LIGHTNING_STATE, TRACKER, TRAINER_OPTIMIZER, TRAINER_SHARDS, TRAINER_STATE,
@@ -35,7 +35,11 @@ pub(super) fn of(context: &Context, root: &Location) -> Result<Vec<Step>> {
     let steps = context.map(&present, |name| {
         let location = root.join(name);
         let saved = is_lightnings(name).then(|| step_saved_by_lightning(context, &location));
-        let number = saved.flatten().or_else(|| step_in(name));
+        let number = match saved.transpose() {
+            Ok(saved) => saved.flatten().or_else(|| step_in(name)),
+            // A step that has no number could be the newest.
+            Err(error) => Some(step_in(name).ok_or(error)?),
+        };
         Ok(number.map(|number| Step { name: name.clone(), number, location, tracked }))
     })?;
     let mut steps = Vec::from_iter(steps.into_iter().flatten());
@@ -43,14 +47,23 @@ pub(super) fn of(context: &Context, root: &Location) -> Result<Vec<Step>> {
     Ok(steps)
 }
 
-/// Lightning's user chooses the names, so the checkpoint is asked. `None` if it cannot be read, or
-/// has only weights: every other has a list of schedulers, if an empty one.
-fn step_saved_by_lightning(context: &Context, location: &Location) -> Option<u64> {
-    let in_folder = || Archive::open(context, &location.join(LIGHTNING_STATE));
-    let archive = Archive::open(context, location).or_else(|_| in_folder()).ok()?;
-    let Pickle { graph, root, .. } = pickle::parse(&archive.pickle).ok()?;
-    graph.item(root, "lr_schedulers")?;
-    graph.unsigned(graph.item(root, "global_step")?)
+/// Lightning's user chooses the names, so the checkpoint is asked. `None` if it is damaged, or if
+/// Lightning would refuse to resume from it, which it does for a lack of `lr_schedulers`.
+fn step_saved_by_lightning(context: &Context, location: &Location) -> Result<Option<u64>> {
+    let is_a_folder = if_intact(location.list())?.is_some();
+    let file = if is_a_folder { location.join(LIGHTNING_STATE) } else { location.clone() };
+    Ok(if_intact(Archive::open(context, &file))?.and_then(|archive| {
+        let Pickle { graph, root, .. } = pickle::parse(&archive.pickle).ok()?;
+        graph.item(root, "lr_schedulers")?;
+        graph.unsigned(graph.item(root, "global_step")?)
+    }))
+}
+
+fn if_intact<T>(opened: Result<T>) -> Result<Option<T>> {
+    match opened {
+        Err(error) if error.is_inconclusive() => Err(error),
+        opened => Ok(opened.ok()),
+    }
 }
 
 fn start_of(location: &Location, most: u64) -> Result<Vec<u8>> {
@@ -61,7 +74,7 @@ fn start_of(location: &Location, most: u64) -> Result<Vec<u8>> {
 impl Step {
     /// Goes by the file that its framework writes last. Each part of a step can be intact while
     /// another is missing altogether.
-    pub fn why_unfinished(&self) -> Result<Option<String>> {
+    pub fn why_unfinished(&self, context: &Context) -> Result<Option<String>> {
         let is_lightnings = is_lightnings(&self.name);
         let present = match self.location.list() {
             Err(error) if error.is_not_a_folder() && is_lightnings => return Ok(None),
@@ -81,7 +94,9 @@ impl Step {
                 let state = start_of(&self.location.join(TRAINER_STATE), MAX_STATE_LEN)?;
                 match Config::parse(&state) {
                     Err(_) => Some(format!("its {TRAINER_STATE} is cut short")),
-                    Ok(_) => self.lacking_part(&present)?.map(|name| format!("it has no {name}")),
+                    Ok(_) => self
+                        .lacking_part(context, &present)?
+                        .map(|name| format!("it has no {name}")),
                 }
             }
             None if is_committed || has(ACCELERATE_STATE) => None,
@@ -93,18 +108,27 @@ impl Step {
     }
 
     /// What a resume of the Trainer needs, and the step lacks although the first rank has finished.
-    fn lacking_part(&self, present: &[String]) -> Result<Option<String>> {
+    fn lacking_part(&self, context: &Context, present: &[String]) -> Result<Option<String>> {
         let present: HashSet<_> = present.iter().collect();
         // Without this file the step is of one rank, or of a model alone.
         if !present.contains(&trainer_generators(0)) {
             return Ok(None);
         }
-        let shards = self.location.join(TRAINER_SHARDS).list_if_present()?;
+        let folder = self.location.join(TRAINER_SHARDS);
+        let shards = folder.list_if_present()?;
         if !shards.is_empty() && self.location.join(TRAINER_OPTIMIZER).list_if_present()?.is_empty()
         {
             return Ok(Some(TRAINER_OPTIMIZER.to_owned()));
         }
-        let ranks = shards.iter().filter_map(|name| names::rank_of_data_file(name));
-        Ok(ranks.map(trainer_generators).filter(|name| !present.contains(name)).min())
+        let origin =
+            if_intact(read_metadata(context, &folder, None))?.and_then(|own| own.manifest.origin);
+        let last_rank = match origin {
+            Some(origin) => origin.world_size.checked_sub(1),
+            // Stock records no world size, but each of its ranks makes a file, if an empty one.
+            None => shards.iter().filter_map(|name| names::rank_of_data_file(name)).max(),
+        };
+        Ok((0..=last_rank.unwrap_or(0))
+            .map(trainer_generators)
+            .find(|name| !present.contains(name)))
     }
 }

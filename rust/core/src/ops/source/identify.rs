@@ -97,7 +97,11 @@ pub struct StepContents {
 /// `None` unless the folder is one step of a run.
 pub fn step_contents(context: &Context, folder: &Location) -> Result<Option<StepContents>> {
     let is_step = |name: &str| step_in(name).is_some();
-    let Ok(present) = names_in(folder) else { return Ok(None) };
+    let present = match names_in(folder) {
+        Err(error) if error.is_inconclusive() && !error.is_forbidden() => return Err(error),
+        Err(_) => return Ok(None),
+        Ok(present) => present,
+    };
     let real = folder.limits().has_folders.then(|| folder.resolve()).transpose()?;
     let own_names = Vec::from_iter([folder].into_iter().chain(&real).filter_map(Location::name));
     let is_named = own_names.iter().any(|own| is_step(own) || own.ends_with(LIGHTNING_SUFFIX));

@@ -7,8 +7,11 @@ use super::{Archive, Format, Source};
 use crate::engine::{Checkpoint, Context};
 use crate::format::frameworks::LIGHTNING_STATE;
 use crate::format::{FileInfo, Manifest, Parsed, hub, nesting, schema};
-use crate::store::Location;
+use crate::store::{Location, Object};
 use crate::{Error, Result};
+
+const ZIP_END_LEN: u64 = 22;
+const PIECE: u64 = 4 << 20;
 
 /// A checkpoint within a folder.
 pub struct Part {
@@ -25,12 +28,27 @@ pub fn archive_at(context: &Context, location: &Location) -> Result<Option<Archi
         opened => opened?,
     };
     let head = file.read_vec(0, file.size()?.min(4))?;
-    // A `.bin` may hold any numbers.
-    let is_blank = head == [0; 4] && !location.name().is_some_and(|name| name.ends_with(".bin"));
+    let may_be_raw = location.name().is_some_and(|name| name.ends_with(".bin"));
+    let is_blank = head == [0; 4] && !(may_be_raw && holds_numbers(context, &*file)?);
     match is_blank || b"PK\x03\x04".starts_with(&head) {
         true => unless_foreign(Archive::open(context, location)),
         false => Ok(None),
     }
+}
+
+/// Tells an array that starts with zeros from a zip that has lost its start, or all of its bytes.
+fn holds_numbers(context: &Context, file: &dyn Object) -> Result<bool> {
+    let size = file.size()?;
+    if size >= ZIP_END_LEN && file.read_vec(size - ZIP_END_LEN, 4)? == b"PK\x05\x06" {
+        return Ok(false);
+    }
+    for at in (0..size).step_by(PIECE as usize) {
+        context.check_interrupt()?;
+        if file.read_vec(at, PIECE.min(size - at))?.iter().any(|&byte| byte != 0) {
+            return Ok(true);
+        }
+    }
+    Ok(false)
 }
 
 pub fn holds_nothing(step: &Location) -> Error {

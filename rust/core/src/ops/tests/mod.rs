@@ -3,6 +3,7 @@
 
 mod chains;
 mod crashes;
+mod latest;
 mod objects;
 mod parsers;
 

@@ -39,7 +39,7 @@ pub fn verify(
     let is_a_frameworks = catalog.is_a_frameworks().ok();
     if is_a_frameworks == Some(true) {
         for step in steps::of(context, location)? {
-            let is_finished = || !step.why_unfinished().is_ok_and(|reason| reason.is_some());
+            let is_finished = || !step.why_unfinished(context).is_ok_and(|reason| reason.is_some());
             let report = if_finished(is_finished, || verifier.step(&step.location))?;
             report.into_iter().for_each(|report| run.add(Some(&step.name), report));
         }

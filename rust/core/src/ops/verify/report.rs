@@ -3,7 +3,6 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use rustix::io::Errno;
 use serde::Serialize;
 
 use crate::ops::finite::Finiteness;
@@ -46,10 +45,9 @@ pub struct Damage {
 }
 
 /// Describes an error as damage. Returns `None` for an error that says nothing about the
-/// checkpoint, such as a lack of permission.
+/// checkpoint, such as a lack of permission, or the EIO of a network file system that is down.
 pub(super) fn damage(error: &Error, directory: &Path) -> Option<Damage> {
-    let is_damage = matches!(error.kind(), ErrorKind::Corrupt | ErrorKind::Incomplete)
-        || error.os_code() == Some(Errno::IO.raw_os_error());
+    let is_damage = matches!(error.kind(), ErrorKind::Corrupt | ErrorKind::Incomplete);
     let file = error.path().strip_prefix(directory).ok().map(shown).filter(|name| !name.is_empty());
     let (key, problem) = (error.key().map(str::to_owned), error.problem().to_owned());
     is_damage.then_some(Damage { key, file, range: None, problem })
