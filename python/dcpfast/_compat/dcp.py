@@ -1,6 +1,5 @@
 """The private parts of `torch.distributed.checkpoint`."""
 
-import sys
 import weakref
 from types import FrameType
 from typing import Any, NamedTuple
@@ -13,6 +12,10 @@ from torch.distributed.checkpoint.filesystem import FileSystem
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
 from torch.distributed.checkpoint.planner_helpers import _create_write_items
 from torch.distributed.checkpoint.utils import find_tensor_shard
+
+from dcpfast._compat.interpreter import calls_of
+
+_DCP = "torch.distributed.checkpoint"
 
 
 def storage_info(file: str, offset: int, length: int, compressed: bool) -> Any:
@@ -84,26 +87,17 @@ def dcp_caller() -> Caller | None:
     DCP tells them neither its process group nor its world size nor its planner, so this reads its
     stack frame.
     """
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        module = frame.f_globals.get("__name__", "")
-        if frame.f_code.co_name == "local_step" and module.startswith("torch.distributed.check"):
-            world = frame.f_locals.get("distW")
-            if world is not None:
-                planner, call = frame.f_locals.get("planner"), weakref.ref(world)
-                return Caller(world.rank, world.get_world_size(), world.group, planner, call)
-        frame = frame.f_back
+    for frame in calls_of(_DCP, "local_step"):
+        if (world := frame.f_locals.get("distW")) is not None:
+            planner, call = frame.f_locals.get("planner"), weakref.ref(world)
+            return Caller(world.rank, world.get_world_size(), world.group, planner, call)
     return None
 
 
 def state_being_loaded() -> dict[str, Any]:
     """Returns the flattened state of the `dcp.load` that is running. It is empty under no load."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        module = frame.f_globals.get("__name__", "")
-        if frame.f_code.co_name == "_load_state_dict" and module.startswith("torch.distributed."):
-            return flatten_state_dict(frame.f_locals["state_dict"])[0]
-        frame = frame.f_back
+    for frame in calls_of(_DCP, "_load_state_dict"):
+        return flatten_state_dict(frame.f_locals["state_dict"])[0]
     return {}
 
 
@@ -112,7 +106,7 @@ def stages_for_its_own_thread(writer: object, frame: FrameType | None) -> bool:
 
     Nothing then looks at the snapshot before that thread calls the writer's `storage_meta`.
     """
-    while frame is not None and frame.f_globals["__name__"].startswith("torch.distributed.check"):
+    while frame is not None and frame.f_globals["__name__"].startswith(_DCP):
         if frame.f_code.co_name == "async_save":
             given = frame.f_locals
             executor = getattr(given.get("async_checkpointer_type"), "name", "THREAD")

@@ -2,6 +2,8 @@
 
 import sys
 import threading
+from collections.abc import Iterator
+from types import FrameType
 from typing import Any
 
 
@@ -23,3 +25,12 @@ def is_handling_exit(thread: int, exit_id: int) -> bool:
     while handled is not None and id(handled) != exit_id:
         handled = handled.__context__
     return isinstance(handled, SystemExit)
+
+
+def calls_of(package: str, function: str) -> Iterator[FrameType]:
+    """Yields this thread's frames of a function in a module or a package, innermost first."""
+    frame: FrameType | None = sys._getframe()
+    while frame and (frame := frame.f_back):
+        module = frame.f_globals.get("__name__", "")
+        if frame.f_code.co_name == function and f"{module}.".startswith(f"{package}."):
+            yield frame

@@ -25,6 +25,7 @@ from dcpfast import _names
 from dcpfast._compat import accelerator, fsdp
 from dcpfast._compat import patching as points
 from dcpfast._compat.dcp import dcp_caller
+from dcpfast._compat.interpreter import calls_of
 from dcpfast._io.options import locate
 from dcpfast._io.ranks import rank_and_size
 from dcpfast.errors import CheckpointError, IncompleteCheckpoint, NotSupported
@@ -59,7 +60,7 @@ class StepWriter(RoutedWriter):
 
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
         for function, name in _CLOSING_FILES.items():
-            if _frame_of(*function) is not None:
+            if any(calls_of(*function)):
                 locate(Path(self.path).parent).delete([name])
         return super().prepare_local_plan(plan)
 
@@ -82,7 +83,7 @@ class ModelReader(RoutedReader):
     """Refuses the Trainer a resume from a step that lacks a file which it would silently skip."""
 
     def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
-        if _frame_of(*_RESUME) is not None:
+        if any(calls_of(*_RESUME)):
             step, rank = os.path.dirname(self.path), rank_and_size(None)[0]
             present = self._location.with_path(step).names()
             needed = ["optimizer_0", "scheduler.pt"]
@@ -109,26 +110,19 @@ class AdapterReader(ModelReader):
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
         done = super().read_data(plan, planner)
-        if (loading := _frame_of(_MODULE, _LOAD_MODEL)) is None:
+        if (loading := next(calls_of(_MODULE, _LOAD_MODEL), None)) is None:
             raise points.gone(f"{_LOAD_MODEL} does not read on its own thread")
         model, path = loading.f_locals["model"], str(self.path)
 
         def load_once(state: Any, *args: Any, **kwargs: Any) -> Any:
             del vars(model)["load_state_dict"]
             # If another rank's read failed, this is a later call that is not accelerate's.
-            if _frame_of(_MODULE, _LOAD_MODEL) is not loading:
+            if next(calls_of(_MODULE, _LOAD_MODEL), None) is not loading:
                 return model.load_state_dict(state, *args, **kwargs)
             return _load_adapter(model, path, state, *args, **kwargs)
 
         vars(model)["load_state_dict"] = load_once
         return done
-
-
-def _frame_of(module: str, function: str) -> FrameType | None:
-    frame: FrameType | None = sys._getframe(1)
-    while frame and (frame.f_globals.get("__name__"), frame.f_code.co_name) != (module, function):
-        frame = frame.f_back
-    return frame
 
 
 def _load_adapter(model: nn.Module, path: str, state: Any, *args: Any, **kwargs: Any) -> Any:
