@@ -185,6 +185,13 @@ impl<'a> Target<'a> {
         })
     }
 
+    /// Most of the time that it takes to fill new memory goes to page faults.
+    pub(crate) fn prepare_to_fill(&self) {
+        if self.sizes.iter().product::<u64>() * self.element == self.len {
+            crate::pages::prefer_huge_if_new(self.start, self.len as usize);
+        }
+    }
+
     /// The same elements with other dimensions: for each, the present one that runs along it, or
     /// none for a size of one. `None` if that uses a dimension twice, or drops a longer one.
     pub fn with_dims(self, dims: &[Option<usize>]) -> Option<Self> {

@@ -1,4 +1,4 @@
-//! Asks for huge pages, which spare a vector of many megabytes thousands of page faults.
+//! Asks for huge pages, which spare an array of many megabytes thousands of page faults.
 
 #![allow(unsafe_code)]
 
@@ -10,6 +10,21 @@ pub(crate) fn prefer_huge<T>(items: &mut Vec<T>) {
     if len >= LEAST_BYTES {
         advise(items.as_mut_ptr().cast(), len);
     }
+}
+
+/// For another's memory that is about to be filled. Pages that it has already are left as they are.
+pub(crate) fn prefer_huge_if_new(start: *mut u8, len: usize) {
+    // An allocator writes its own records at either end.
+    if len >= LEAST_BYTES && !is_resident(start.wrapping_add(len / 2)) {
+        advise(start, len);
+    }
+}
+
+fn is_resident(byte: *mut u8) -> bool {
+    let (page, mut found) = (byte.wrapping_sub(byte.addr() % rustix::param::page_size()), 1);
+    // SAFETY: it reads no byte of the page, and writes one for it into `found`.
+    unsafe { nix::libc::mincore(page.cast(), 1, &raw mut found) };
+    found & 1 == 1
 }
 
 #[cfg(target_os = "linux")]

@@ -167,6 +167,7 @@ impl Reader {
         requests.iter().try_for_each(|request| self.check_request(request))?;
         let mut sorted: Vec<_> = requests.iter().filter(|r| !r.target.sizes.contains(&0)).collect();
         sorted.sort_by_key(|request| request.row);
+        sorted.iter().for_each(|request| request.target.prepare_to_fill());
         let groups: Vec<_> = sorted.chunk_by(|a, b| a.row == b.row).collect();
         let is_worth_probing = |group: &&&[&Request]| {
             let row = group[0].row;
