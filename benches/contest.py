@@ -11,6 +11,9 @@ from models import checksums_of, erase, tensors_of
 from report import RAW
 from torch.distributed.checkpoint import state_dict as stock
 
+COPIES_IN_TMPFS = 3
+"""Of a state: itself, its files, and a peer's copy."""
+
 
 class Ours:
     """`dcpfast.save` and `dcpfast.load`, of a run."""

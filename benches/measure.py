@@ -42,6 +42,13 @@ def available_memory():
     return free
 
 
+def fits(work, size):
+    """Whether there is that much memory. If not, it says that the work is left out."""
+    if size > (free := available_memory()):
+        print(f"left out: {work} needs {size / 1e9:,.0f} GB, and {free / 1e9:,.0f} are free")
+    return size <= free
+
+
 def measure(call, allocates=0):
     gc.collect()
     if allocates:

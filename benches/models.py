@@ -70,6 +70,9 @@ class Model(NamedTuple):
             shapes["lm_head"] = (self.vocab_size, width)
         return {f"{name}.weight": torch.empty(shapes[name], dtype=self.dtype) for name in shapes}
 
+    def size(self):
+        return sum(blank.nbytes for blank in self.blanks().values())
+
     def state(self, place=lambda tensor: tensor):
         return {key: filled(place(blank)) for key, blank in self.blanks().items()}
 

@@ -9,7 +9,7 @@ import torch.distributed.checkpoint as dcp
 import transformers
 from contenders import local, rank, sync_all
 from contest import empty_folder
-from measure import available_memory, evict, measure, on_ranks, take_turns
+from measure import evict, fits, measure, on_ranks, take_turns
 from models import BASE, EXPERTS, checksum_of, noise, sharded
 from report import OURS, timed
 from safetensors import safe_open
@@ -135,7 +135,7 @@ def rows(options):
         return timed(work, f"{medium}, {f'{ranks} x ' * (ranks > 1)}{size}", costs)
 
     def if_it_fits(peers):
-        return peers if available_memory() > 4 * size_of(folder) else {}
+        return peers if fits(", ".join(peers), 4 * size_of(folder)) else {}
 
     transformers.logging.disable_progress_bar()
     checksums = on_ranks(1, publish, folder := options.disk / "base", BASE.cut(options.scale))

@@ -5,8 +5,8 @@ import os
 
 import contenders
 from contenders import Raw
-from contest import empty_folder, place_of, saves_and_loads
-from measure import on_ranks
+from contest import COPIES_IN_TMPFS, empty_folder, place_of, saves_and_loads
+from measure import fits, on_ranks
 from models import BASE, EXPERTS, by_dimension, noise
 from report import OURS, RAW, is_peer, timed
 
@@ -64,10 +64,11 @@ def rows(options):
         return {"weight": noise((4096, round(16_000 * scale))).t()}
 
     scale = options.scale
-    base, experts = BASE.cut(2 * scale).state, EXPERTS.cut(scale).state
-    yield from contest(BASE.name, base, "disk", 1, (OURS, None), (OURS, RAW))
-    yield from contest(BASE.name, base, "tmpfs", 2, (OURS, RAW, 0.9, 0.85))
-    yield from contest(EXPERTS.name, experts, "disk", 2, (PLANNERS, None))
+    base, experts = BASE.cut(2 * scale), EXPERTS.cut(scale)
+    yield from contest(BASE.name, base.state, "disk", 1, (OURS, None), (OURS, RAW))
+    if fits(f"{BASE.name} in tmpfs", COPIES_IN_TMPFS * base.size()):
+        yield from contest(BASE.name, base.state, "tmpfs", 2, (OURS, RAW, 0.9, 0.85))
+    yield from contest(EXPERTS.name, experts.state, "disk", 2, (PLANNERS, None))
     title = f"{round(6000 * scale):,} tensors of 30 KB"
     yield from contest(
         title, small, "tmpfs", 1, (PLANNERS, "safetensors", 1.5, 1.5), (OURS, "stock", 4, 6)

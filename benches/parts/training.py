@@ -6,8 +6,16 @@ import contenders
 import dcpfast
 import torch
 import torch.distributed as dist
-from contest import Ours, Recipe, checked_load, empty_folder, place_of, saves_and_loads
-from measure import bytes_from_storage, on_ranks
+from contest import (
+    COPIES_IN_TMPFS,
+    Ours,
+    Recipe,
+    checked_load,
+    empty_folder,
+    place_of,
+    saves_and_loads,
+)
+from measure import bytes_from_storage, fits, on_ranks
 from models import (
     BASE,
     DENSE,
@@ -65,12 +73,13 @@ def rows(options):
     def lora():
         return trained(BASE.cut(2 * options.scale).module(sharded, has_lora=True))
 
-    for title, make_run, medium, skip_frozen in [
-        (f"{DENSE.name} and AdamW", lambda: dense_run(options.scale), "disk", False),
-        (EXPERTS.name, experts, "tmpfs", False),
-        (f"only the LoRA of {BASE.name}", lora, "disk", True),
-    ]:
+    def contest(title, make_run, medium, skip_frozen=False):
         costs, place = on_ranks(2, compete, make_run, medium, options, skip_frozen)
-        yield from (timed(f"`{call}`: {title}", place, costs[call]) for call in costs)
+        return (timed(f"`{call}`: {title}", place, costs[call]) for call in costs)
+
+    yield from contest(f"{DENSE.name} and AdamW", lambda: dense_run(options.scale), "disk")
+    if fits(f"{EXPERTS.name} in tmpfs", COPIES_IN_TMPFS * EXPERTS.cut(options.scale).size()):
+        yield from contest(EXPERTS.name, experts, "tmpfs")
+    yield from contest(f"only the LoRA of {BASE.name}", lora, "disk", skip_frozen=True)
     yield on_ranks(2, replicas, options)
     yield on_ranks(4, columns_from_rows, options)
