@@ -2,7 +2,6 @@
 
 use std::collections::{BTreeMap, HashSet};
 use std::hash::RandomState;
-use std::sync::Mutex;
 
 use serde::Serialize;
 
@@ -13,12 +12,12 @@ use super::keys::{self, Filter, Moved, Selection};
 use super::scan::{STRETCH, Scanner, for_each_batch};
 use super::source::{Format, Source};
 use super::{Progress, misuse, shown};
+use crate::Result;
 use crate::engine::Context;
 use crate::format::number::Number;
 use crate::format::schema;
 use crate::format::{DType, Entry, saved};
 use crate::store::Location;
-use crate::{Result, lock};
 
 #[derive(Debug, Serialize)]
 pub struct Comparison {
@@ -289,14 +288,10 @@ fn compare_arrays(
                 batch.iter().map(|(at, band)| (Array::Stored(arrays[*at].0[side]), band)),
             )
         };
-        // One side is checked and copied while the other waits for its storage.
-        let [a, b] = &mut *sides;
-        let jobs = [(a, wanted(0)), (b, wanted(1))].map(|job| Mutex::new(Some(job)));
-        let read = context.map(&jobs, |job| {
-            lock(job).take().map_or(Ok(Vec::new()), |(side, bands)| side.read(&bands))
-        })?;
+        let [a, b] = sides;
         let mut stretches = Vec::new();
-        for ((&(array, _), a), &b) in batch.iter().zip(&read[0]).zip(&read[1]) {
+        for ((&(array, _), a), b) in batch.iter().zip(a.read(&wanted(0))?).zip(b.read(&wanted(1))?)
+        {
             let [x, y] = arrays[array].1.map(|dtype| STRETCH * dtype.size as usize);
             match a.zip(b) {
                 Some((a, b)) => stretches.extend(a.chunks(x).zip(b.chunks(y)).map(|s| (array, s))),

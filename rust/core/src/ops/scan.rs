@@ -4,11 +4,11 @@ use super::Progress;
 use super::arrays::Array;
 use super::bands::{Carver, Cuboid, bands};
 use super::source::Source;
+use crate::Result;
 use crate::engine::{Context, Reader};
 use crate::error::IoContext;
 use crate::format::Entry;
 use crate::memory::Scratch;
-use crate::{Result, interrupt};
 
 const BATCH_BYTES: u64 = 32 << 20;
 /// Elements that one thread looks at in one go.
@@ -44,7 +44,7 @@ impl<'a> Scanner<'a> {
             let parts = array.parts(checkpoint, &[band]).remove(0);
             array.request(checkpoint, (band, parts), carver.take(len), &mut requests)?;
         }
-        let foreign = self.reader.read_until(&requests, 1, interrupt::current())?;
+        let foreign = self.reader.read(&requests)?;
         drop(requests);
         let mut carver = Carver::new(buffer);
         let band = |(&(array, _), len): (&(Array, _), Option<usize>)| {
