@@ -31,6 +31,10 @@ impl LocalStep {
         format!("step-{:06}-{}", self.step, self.start.name())
     }
 
+    pub fn is_from_a_later_start(&self, other: &Self) -> bool {
+        self.start > other.start
+    }
+
     pub fn parse(name: &str) -> Option<Self> {
         let (step, start) = name.strip_prefix("step-")?.split_once('-')?;
         let found = Self { step: number(step)?, start: StartId::parse(start)? };

@@ -65,6 +65,11 @@ impl NodeFolder {
         detached(py, || Ok(self.inner.steps()?.iter().map(LocalStep::name).collect()))
     }
 
+    #[staticmethod]
+    fn is_from_a_later_start(step: &str, other: &str) -> PyResult<bool> {
+        Ok(local_step(step)?.is_from_a_later_start(&local_step(other)?))
+    }
+
     fn location(&self, step: &str) -> PyResult<Location> {
         Ok(self.local.get().at(self.inner.step(&local_step(step)?)))
     }

@@ -138,7 +138,7 @@ class LocalSaver:
         for name in node.steps():
             if name != self._whole and (self._own is None or name in self._own):
                 # It is a successor's, or else from before the root was emptied.
-                if _start_of(name) > _start_of(new):
+                if node.is_from_a_later_start(name, new):
                     self._tier.folder.catalog.check_writer()
                 node.remove(name)
         return node
@@ -160,7 +160,3 @@ class LocalSaver:
                 node.note_whole(name)
 
         ranks.run_on_each(conclude)
-
-
-def _start_of(step: str) -> str:
-    return step.partition("-start-")[2]
