@@ -37,7 +37,8 @@ def flip(file):
     flip_bit(file, file.stat().st_size // 2)
 
 
-def zero_the_start(file):
+def save_with_zeroed_start(file):
+    torch.save(WEIGHT, file)
     file.write_bytes(bytes(512) + file.read_bytes()[512:])
 
 
@@ -93,7 +94,7 @@ DAMAGE = {
     "emptied": lambda step: (step / "training_args.bin").write_bytes(b""),
     "zeroed": lambda step: (step / "rng_state_0.pth").write_bytes(bytes(5000)),
     "zeroed bin": lambda step: (step / "training_args.bin").write_bytes(bytes(5 << 20)),
-    "zeroed start": lambda step: zero_the_start(step / "training_args.bin"),
+    "zeroed start": lambda step: save_with_zeroed_start(step / "own.bin"),
 }
 
 
@@ -110,8 +111,8 @@ def test_damage_to_any_part_is_found_and_passed_over(kind, tmp_path):
         assert dcpfast.latest(root) == str(good)
 
 
-def test_an_array_that_starts_with_zeros_is_no_damage(tmp_path):
-    ((step := trainer_step(tmp_path, 1)) / "counts.bin").write_bytes(bytes(5 << 20) + b"\x01")
+def test_a_users_array_of_zeros_is_no_damage(tmp_path):
+    ((step := trainer_step(tmp_path, 1)) / "counts.bin").write_bytes(bytes(64))
     with warns_only("only in part: .counts.bin. has no checksum"):
         assert dcpfast.latest(tmp_path) == str(step)
 

@@ -1,5 +1,7 @@
 //! The names that training frameworks give to a run's steps, and the files that they write last.
 
+use super::hub::{ADAPTER, TORCH_MODEL};
+
 /// The Hugging Face Trainer writes it last in a step.
 pub const TRAINER_STATE: &str = "trainer_state.json";
 /// The folders of sharded weights and of their optimizer, in a step of the Trainer or of accelerate.
@@ -12,6 +14,10 @@ pub const LIGHTNING_STATE: &str = "meta.pt";
 pub const LIGHTNING_SUFFIX: &str = ".ckpt";
 /// Megatron and verl keep the number of their newest finished step in it, beside the steps.
 pub const TRACKER: &str = "latest_checkpointed_iteration.txt";
+
+/// How the `.bin` files begin that transformers, peft and accelerate write with `torch.save`.
+const TORCH_BINS: [&str; 7] =
+    ["training_args", TORCH_MODEL, ADAPTER, "optimizer", "scheduler", "sampler", "dl_state_dict"];
 
 const WORDS: [&str; 4] = ["step", "checkpoint", "iter", "global_step"];
 
@@ -26,6 +32,11 @@ pub fn step_in(name: &str) -> Option<u64> {
         Some(rest.trim_start_matches(['-', '_', '=']))
     })?;
     digits.parse().ok().filter(|_| digits.bytes().all(|byte| byte.is_ascii_digit()))
+}
+
+/// Whether it is a user's own `.bin`, in which zeros are no sign of damage.
+pub fn may_hold_raw_numbers(name: &str) -> bool {
+    name.ends_with(".bin") && !TORCH_BINS.iter().any(|start| name.starts_with(start))
 }
 
 pub fn is_lightnings(name: &str) -> bool {

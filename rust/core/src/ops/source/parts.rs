@@ -5,13 +5,12 @@ use std::collections::HashSet;
 use super::identify::{self, StepContents, unless_foreign};
 use super::{Archive, Format, Source};
 use crate::engine::{Checkpoint, Context};
-use crate::format::frameworks::LIGHTNING_STATE;
+use crate::format::frameworks::{LIGHTNING_STATE, may_hold_raw_numbers};
 use crate::format::{FileInfo, Manifest, Parsed, hub, nesting, schema};
 use crate::store::{Location, Object};
 use crate::{Error, Result};
 
 const ZIP_END_LEN: u64 = 22;
-const PIECE: u64 = 4 << 20;
 
 /// A checkpoint within a folder.
 pub struct Part {
@@ -28,27 +27,17 @@ pub fn archive_at(context: &Context, location: &Location) -> Result<Option<Archi
         opened => opened?,
     };
     let head = file.read_vec(0, file.size()?.min(4))?;
-    let may_be_raw = location.name().is_some_and(|name| name.ends_with(".bin"));
-    let is_blank = head == [0; 4] && !(may_be_raw && holds_numbers(context, &*file)?);
+    let may_be_raw = location.name().is_some_and(may_hold_raw_numbers);
+    let is_blank = head == [0; 4] && (!may_be_raw || ends_as_a_zip(&*file)?);
     match is_blank || b"PK\x03\x04".starts_with(&head) {
         true => unless_foreign(Archive::open(context, location)),
         false => Ok(None),
     }
 }
 
-/// Tells an array that starts with zeros from a zip that has lost its start, or all of its bytes.
-fn holds_numbers(context: &Context, file: &dyn Object) -> Result<bool> {
+fn ends_as_a_zip(file: &dyn Object) -> Result<bool> {
     let size = file.size()?;
-    if size >= ZIP_END_LEN && file.read_vec(size - ZIP_END_LEN, 4)? == b"PK\x05\x06" {
-        return Ok(false);
-    }
-    for at in (0..size).step_by(PIECE as usize) {
-        context.check_interrupt()?;
-        if file.read_vec(at, PIECE.min(size - at))?.iter().any(|&byte| byte != 0) {
-            return Ok(true);
-        }
-    }
-    Ok(false)
+    Ok(size >= ZIP_END_LEN && file.read_vec(size - ZIP_END_LEN, 4)? == b"PK\x05\x06")
 }
 
 pub fn holds_nothing(step: &Location) -> Error {
