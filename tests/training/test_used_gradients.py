@@ -151,6 +151,17 @@ def test_the_hooks_change_no_compiled_graph(monkeypatch, make):
     assert with_hooks == graph_sizes() != []
 
 
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.Adafactor])
+def test_a_compiled_step_that_ends_its_graph_is_seen_to_use_the_gradients(kind, path):
+    optimizer = kind((model := nn.Linear(2, 2)).parameters())
+    model(torch.ones(2)).sum().backward()
+    torch.compiler.reset()
+    torch.compile(lambda: optimizer.step(), backend="eager")()
+    dcpfast.save(path, model, optimizer)
+    dcpfast.load(path, model, optimizer)
+    assert model.weight.grad is None or not model.weight.grad.any()
+
+
 FIRST_SAVE = """
 import sys
 {}

@@ -82,10 +82,15 @@ def _note_trace(kind: Any) -> bool:
 
     A hook that runs would end it too, and only a Checkpointer may change how training is compiled.
     """
+    from torch.optim import Adafactor
     from torch.optim.optimizer import _use_grad_for_differentiable
 
     def is_breaking(step: Any) -> bool:
-        return getattr(step, "__code__", None) is _use_grad_for_differentiable(step).__code__
+        is_decorated = (
+            getattr(step, "__code__", None) is _use_grad_for_differentiable(step).__code__
+        )
+        # Adafactor ends the graph by reading its step count on the host.
+        return is_decorated or step is inspect.unwrap(Adafactor.step)
 
     if not (breaks := is_breaking(inspect.unwrap(kind.step, stop=is_breaking))):
         in_graphs.add(kind)
