@@ -80,7 +80,7 @@ impl Store for MemoryStore {
         Limits {
             mode: IoMode::Buffered,
             request_size: PART_SIZE,
-            stream_size: 0,
+            stream_sizes: (0, 0),
             max_gap: 0,
             bytes_in_flight: Some(8 * PART_SIZE),
             reads_in_flight: 0,

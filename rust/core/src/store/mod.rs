@@ -79,9 +79,9 @@ pub struct Limits {
     pub mode: IoMode,
     /// The size of request that gives the best speed.
     pub request_size: u64,
-    /// How much of a file one thread should read in order. A kernel reads ahead only of a reader
-    /// that does, so threads that take turns in a file would each wait for every request.
-    pub stream_size: u64,
+    /// The least and the most of a file that one thread should read in order. A kernel reads ahead
+    /// only of a reader that does, so threads that take turns would each wait for every request.
+    pub stream_sizes: (u64, u64),
     /// Reading across a gap of this size costs less than another request.
     pub max_gap: u64,
     /// For a store that is reached by requests over a network, how much of them one process may have

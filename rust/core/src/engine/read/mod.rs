@@ -1,7 +1,7 @@
 //! The read pipeline.
 //!
 //! Requests are grouped by record, cut down to the blocks that they need, sorted by position and
-//! merged into jobs. A worker takes a stream of neighbouring jobs. It reads each with one request,
+//! merged into streams. A worker cuts its stream into jobs. It reads each with one request,
 //! checks it, and copies out what did not land in its destination already.
 
 mod audit;
@@ -396,11 +396,14 @@ impl Reader {
         let size = context.request_size(&self.limits) - widening;
         payloads.iter().for_each(|payload| payload.add_tasks(size, &mut tasks));
         let all = Mutex::new(Findings::default());
-        let jobs = plan::merge(&mut tasks, size, self.limits.max_gap);
-        let streams = plan::streams(&jobs, self.limits.stream_size);
+        tasks.sort_unstable_by_key(|task| (task.file, task.range.start));
+        let Limits { stream_sizes: (least, most), max_gap, .. } = self.limits;
+        let total: u64 = tasks.iter().map(|task| task.range.end - task.range.start).sum();
+        let share = total / self.workers.share(reads) as u64;
+        let streams = plan::merge(&tasks, share.clamp(least, most).max(size), max_gap);
         self.workers.run(context, reads, &streams, |worker, stream| {
-            let outcome =
-                stream.iter().try_for_each(|job| rereading(&self.limits, || worker.run(job)));
+            let mut jobs = plan::merge(stream, size, max_gap).into_iter();
+            let outcome = jobs.try_for_each(|job| rereading(&self.limits, || worker.run(job)));
             let (found, mut all) = (self.findings_of(worker), lock(&all));
             all.foreign.extend(found.foreign);
             all.unverifiable.extend(found.unverifiable);

@@ -153,38 +153,16 @@ impl<'a> Task<'a> {
     }
 }
 
-/// Groups tasks into jobs: close neighbours in one file, in order, within `size` bytes.
-pub(super) fn merge<'t, 'a>(
-    tasks: &'t mut [Task<'a>],
-    size: u64,
-    max_gap: u64,
-) -> Vec<&'t [Task<'a>]> {
-    tasks.sort_unstable_by_key(|task| (task.file, task.range.start));
-    let mut job_start = tasks.first().map_or(0, |task| task.range.start);
-    let jobs = tasks.chunk_by(|last, next| {
+/// Groups sorted tasks: close neighbours in one file, within `size` bytes.
+pub(super) fn merge<'t, 'a>(tasks: &'t [Task<'a>], size: u64, max_gap: u64) -> Vec<&'t [Task<'a>]> {
+    let mut start = tasks.first().map_or(0, |task| task.range.start);
+    let groups = tasks.chunk_by(|last, next| {
         let gap = next.range.start.checked_sub(last.range.end).filter(|_| next.file == last.file);
-        let joins = gap.is_some_and(|gap| gap <= max_gap) && next.range.end - job_start <= size;
+        let joins = gap.is_some_and(|gap| gap <= max_gap) && next.range.end - start <= size;
         if !joins {
-            job_start = next.range.start;
+            start = next.range.start;
         }
         joins
     });
-    jobs.collect()
-}
-
-/// Groups jobs into streams, which one worker reads in order: those within `size` bytes of one file.
-pub(super) fn streams<'j, 't, 'a>(
-    jobs: &'j [&'t [Task<'a>]],
-    size: u64,
-) -> Vec<&'j [&'t [Task<'a>]]> {
-    let mut stream_start = jobs.first().map_or(0, |job| job[0].range.start);
-    let streams = jobs.chunk_by(|last, next| {
-        let Task { file, range, .. } = &next[0];
-        let joins = *file == last[0].file && range.start - stream_start < size;
-        if !joins {
-            stream_start = range.start;
-        }
-        joins
-    });
-    streams.collect()
+    groups.collect()
 }

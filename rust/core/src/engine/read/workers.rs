@@ -28,7 +28,12 @@ impl Workers {
         Self { count: workers.len(), idle: Mutex::new(workers), returned: Condvar::new() }
     }
 
-    /// Like [`Context::run`], with threads for its share of the workers among `reads` at once.
+    /// How many workers each of so many `reads` at once starts threads for.
+    pub fn share(&self, reads: usize) -> usize {
+        self.count.div_ceil(reads)
+    }
+
+    /// Like [`Context::run`], as one of `reads` at once.
     pub fn run<J: Sync>(
         &self,
         context: &Context,
@@ -36,7 +41,7 @@ impl Workers {
         jobs: &[J],
         work: impl Fn(&mut Worker, &J) -> Result<()> + Sync,
     ) -> Result<()> {
-        context.run(&mut vec![(); self.count.div_ceil(reads)], jobs, |(), job| {
+        context.run(&mut vec![(); self.share(reads)], jobs, |(), job| {
             let idle = self.returned.wait_while(lock(&self.idle), |idle| idle.is_empty());
             let worker = idle.unwrap_or_else(PoisonError::into_inner).pop();
             Borrowed(self, worker).1.as_mut().map_or(Ok(()), |worker| work(worker, job))

@@ -159,11 +159,16 @@ impl Store for FileStore {
             false if wanted && medium != Medium::Mount => (IoMode::Direct, 4 << 20, DIRECT_READS),
             _ => (IoMode::Buffered, 1 << 20, 1),
         };
-        let reads_ahead = mode == IoMode::Buffered && medium != Medium::Memory;
+        let stream_sizes = match (mode, medium) {
+            (IoMode::Direct, _) | (_, Medium::Memory) => (0, 0),
+            (_, Medium::LocalDisk) => (STREAM_SIZE, STREAM_SIZE),
+            // Readahead alone may not cover a network's latency, so no thread stays idle.
+            (_, Medium::Mount | Medium::Remote) => (0, STREAM_SIZE),
+        };
         Limits {
             mode,
             request_size,
-            stream_size: if reads_ahead { STREAM_SIZE } else { 0 },
+            stream_sizes,
             max_gap: MAX_GAP,
             bytes_in_flight: None,
             reads_in_flight,

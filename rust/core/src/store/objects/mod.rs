@@ -245,7 +245,7 @@ impl Store for ObjectStore {
         Limits {
             mode: IoMode::Buffered,
             request_size: PART_SIZE / 2 * self.scale(),
-            stream_size: 0,
+            stream_sizes: (0, 0),
             max_gap: MAX_GAP,
             reads_in_flight: 0,
             bytes_in_flight: Some(self.settings.bytes_in_flight),
