@@ -424,6 +424,9 @@ class Reader:
     def successor(self) -> Reader:
         """A new one that uses this one's buffers and open files."""
 
+    def cancel(self) -> None:
+        """Interrupt its reads and its successors', on whichever thread they wait."""
+
     def announce(self, rows: list[int]) -> None:
         """Name the rows that `read` and `start` will be asked for."""
 

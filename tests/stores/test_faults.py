@@ -209,6 +209,7 @@ INTERRUPTED = {
     "dcpfast.save": (is_second_part, lambda url: dcpfast.save(url, torch.nn.Linear(3000, 3000))),
     "a load's metadata": (of_kind("get"), lambda url: loaded_like(OLD, url)),
     "a load's data": (is_download, lambda url: loaded_like(OLD, url)),
+    "tensors, which reads on a thread": (is_download, lambda url: [*dcpfast.tensors(url)]),
     "verify": (is_download, dcpfast.verify),
 }
 

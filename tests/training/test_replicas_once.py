@@ -199,3 +199,14 @@ def test_damage_in_a_later_stage_is_an_error_on_all_ranks(layer, path, monkeypat
     dcpfast.save(path, layers())
     damage(path, f"model.{layer}.weight")
     run_ranks(3, job)
+
+
+def test_the_later_stages_give_one_warning_of_their_casts(path, monkeypatch):
+    def job(rank):
+        with pytest.warns(dcpfast.LossyCastWarning) as warned:
+            dcpfast.load(path, layers().bfloat16())
+        assert len(warned) == 2 and "and 4 more" in str(warned[1].message)
+
+    layers = in_stages(monkeypatch)
+    dcpfast.save(path, layers())
+    run_ranks(2, job)

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -55,7 +56,7 @@ class Load:
         self._table = checkpoint.table
         self._broken_keys: set[str] | None = None
         self._records = Records(checkpoint, self.read_record, path, weights_only)
-        self._casts = LossyCasts()
+        self.casts = LossyCasts()
         self._open: _native.Reader | None = None
         self.wrappers = WrapperReader(self._records, self._read)
 
@@ -76,12 +77,19 @@ class Load:
             ) from None
 
     @contextlib.contextmanager
-    def kept_open(self) -> Iterator[None]:
-        """The block's reads share their buffers and open files, and so the kernel's readahead."""
-        self._open = _native.Reader(self.checkpoint, bool(self._options.verify))
+    def in_background(self) -> Iterator[Executor]:
+        """Yields a thread for the block's reads. Those that have not ended with it are cancelled.
+
+        They share their buffers and open files, and so the kernel's readahead. Their
+        lossy casts stay in `casts`, for the caller to warn of.
+        """
+        self._open = core = _native.Reader(self.checkpoint, bool(self._options.verify))
+        thread = ThreadPoolExecutor(1, "dcpfast-read")
         try:
-            yield
+            yield thread
         finally:
+            core.cancel()
+            thread.shutdown(cancel_futures=True)
             self._open = None
 
     @property
@@ -134,10 +142,10 @@ class Load:
         stats = self.stats
         with timed(stats, "read"):
             if wrapped := into_wrappers(tensors):
-                self.wrappers.read(wrapped, self._casts)
+                self.wrappers.read(wrapped, self.casts)
                 tensors = [read for read in tensors if not kinds.is_wrapper(read.target)]
             with self._core(self.checkpoint, tensors) as core:
-                reader = RankReader(core, self._records, self._casts, hooks)
+                reader = RankReader(core, self._records, self.casts, hooks)
                 for read, record in reader.read_values(values):
                     take_value(read, record)
                 reader.read_tensors(tensors)
@@ -146,11 +154,12 @@ class Load:
             stats.verified = "checkpoint" if self.checkpoint.is_ours else "records"
         if stats.unverifiable:
             stats.verified = "partly"
-        self._casts.warn(self.path)
+        if self._open is None:
+            self.casts.warn(self.path)
 
     def _read(self, checkpoint: _native.Checkpoint, reads: list[Read]) -> None:
         with self._core(checkpoint, reads) as core:
-            reader = RankReader(core, self._records, self._casts, None)
+            reader = RankReader(core, self._records, self.casts, None)
             reader.read_tensors(reads)
         self.stats.bytes += reader.bytes
 

@@ -70,10 +70,7 @@ def _stream(
         batch = [(key, memory.tensor_like(entries[key])) for key in keys]
         return batch[::-1], reader.submit(saved.fill, saved.reads_for(batch))
 
-    with (
-        saved.load.kept_open(),
-        concurrent.futures.ThreadPoolExecutor(1, "dcpfast-tensors") as reader,
-    ):
+    with saved.load.in_background() as reader:
         started = map(start, batches(entries, lambda key: _size(entries[key]), _BATCH_BYTES))
         ahead = collections.deque(itertools.islice(started, _BATCHES_AHEAD))
         while ahead:

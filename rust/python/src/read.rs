@@ -52,18 +52,27 @@ pub struct ReadSummary {
 pub struct Reader {
     reader: Arc<engine::Reader>,
     checkpoint: Arc<engine::Checkpoint>,
+    /// Its successors share it. A signal reaches only the main thread's reads.
+    is_cancelled: Arc<AtomicBool>,
 }
 
 #[pymethods]
 impl Reader {
     #[new]
     fn new(checkpoint: &Checkpoint, verify: bool) -> Self {
-        let reader = engine::Reader::new(&checkpoint.context, checkpoint.inner.clone(), verify);
-        Self { reader: Arc::new(reader), checkpoint: checkpoint.inner.clone() }
+        let is_cancelled = Arc::<AtomicBool>::default();
+        let should_stop = until(&is_cancelled, Arc::new(signal_raised));
+        let context = engine::Context { should_stop, ..checkpoint.context.clone() };
+        let reader = Arc::new(engine::Reader::new(&context, checkpoint.inner.clone(), verify));
+        Self { reader, checkpoint: checkpoint.inner.clone(), is_cancelled }
     }
 
     fn successor(&self) -> Self {
-        Self { reader: Arc::new(self.reader.successor()), checkpoint: self.checkpoint.clone() }
+        Self { reader: Arc::new(self.reader.successor()), ..self.clone() }
+    }
+
+    fn cancel(&self) {
+        self.is_cancelled.store(true, Relaxed);
     }
 
     fn announce(&self, rows: Vec<usize>) {
@@ -71,7 +80,7 @@ impl Reader {
     }
 
     fn read(&self, py: Python<'_>, requests: Vec<Request>) -> PyResult<Vec<usize>> {
-        detached(py, || self.fill(&requests, engine::Reader::read))
+        self.detached(py, || self.fill(&requests, engine::Reader::read))
     }
 
     #[getter]
@@ -81,8 +90,7 @@ impl Reader {
 
     fn start(&self, requests: Vec<Request>, owner: Py<PyAny>) -> PyResult<StartedRead> {
         let (this, is_cancelled) = (self.clone(), Arc::new(AtomicBool::new(false)));
-        let seen = is_cancelled.clone();
-        let should_stop: interrupt::Check = Arc::new(move || seen.load(Relaxed));
+        let should_stop = until(&is_cancelled, until(&self.is_cancelled, Arc::new(|| false)));
         let (ended, has_ended) = mpsc::channel();
         let read = move || {
             let _ended: mpsc::Sender<()> = ended;
@@ -101,17 +109,31 @@ impl Reader {
     }
 
     fn read_records(&self, py: Python<'_>, rows: Vec<usize>) -> PyResult<Vec<Vec<u8>>> {
-        detached(py, || self.reader.read_records(&rows))
+        self.detached(py, || self.reader.read_records(&rows))
     }
 
     fn finish(&self, py: Python<'_>) -> PyResult<ReadSummary> {
-        detached(py, || self.reader.settle())?;
+        self.detached(py, || self.reader.settle())?;
         let engine::ReadStats { mode, bytes_read, unverifiable } = self.reader.stats();
         Ok(ReadSummary { io_mode: mode_name(mode), bytes_read, unverifiable })
     }
 }
 
+fn until(is_cancelled: &Arc<AtomicBool>, other: interrupt::Check) -> interrupt::Check {
+    let is_cancelled = is_cancelled.clone();
+    Arc::new(move || is_cancelled.load(Relaxed) || other())
+}
+
 impl Reader {
+    fn detached<T: Send>(
+        &self,
+        py: Python<'_>,
+        work: impl FnOnce() -> Result<T> + Send,
+    ) -> PyResult<T> {
+        let should_stop = until(&self.is_cancelled, Arc::new(signal_raised));
+        detached(py, || interrupt::heeding(should_stop, work))
+    }
+
     fn fill(
         &self,
         requests: &[Request],

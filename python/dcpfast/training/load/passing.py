@@ -10,7 +10,7 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -115,6 +115,7 @@ class Passing:
             for step in steps:
                 step()
         self._casts.warn(self._saved.path)
+        self._saved.load.casts.warn(self._saved.path)
 
     def _stages_of(self, share: list[Member]) -> list[_Stage]:
         limit = max(sum(map(_size_of, share)) // self._link.stages, self._saved.load.least_batch)
@@ -235,14 +236,11 @@ class Passing:
                     reading.result()
             return member
 
-        reader = ThreadPoolExecutor(1, "dcpfast-read")
-        try:
+        with self._saved.load.in_background() as reader:
             with link.keeping_errors():
                 for stage in stages:
                     readings |= dict.fromkeys(map(id, stage.members), reader.submit(read, stage))
             yield once_read
-        finally:
-            reader.shutdown(cancel_futures=True)
 
 
 def _size_of(item: Member | _Slab) -> int:
