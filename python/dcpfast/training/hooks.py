@@ -86,11 +86,11 @@ def _note_trace(kind: Any) -> bool:
     from torch.optim.optimizer import _use_grad_for_differentiable
 
     def is_breaking(step: Any) -> bool:
-        is_decorated = (
-            getattr(step, "__code__", None) is _use_grad_for_differentiable(step).__code__
-        )
+        decorated = _use_grad_for_differentiable(step).__code__
         # Adafactor ends the graph by reading its step count on the host.
-        return is_decorated or step is inspect.unwrap(Adafactor.step)
+        return getattr(step, "__code__", None) is decorated or step is inspect.unwrap(
+            Adafactor.step
+        )
 
     if not (breaks := is_breaking(inspect.unwrap(kind.step, stop=is_breaking))):
         in_graphs.add(kind)
