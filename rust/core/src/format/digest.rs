@@ -10,7 +10,7 @@
 //! A checkpoint records the digests of buffers that it does not save, so it must not change.
 
 use super::fingerprint::mix;
-use crate::simd::vectorized;
+use crate::simd::dot_product;
 
 const WORD: usize = 4;
 const BLOCK: usize = 2048;
@@ -47,15 +47,18 @@ pub fn of_bytes(offset: usize, bytes: &[u8]) -> u64 {
     let (head, rest) = bytes.split_at(bytes.len().min(offset.wrapping_neg() % WORD));
     let (words, tail) = rest.as_chunks();
     let first = offset.div_ceil(WORD);
-    of_words(offset / WORD, &[padded(offset % WORD, head)])
+    of_part_of_a_word(offset, head)
         .wrapping_add(of_words(first, words))
-        .wrapping_add(of_words(first + words.len(), &[padded(0, tail)]))
+        .wrapping_add(of_part_of_a_word((first + words.len()) * WORD, tail))
 }
 
-fn padded(start: usize, bytes: &[u8]) -> [u8; WORD] {
+fn of_part_of_a_word(offset: usize, bytes: &[u8]) -> u64 {
+    if bytes.is_empty() {
+        return 0;
+    }
     let mut word = [0; WORD];
-    word[start..][..bytes.len()].copy_from_slice(bytes);
-    word
+    word[offset % WORD..][..bytes.len()].copy_from_slice(bytes);
+    of_words(offset / WORD, &[word])
 }
 
 fn of_words(first: usize, words: &[[u8; WORD]]) -> u64 {
@@ -66,19 +69,7 @@ fn of_words(first: usize, words: &[[u8; WORD]]) -> u64 {
 
 /// For words that begin at `start` in their block.
 fn block_sum(words: &[[u8; WORD]], start: usize) -> u64 {
-    vectorized(
-        #[inline(always)]
-        || {
-            let (mut by_low, mut by_high) = (0i64, 0i32);
-            let coefficients = HALVES[0][start..].iter().zip(&HALVES[1][start..]);
-            for (&word, (&low, &high)) in words.iter().zip(coefficients) {
-                let word = i32::from_le_bytes(word);
-                by_low = by_low.wrapping_add(i64::from(word) * i64::from(low));
-                by_high = by_high.wrapping_add(word.wrapping_mul(high));
-            }
-            (by_low as u64).wrapping_add((by_high as u64) << 32)
-        },
-    )
+    dot_product(words, &HALVES[0][start..], &HALVES[1][start..])
 }
 
 #[cfg(test)]

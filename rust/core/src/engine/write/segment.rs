@@ -105,8 +105,9 @@ impl Span {
                 room[within.clone()].copy_from_slice(bytes);
                 bytes = &room[within];
             }
-            self.checksums.add(*number, block.start, bytes);
+            // The digest goes first, since it fetches from memory faster.
             probe.iter().for_each(|probe| probe.add(block.start, bytes));
+            self.checksums.add(*number, block.start, bytes);
         }
     }
 
