@@ -1,9 +1,10 @@
 //! Joins what was planned with what the ranks report that they wrote.
 
 use std::path::Path;
+use std::sync::mpsc;
 
-use super::Context;
 use super::checkpoint::check_coverage;
+use super::context::both;
 use crate::format::metadata::{self, Index, IndexRow};
 use crate::format::{Body, FormatError, Manifest, Parsed, Record};
 use crate::{Error, Result};
@@ -12,7 +13,8 @@ const FIX_THE_PLAN: &str = "Nothing was committed. Check that every rank saves i
     and that the planner hands out what it planned";
 
 /// Only so many reports are unpacked at a time: a thousand would take more than the whole manifest.
-const REPORTS_AT_ONCE: usize = 32;
+const REPORTS_AT_ONCE: usize = 16;
+const ENTRIES_AHEAD: usize = 3;
 
 /// What one rank wrote: a manifest, or one that is still packed.
 pub trait Report: Sync {
@@ -41,23 +43,33 @@ struct Progress {
 }
 
 /// Fills in where each planned row is stored, and refuses a save that leaves any out.
-pub(super) fn assemble(
-    context: &Context,
+pub(super) fn assemble<R: Report>(
     plan: &mut Manifest,
-    reports: &[impl Report],
+    reports: &[R],
     directory: &Path,
 ) -> Result<()> {
     let mut progress = vec![Progress::default(); plan.entries().len()];
-    for batch in reports.chunks(REPORTS_AT_ONCE) {
-        for index in context.map(batch, |report| Ok(report.index()))? {
-            let index = index.map_err(|cause| Error::invalid(directory, cause))?;
-            add_report(plan, &index, &mut progress, directory)?;
-        }
-    }
+    let (sender, unpacked) = mpsc::sync_channel(1);
+    let unpack = move || {
+        let indexes = |batch: &[R]| Vec::from_iter(batch.iter().map(R::index));
+        // The receiver goes only with an error of its own.
+        let _ = reports.chunks(REPORTS_AT_ONCE).try_for_each(|batch| sender.send(indexes(batch)));
+        Ok(())
+    };
+    let add = |index: Parsed<Vec<u8>>| {
+        let index = index.map_err(|cause| Error::invalid(directory, cause))?;
+        add_report(plan, &index, &mut progress, directory)
+    };
+    both(|| unpacked.into_iter().flatten().try_for_each(add), unpack)?;
     if let Some(row) = plan.records().iter().position(|record| record.body == Body::Absent) {
         let error = Error::incomplete(directory, "no rank wrote one of its planned chunks");
         return Err(error.for_key(&plan.entry_of(row).key).advise(FIX_THE_PLAN));
     }
+    Ok(())
+}
+
+/// Refuses a save in which the chunks of a tensor do not make up all of it.
+pub(super) fn check_whole(plan: &Manifest, directory: &Path) -> Result<()> {
     // One rank's part of a rank-local save is expected to have holes. A reader checks the union.
     if plan.origin.as_ref().is_none_or(|origin| origin.rank.is_none()) {
         let whole = |entry| check_coverage(plan, entry, directory);
@@ -82,6 +94,10 @@ fn add_report(
         };
         let position = plan.position_near(written.key, &mut expected);
         let position = position.ok_or_else(|| refuse("it was written but not planned"))?;
+        // A report has a row of each entry, and those lie far apart.
+        if let Some(later) = plan.entries().get(position + ENTRIES_AHEAD) {
+            plan.prefetch_row(later, progress[position + ENTRIES_AHEAD].rows);
+        }
         let Progress { has_dtype, rows } = &mut progress[position];
         settle_dtype(plan, position, written.dtype, has_dtype).map_err(refuse)?;
         for _ in 0..written.row_count {
@@ -115,7 +131,8 @@ fn settle_dtype(
 ) -> std::result::Result<(), &'static str> {
     match (&plan.entries()[position].tensor, written) {
         (None, None) => return Ok(()),
-        (Some(planned), Some(found)) if planned.properties.dtype == found => {}
+        // A loop, since a call to compare so few bytes takes longer.
+        (Some(planned), Some(found)) if planned.properties.dtype.bytes().eq(found.bytes()) => {}
         (Some(_), Some(_)) if *settled => return Err("its chunks differ in dtype"),
         (Some(_), Some(found)) => plan.set_dtype(position, found),
         _ => return Err("it is a tensor on some ranks only"),

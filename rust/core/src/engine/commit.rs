@@ -3,9 +3,9 @@
 
 use std::time::{Duration, Instant};
 
-use super::assemble::{Report, assemble};
+use super::assemble::{Report, assemble, check_whole};
 use super::checkpoint::{is_worth_a_listing, read_metadata};
-use super::context::POLL;
+use super::context::{POLL, both};
 use super::destination::{CommitOptions, check_destination, encode, taken};
 use super::removal::{discard, obsolete_files, remove_files};
 use super::{Context, names, stock_names};
@@ -31,11 +31,15 @@ pub fn commit(
     let index = folder.join(names::metadata(options.origin.rank));
     let reason = options.reason_not_to_replace();
     let mut prepare = || {
-        assemble(context, &mut plan, reports, folder.path())?;
-        if options.shared_filesystem {
-            await_files(context, folder, plan.files(), options.visibility_timeout)?;
-        }
-        let bytes = encode(&plan, &index)?;
+        assemble(&mut plan, reports, folder.path())?;
+        let check = || {
+            check_whole(&plan, folder.path())?;
+            if options.shared_filesystem {
+                await_files(context, folder, plan.files(), options.visibility_timeout)?;
+            }
+            Ok(())
+        };
+        let ((), bytes) = both(check, || encode(&plan, &index))?;
         // A save that may replace anything has been checked already, as far as its put does not.
         reason.map_or(Ok(()), |_| check_destination(context, folder, options))?;
         let obsolete = reason.is_none().then(|| obsolete_files(context, folder, &plan));

@@ -17,6 +17,18 @@ pub(super) const POLL: Duration = Duration::from_millis(50);
 const SCRATCH_BUDGET: u64 = 64 << 20;
 const MAX_REQUESTS: usize = 512;
 
+/// Runs `other` on a thread of its own, while this one runs `own`.
+pub(super) fn both<A, B: Send>(
+    own: impl FnOnce() -> Result<A>,
+    other: impl FnOnce() -> Result<B> + Send,
+) -> Result<(A, B)> {
+    thread::scope(|scope| {
+        let other = thread::Builder::new().spawn_scoped(scope, other);
+        let other = other.during("start a thread", Path::new(""))?;
+        Ok((own()?, other.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?))
+    })
+}
+
 #[derive(Clone)]
 pub struct Context {
     pub threads: usize,

@@ -9,6 +9,7 @@ use std::sync::OnceLock;
 use super::schema::{self, KeptByRanks};
 use super::{DType, MAX_NAME, Parsed, long_name, malformed, reserve, unsupported};
 use crate::geometry::{self, Coverage, Dims, MAX_DIMS, Region};
+use crate::simd::prefetch;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum MemoryFormat {
@@ -233,9 +234,11 @@ impl Manifest {
         };
         // For a tensor of this shape, they have passed the checks of `add_row` already.
         let (count, len) = (like.rows.len(), 2 * like.shape().len() * like.rows.len());
-        reserve(&mut self.coordinates, len)?;
-        reserve(&mut self.records, count)?;
-        reserve(&mut self.block_spans, count)?;
+        // Its later entries are likely to follow, and growing by steps would copy the columns.
+        let rows_left = other.records.len() - like.rows.start;
+        reserve(&mut self.coordinates, other.coordinates.len() - like.first_coordinate)?;
+        reserve(&mut self.records, rows_left)?;
+        reserve(&mut self.block_spans, rows_left)?;
         entry.rows.end += count;
         self.coordinates.extend_from_slice(&other.coordinates[like.first_coordinate..][..len]);
         self.records.resize(entry.rows.end, Record::default());
@@ -409,6 +412,15 @@ impl Manifest {
             let first = sorted.partition_point(|&row| sort_key(row).0 < offsets);
             sorted.get(first).copied().filter(|&row| sort_key(row).0 == offsets)
         })
+    }
+
+    /// Has the CPU fetch what is kept of an entry's row, which need not exist.
+    #[inline]
+    pub fn prefetch_row(&self, entry: &Entry, nth: usize) {
+        let coordinate = entry.first_coordinate + 2 * entry.shape().len() * nth;
+        prefetch(self.coordinates.as_ptr().wrapping_add(coordinate));
+        prefetch(self.records.as_ptr().wrapping_add(entry.rows.start + nth));
+        prefetch(self.block_spans.as_ptr().wrapping_add(entry.rows.start + nth));
     }
 
     fn sort_key(&self, entry: &Entry, row: usize) -> (&[u64], bool) {

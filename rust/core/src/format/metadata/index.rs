@@ -59,7 +59,7 @@ pub fn encode(manifest: &Manifest, out: &mut Vec<u8>) {
     column(out, frames.clone().map(|(payload_at, _)| payload_at.to_le_bytes()));
     column(out, frames.map(|(_, frame_crc)| frame_crc.to_le_bytes()));
     column(out, (0..records.len()).flat_map(|row| manifest.blocks(row)).map(|b| b.to_le_bytes()));
-    column(out, [&manifest.attributes]);
+    with_length(out, |out| out.extend_from_slice(&manifest.attributes));
 }
 
 fn file_of(record: &Record) -> u32 {
@@ -72,10 +72,14 @@ fn flags(properties: &Properties) -> u8 {
         | (properties.memory_format as u8) << MEMORY_FORMAT_SHIFT
 }
 
-fn column(out: &mut Vec<u8>, items: impl IntoIterator<Item = impl AsRef<[u8]>>) {
+fn column<const N: usize>(out: &mut Vec<u8>, items: impl IntoIterator<Item = [u8; N]>) {
+    with_length(out, |out| out.extend(items.into_iter().flatten()));
+}
+
+fn with_length(out: &mut Vec<u8>, append: impl FnOnce(&mut Vec<u8>)) {
     out.extend([0; 8]);
     let start = out.len();
-    items.into_iter().for_each(|item| out.extend_from_slice(item.as_ref()));
+    append(out);
     let len = (out.len() - start) as u64;
     out[start - 8..start].copy_from_slice(&len.to_le_bytes());
 }
@@ -83,7 +87,7 @@ fn column(out: &mut Vec<u8>, items: impl IntoIterator<Item = impl AsRef<[u8]>>) 
 /// Appends strings as two columns: their lengths, and their UTF-8 bytes.
 fn strings<'s>(out: &mut Vec<u8>, items: impl Iterator<Item = &'s str> + Clone) {
     column(out, items.clone().map(|item| (item.len() as u32).to_le_bytes()));
-    column(out, items);
+    with_length(out, |out| items.for_each(|item| out.extend_from_slice(item.as_bytes())));
 }
 
 /// The columns in the order that they are stored. Each is consumed as the manifest is built.
@@ -202,7 +206,7 @@ impl<'a> Index<'a> {
             return is_spent.then_some(None).ok_or_else(uneven);
         }
         let (key, dtype) = (columns.text(Column::Keys)?, columns.text(Column::DTypes)?);
-        if dtype != self.dtype.0.as_bytes() {
+        if dtype.iter().ne(self.dtype.0.as_bytes()) {
             let name = Some(utf8(dtype)?).filter(|name| name.is_empty() || is_name(name));
             let name = name.ok_or_else(|| malformed!("key {:?} has no valid dtype", shown(key)))?;
             self.dtype = (name, DType::named(name));

@@ -10,7 +10,6 @@ use crate::format::{Entry, Manifest, Parsed, Properties, TensorInfo};
 
 /// The opcodes that call `cls.__new__(cls)` and open the object's `__dict__`.
 const OPEN: &[u8] = &[EMPTY_TUPLE, NEWOBJ, EMPTY_DICT, MARK];
-const CLOSE: &[u8] = &[SETITEMS, BUILD];
 /// About what a row takes of the whole file, and each of its coordinates besides.
 const ROW_LEN: usize = 128;
 const NUMBER_LEN: usize = 12;
@@ -48,26 +47,28 @@ fn shown_entries(manifest: &Manifest) -> impl Iterator<Item = &Entry> {
     manifest.entries().iter().filter(is_shown)
 }
 
-/// The classes and names that every chunk repeats. They are memoized first, so that each use takes
-/// two bytes.
-struct Names {
-    size_class: Memo,
-    chunk_class: Memo,
-    index_class: Memo,
-    location_class: Memo,
-    offsets: Memo,
-    sizes: Memo,
-    fqn: Memo,
-    index: Memo,
-    offset: Memo,
-    relative_path: Memo,
-    length: Memo,
+// The memo slots of the classes and names that every chunk repeats. They are filled first, so that
+// each use takes two bytes, and a chunk is mostly constant runs of opcodes.
+const SIZE_CLASS: u8 = 0;
+const CHUNK_CLASS: u8 = 1;
+const INDEX_CLASS: u8 = 2;
+const LOCATION_CLASS: u8 = 3;
+const OFFSETS: u8 = 4;
+const SIZES: u8 = 5;
+const FQN: u8 = 6;
+const INDEX: u8 = 7;
+const OFFSET: u8 = 8;
+const RELATIVE_PATH: u8 = 9;
+const LENGTH: u8 = 10;
+
+/// Opens an object of a class, and names its first attribute.
+const fn open(class: u8, name: u8) -> [u8; 8] {
+    [BINGET, class, OPEN[0], OPEN[1], OPEN[2], OPEN[3], BINGET, name]
 }
 
 struct Writer<'m> {
     manifest: &'m Manifest,
     out: Pickler,
-    names: Names,
     /// The memo slot of each entry's key.
     keys: Vec<Memo>,
     /// The memo slot of each shown row's offsets, or `None` for a value.
@@ -79,21 +80,14 @@ struct Writer<'m> {
 impl<'m> Writer<'m> {
     fn new(manifest: &'m Manifest) -> Self {
         let mut out = Pickler::new(4);
-        let location_module = "torch.distributed.checkpoint.filesystem";
-        let names = Names {
-            size_class: out.global("torch", "Size").stash(),
-            chunk_class: out.global(METADATA_MODULE, "ChunkStorageMetadata").stash(),
-            index_class: out.global(METADATA_MODULE, "MetadataIndex").stash(),
-            location_class: out.global(location_module, "_StorageInfo").stash(),
-            offsets: out.text("offsets").stash(),
-            sizes: out.text("sizes").stash(),
-            fqn: out.text("fqn").stash(),
-            index: out.text("index").stash(),
-            offset: out.text("offset").stash(),
-            relative_path: out.text("relative_path").stash(),
-            length: out.text("length").stash(),
-        };
-        Self { manifest, out, names, keys: vec![], offsets: vec![], globals: HashMap::new() }
+        out.global("torch", "Size").stash();
+        out.global(METADATA_MODULE, "ChunkStorageMetadata").stash();
+        out.global(METADATA_MODULE, "MetadataIndex").stash();
+        out.global("torch.distributed.checkpoint.filesystem", "_StorageInfo").stash();
+        for name in ["offsets", "sizes", "fqn", "index", "offset", "relative_path", "length"] {
+            out.text(name).stash();
+        }
+        Self { manifest, out, keys: vec![], offsets: vec![], globals: HashMap::new() }
     }
 
     fn global(&mut self, module: &'m str, name: &'m str) -> &mut Pickler {
@@ -102,8 +96,9 @@ impl<'m> Writer<'m> {
         self.out.get(memo)
     }
 
+    #[inline(always)]
     fn size(&mut self, dims: &[u64]) -> &mut Pickler {
-        self.out.get(self.names.size_class).dims(dims).ops(&[TUPLE1, REDUCE])
+        self.out.ops(&[BINGET, SIZE_CLASS]).dims(dims).ops(&[TUPLE1, REDUCE])
     }
 
     /// Writes an entry's key, and its object up to the last attribute that torch knows.
@@ -120,15 +115,15 @@ impl<'m> Writer<'m> {
         self.size(shape).text("chunks").ops(&[EMPTY_LIST]);
         let mut last_sizes = None;
         for (_, region) in self.manifest.regions(entry) {
-            self.out.get(self.names.chunk_class).ops(OPEN).get(self.names.offsets);
+            self.out.ops(&open(CHUNK_CLASS, OFFSETS));
             let offsets = self.size(region.offsets).memoize();
             self.offsets.push(Some(offsets));
-            self.out.get(self.names.sizes);
+            self.out.ops(&[BINGET, SIZES]);
             match last_sizes {
                 Some((sizes, memo)) if sizes == region.sizes => drop(self.out.get(memo)),
                 _ => last_sizes = Some((region.sizes, self.size(region.sizes).memoize())),
             }
-            self.out.ops(CLOSE).ops(&[APPEND]);
+            self.out.ops(&[SETITEMS, BUILD, APPEND]);
         }
     }
 
@@ -148,21 +143,21 @@ impl<'m> Writer<'m> {
     }
 
     fn storage_data(&mut self) {
-        let Self { manifest, out, names, .. } = self;
+        let Self { manifest, out, .. } = self;
         let files: Vec<_> = manifest.files().iter().map(|f| out.text(&f.name).stash()).collect();
         let mut all_offsets = self.offsets.iter();
         for (entry, &key) in shown_entries(manifest).zip(&self.keys) {
             for (index, row) in entry.rows.clone().enumerate() {
-                out.get(names.index_class).ops(OPEN).get(names.fqn).get(key).get(names.index);
+                out.ops(&open(INDEX_CLASS, FQN)).get(key).ops(&[BINGET, INDEX]);
                 match all_offsets.next().copied().flatten() {
-                    Some(offsets) => out.int(index as i64).get(names.offset).get(offsets),
+                    Some(offsets) => out.int(index as i64).ops(&[BINGET, OFFSET]).get(offsets),
                     None => out.ops(&[NONE]),
                 };
                 let record = manifest.record(row);
-                out.ops(CLOSE).get(names.location_class).ops(OPEN);
-                out.get(names.relative_path).get(files[record.file as usize]);
-                out.get(names.offset).int(record.offset as i64);
-                out.get(names.length).int(record.length as i64).ops(CLOSE).ops(&[SETITEM]);
+                out.ops(&[SETITEMS, BUILD]).ops(&open(LOCATION_CLASS, RELATIVE_PATH));
+                out.get(files[record.file as usize]).ops(&[BINGET, OFFSET]);
+                out.int(record.offset as i64).ops(&[BINGET, LENGTH]);
+                out.int(record.length as i64).ops(&[SETITEMS, BUILD, SETITEM]);
             }
         }
     }

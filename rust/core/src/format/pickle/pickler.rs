@@ -16,7 +16,10 @@ pub struct Pickler {
 
 impl Pickler {
     pub fn new(protocol: u8) -> Self {
-        Self { bytes: vec![PROTO, protocol], protocol, memo_len: 0 }
+        // Room for the pickle of one tensor.
+        let mut bytes = Vec::with_capacity(256);
+        bytes.extend([PROTO, protocol]);
+        Self { bytes, protocol, memo_len: 0 }
     }
 
     /// Makes room for this many more bytes.
@@ -41,11 +44,11 @@ impl Pickler {
 
     #[inline]
     pub fn int(&mut self, int: i64) -> &mut Self {
-        let bytes = int.to_le_bytes();
+        let bytes @ [a, b, c, d, ..] = int.to_le_bytes();
         match int {
-            0..=0xff => self.ops(&[BININT1, bytes[0]]),
-            0x100..=0xffff => self.ops(&[BININT2, bytes[0], bytes[1]]),
-            -0x8000_0000..=0x7fff_ffff => self.ops(&[BININT]).ops(&bytes[..4]),
+            0..=0xff => self.ops(&[BININT1, a]),
+            0x100..=0xffff => self.ops(&[BININT2, a, b]),
+            -0x8000_0000..=0x7fff_ffff => self.ops(&[BININT, a, b, c, d]),
             _ => self.ops(&[LONG1, 8]).ops(&bytes),
         }
     }
@@ -116,9 +119,9 @@ impl Pickler {
 
     #[inline]
     pub fn get(&mut self, Memo(slot): Memo) -> &mut Self {
-        match u8::try_from(slot) {
-            Ok(slot) => self.ops(&[BINGET, slot]),
-            Err(_) => self.ops(&[LONG_BINGET]).ops(&slot.to_le_bytes()),
+        match slot.to_le_bytes() {
+            [a, 0, 0, 0] => self.ops(&[BINGET, a]),
+            [a, b, c, d] => self.ops(&[LONG_BINGET, a, b, c, d]),
         }
     }
 }
