@@ -210,6 +210,9 @@ def digests(
 ) -> list[int]:
     """Of spans of host memory that `owner` holds. Each starts `offset` bytes into its tensor."""
 
+def transpose(target: int, source: int, shape: tuple[int, ...], stride: int, itemsize: int) -> None:
+    """Copies a matrix whose columns are `stride` elements apart, from one address to another."""
+
 def digest_coefficients() -> list[int]:
     """One for each word of a block."""
 

@@ -57,10 +57,11 @@ def test_every_dtype(path, writer, reader):
     assert_same(loaded_like(state, path, reader), state)
 
 
-def test_every_dtype_through_the_ring(path):
-    state = {str(dtype): random_bits((3, 5), dtype).t() for dtype in DTYPES}
+@pytest.mark.parametrize("shape", [(3, 5), (35, 43)])
+def test_every_dtype_through_the_ring(path, shape):
+    state = {str(dtype): random_bits(shape, dtype).t() for dtype in DTYPES}
     save(state, path, planner=NoDedup())
-    found = {key: random_bits((3, 5), tensor.dtype, 1).t() for key, tensor in state.items()}
+    found = {key: random_bits(shape, tensor.dtype, 1).t() for key, tensor in state.items()}
     load(found, path)
     assert_same(found, state)
 

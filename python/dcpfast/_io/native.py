@@ -67,6 +67,8 @@ class Piece(NamedTuple):
     """If it is set, this piece and those that continue it are the bytes of its storages."""
     lane: int = 0
     """Pieces of records on different lanes may alternate."""
+    is_copy: bool = False
+    """Whether all pieces of its array are in a buffer of ours, which training cannot change."""
 
 
 class Request(NamedTuple):

@@ -12,10 +12,11 @@ import torch
 
 from dcpfast import _compat, _native
 from dcpfast._compat.serialization import archive_members
+from dcpfast._io.garbage import collector_paused
 from dcpfast._io.native import Piece, Subclass
 from dcpfast._tensors import arrays, digest, kinds, reserve, ring
 from dcpfast._tensors.copies import Downloads, piece_limit
-from dcpfast._tensors.devices import Fence, device_to_pin_for
+from dcpfast._tensors.devices import NO_WORK, Fence, device_to_pin_for
 from dcpfast._tensors.pickling import Pickled, pickled
 from dcpfast._tensors.shards import AnyBox
 from dcpfast.errors import CheckpointError
@@ -25,6 +26,8 @@ _BATCH_PIECES = 256
 _BATCH_BYTES = 32 << 20
 _LARGE_ELEMENTS = 1 << 20
 _MOST_LANES = 16
+_SLOTS_FOR_THE_HOST = 2
+"""This thread makes such copies itself, so more would only let it run further ahead."""
 
 
 class Write(NamedTuple):
@@ -173,7 +176,8 @@ class RankWriter:
         self._watch.add_owners(in_order)
         in_order = self._lend(in_order)
         device = device_to_pin_for(write.tensor for write in in_order if write.box is not None)
-        self._ring = ring.Ring(device, spare.slots if (spare := reserve.active()) else ())
+        spares = spare.slots if (spare := reserve.active()) else ()
+        self._ring = ring.Ring(device, spares, ring.SLOTS if device else _SLOTS_FOR_THE_HOST)
         waiting, lanes = iter(in_order), range(min(self._core.lanes, _MOST_LANES))
         turns = collections.deque((lane, self._add_all(waiting, fetch)) for lane in lanes)
         while turns:
@@ -189,6 +193,7 @@ class RankWriter:
         """Returns the keys of the weights that were written with a NaN or an infinity."""
         return self._non_finite + [self._keys[number] for number in self._core.non_finite()]
 
+    @collector_paused()
     def _lend(self, writes: list[Write]) -> list[Write]:
         """Hands over the arrays that the core can use where they are, and returns the others."""
         others: list[Write] = []
@@ -202,7 +207,7 @@ class RankWriter:
             storages, addresses, sizes = arrays.checked_spans(tensors, keys, are_contiguous=True)
             dtypes = [arrays.DTYPE_NAMES[tensor.dtype] for tensor in tensors]
             columns = storages, addresses, sizes, self._numbered(keys, tensors), are_weights
-            rest = itertools.repeat(None), itertools.repeat(self._lane)
+            rest = map(itertools.repeat, (None, self._lane, False))
             self._pieces += zip(keys, dtypes, boxes, *columns, *rest, strict=False)
             self.bytes += sum(sizes)
             self._send()
@@ -283,7 +288,7 @@ class RankWriter:
                 self._slot = self._ring.next_slot()
             self._downloads.start(source, slot.memory, start)
             storage, address = slot.memory.untyped_storage(), slot.address + start
-            self._pieces.append(Piece(key, dtype, box, storage, address, size, *rest))
+            self._pieces.append(Piece(key, dtype, box, storage, address, size, *rest, True))
             key = None
 
     def _add_archive(self, write: Write, dtype: str, tensor: torch.Tensor, watch: _Watch) -> None:
@@ -306,7 +311,7 @@ class RankWriter:
             self._send_all()
 
     def _send(self) -> None:
-        """Ends the batch. If it has copies, they get until the end of the next batch to land."""
+        """Ends the batch. Copies from a device get until the end of the next batch to land."""
         pieces, slot, copied = self._pieces, self._slot, self._downloads.fence()
         self._pieces, self._slot, self._bytes_sent = [], None, self.bytes
         self._send_copied()
@@ -314,6 +319,8 @@ class RankWriter:
             self._last_batch = self._core.write(pieces, self._audit is not None)
         else:
             self._copying = _Batch(pieces, slot, copied)
+            if copied is NO_WORK:
+                self._send_copied()
 
     def _send_copied(self) -> None:
         if self._copying is not None:

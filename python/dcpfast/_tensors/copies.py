@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import torch
 
+from dcpfast import _native
 from dcpfast._compat.training import copy_all
 from dcpfast._tensors import arrays, devices, reserve, ring
 from dcpfast._tensors.arrays import bytes_of, is_plain
@@ -19,6 +20,8 @@ from dcpfast._tensors.devices import Fence
 # A transposing copy goes in strips: their least width, and the fewest elements worth a call.
 _STRIP_WIDTH = 64
 _STRIP_ELEMENTS = 1 << 16
+_LEAST_SIDE = 32
+"""A thinner matrix is transposed faster by torch than by the core."""
 _WIDEST_ITEM = 16
 _TURN_BYTES = 64 << 20
 """It takes about a millisecond."""
@@ -80,7 +83,7 @@ class Downloads(_Transfers):
     def start(self, source: torch.Tensor, memory: torch.Tensor, start: int) -> None:
         """Copies an array's row-major bytes. It must not change before the next `flush`."""
         if source.is_cpu:
-            _copy_on_host(typed(memory, start, source.dtype, source.shape), source)
+            _make_row_major(typed(memory, start, source.dtype, source.shape), source)
             return
         self._devices.add(device := source.device)
         if self._reserve is not None:
@@ -225,6 +228,17 @@ def copy_bits(target: torch.Tensor, source: torch.Tensor) -> None:
         bits = arrays.bits_of(source.dtype)
         target, source = target.view(bits), source.view(bits)
     target.copy_(source)
+
+
+def _make_row_major(target: torch.Tensor, source: torch.Tensor) -> None:
+    """The core turns a transposed matrix up to four times as fast as torch does."""
+    matrix = source.resolve_conj().resolve_neg().squeeze()
+    if matrix.dim() == 2 and matrix.stride(0) == 1 and min(matrix.shape) >= _LEAST_SIDE:
+        arrays.checked_storage(matrix, "")
+        addresses = target.data_ptr(), matrix.data_ptr()
+        _native.transpose(*addresses, matrix.shape, matrix.stride(1), matrix.itemsize)
+    else:
+        _copy_on_host(target.squeeze(), matrix)
 
 
 def _copy_on_host(target: torch.Tensor, source: torch.Tensor) -> None:

@@ -35,6 +35,8 @@ mod _native {
     #[pymodule_export]
     use crate::location::{Context, Location, find_aside, put_aside, remove_aside};
     #[pymodule_export]
+    use crate::memory::transpose;
+    #[pymodule_export]
     use crate::names::{bare, without_adapter};
     #[pymodule_export]
     use crate::plan::{Replicas, plan_save};

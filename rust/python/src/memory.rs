@@ -4,12 +4,15 @@
 #![allow(unsafe_code)]
 
 use std::collections::HashMap;
+use std::num::NonZeroUsize;
 use std::ops::Range;
+use std::slice::{from_raw_parts, from_raw_parts_mut};
 use std::sync::Arc;
 
 use dcpfast_core::engine::Piece;
-use dcpfast_core::geometry::{Dims, reach};
+use dcpfast_core::geometry::{self, Dims, reach};
 use dcpfast_core::memory::Target;
+use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
 /// Keeps Python objects alive for as long as the writer holds pieces of their memory. The owner of
@@ -33,7 +36,7 @@ impl AsRef<[u8]> for LentBytes {
         }
         // SAFETY: the loan keeps the owner of these bytes alive while this piece exists, and the
         // state being saved does not change during the save.
-        unsafe { std::slice::from_raw_parts(self.address as *const u8, self.len) }
+        unsafe { from_raw_parts(self.address as *const u8, self.len) }
     }
 }
 
@@ -58,6 +61,38 @@ impl Drop for Loan {
             std::mem::forget(self.owners.take());
         }
     }
+}
+
+/// Copies a column-major matrix to `target` in row-major order. The stride is in elements.
+#[pyfunction]
+pub fn transpose(
+    py: Python<'_>,
+    target: usize,
+    source: usize,
+    shape: (NonZeroUsize, NonZeroUsize),
+    stride: usize,
+    itemsize: usize,
+) -> PyResult<()> {
+    fn of<const N: usize>(target: usize, source: usize, [rows, columns, stride]: [usize; 3]) {
+        // SAFETY: the caller keeps both alive during the call, and nothing else uses the target.
+        let (target, source) = unsafe {
+            (
+                from_raw_parts_mut(target as *mut [u8; N], rows * columns),
+                from_raw_parts(source as *const [u8; N], (columns - 1) * stride + rows),
+            )
+        };
+        geometry::transpose(target, source, columns, stride);
+    }
+    let copy = match itemsize {
+        1 => of::<1>,
+        2 => of::<2>,
+        4 => of::<4>,
+        8 => of::<8>,
+        16 => of::<16>,
+        _ => return Err(PyValueError::new_err("no dtype has elements of this size")),
+    };
+    py.detach(|| copy(target, source, [shape.0.get(), shape.1.get(), stride]));
+    Ok(())
 }
 
 /// A tensor to read into, whose storage its Python caller keeps alive during the call.

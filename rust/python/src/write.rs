@@ -29,6 +29,7 @@ struct Piece {
     is_weight: bool,
     subclass: Option<Subclass>,
     lane: usize,
+    is_copy: bool,
 }
 
 /// `dcpfast._io.native.Subclass`.
@@ -159,10 +160,31 @@ impl Writer {
         let pieces = pieces.to_tuple();
         let loan = Loan::new(pieces.clone().into_any().unbind());
         let borrow = |given: Bound<'_, PyAny>| {
-            let (key, dtype, chunk, owner, address, length, array, is_weight, subclass, lane) =
-                given.extract()?;
-            let piece =
-                Piece { key, dtype, chunk, address, length, array, is_weight, subclass, lane };
+            let (
+                key,
+                dtype,
+                chunk,
+                owner,
+                address,
+                length,
+                array,
+                is_weight,
+                subclass,
+                lane,
+                is_copy,
+            ) = given.extract()?;
+            let piece = Piece {
+                key,
+                dtype,
+                chunk,
+                address,
+                length,
+                array,
+                is_weight,
+                subclass,
+                lane,
+                is_copy,
+            };
             let bytes = match piece.address {
                 Some(address) => loan.piece(address, piece.length),
                 None => {
@@ -236,7 +258,7 @@ impl Writer {
         self.probes.resize(self.probes.len().max(array + 1), None);
         Some(
             self.probes[array]
-                .get_or_insert_with(|| Probe::new(may_change, floats()).into())
+                .get_or_insert_with(|| Probe::new(may_change, piece.is_copy, floats()).into())
                 .clone(),
         )
     }

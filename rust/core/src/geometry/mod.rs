@@ -3,10 +3,12 @@
 mod coverage;
 mod overlap;
 mod strided;
+mod transpose;
 
 pub use coverage::{Coverage, coverage};
 pub use overlap::overlaps;
 pub use strided::{Run, StridedCopy};
+pub use transpose::transpose;
 
 /// The most dimensions that torch allows.
 pub const MAX_DIMS: usize = 64;

@@ -7,15 +7,18 @@ use crate::format::{DType, digest, finite};
 /// Its findings are complete once the writer has dropped all of the array's pieces.
 pub struct Probe {
     digest: Option<AtomicU64>,
+    is_live: bool,
     floats: Option<&'static DType>,
     has_non_finite: AtomicBool,
 }
 
 impl Probe {
     /// An array that `may_change` is written from a copy, so that its checksums and its digest are
-    /// those of the bytes in the file. With a dtype, the array is searched for NaNs and infinities.
-    pub fn new(may_change: bool, floats: Option<&'static DType>) -> Self {
-        Self { digest: may_change.then(AtomicU64::default), floats, has_non_finite: false.into() }
+    /// those of the bytes in the file. The writer makes one, unless the pieces `are_copies` already.
+    /// With a dtype, the array is searched for NaNs and infinities.
+    pub fn new(may_change: bool, are_copies: bool, floats: Option<&'static DType>) -> Self {
+        let (digest, is_live) = (may_change.then(AtomicU64::default), may_change && !are_copies);
+        Self { digest, is_live, floats, has_non_finite: false.into() }
     }
 
     /// Of the bytes that were written, if the array may change.
@@ -28,7 +31,7 @@ impl Probe {
     }
 
     pub(super) fn needs_a_copy(&self) -> bool {
-        self.digest.is_some()
+        self.is_live
     }
 
     /// Takes the bytes that start at `at` in the array. They are whole elements, since a payload

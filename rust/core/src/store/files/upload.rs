@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use super::FileStore;
 use super::handle::Handle;
-use super::system::Access;
+use super::system::{Access, Medium};
 use crate::error::IoContext;
 use crate::memory::{PAGE, Scratch};
 use crate::store::parent_of;
@@ -23,6 +23,7 @@ struct Group {
     store: FileStore,
     folder: PathBuf,
     mode: IoMode,
+    is_in_memory: bool,
     /// A bucket mount ends a file when it is closed, so there every unfinished file stays open.
     max_open_files: usize,
     open_files: AtomicUsize,
@@ -42,6 +43,7 @@ impl FileUploads {
             store: store.clone(),
             folder: folder.to_owned(),
             mode: limits.mode,
+            is_in_memory: store.system.medium(folder) == Medium::Memory,
             max_open_files: if limits.needs_parts_in_order { usize::MAX } else { MAX_OPEN_FILES },
             open_files: AtomicUsize::new(0),
             changed: Mutex::default(),
@@ -54,7 +56,7 @@ impl FileUploads {
 impl Uploads for FileUploads {
     fn create(&self, name: &str) -> Box<dyn Upload> {
         let (group, path) = (self.0.clone(), self.0.folder.join(name));
-        Box::new(FileUpload { group, path, state: Mutex::default() })
+        Box::new(FileUpload { group, path, state: Mutex::default(), turn: Mutex::default() })
     }
 
     fn inherit_permissions(&self, model: &Path) {
@@ -83,6 +85,7 @@ struct FileUpload {
     group: Arc<Group>,
     path: PathBuf,
     state: Mutex<State>,
+    turn: Mutex<()>,
 }
 
 impl FileUpload {
@@ -122,6 +125,13 @@ impl FileUpload {
         copied.during("set its permissions", &self.path)
     }
 
+    fn write(&self, file: Arc<Handle>, buffers: &mut [IoSlice], offset: u64) -> Result<()> {
+        // tmpfs takes a file's writes in turn too, but the threads that wait for it keep their cores.
+        let _turn = self.group.is_in_memory.then(|| lock(&self.turn));
+        file.write_all(buffers, offset)?;
+        release(file)
+    }
+
     fn stop_keeping_open(&self) {
         if lock(&self.state).kept_open.take().is_some() {
             self.group.open_files.fetch_sub(1, Relaxed);
@@ -142,8 +152,7 @@ impl Upload for FileUpload {
             return self.write_gathered(offset, len, scratch).and_then(|()| release(file));
         }
         let mut buffers: Vec<_> = pieces.iter().map(|piece| IoSlice::new(piece)).collect();
-        file.write_all(&mut buffers, offset)?;
-        release(file)
+        self.write(file, &mut buffers, offset)
     }
 
     fn sends_a_copy(&self) -> bool {
@@ -154,8 +163,7 @@ impl Upload for FileUpload {
         let file = self.open()?;
         // Only a file's last part ends within a page, which then goes through the page cache.
         let (pages, rest) = scratch.as_ref()[..len].split_at(len - len % PAGE as usize);
-        file.write_all(&mut [pages, rest].map(IoSlice::new), offset)?;
-        release(file)
+        self.write(file, &mut [pages, rest].map(IoSlice::new), offset)
     }
 
     fn finish(&self) -> Result<()> {
