@@ -152,7 +152,7 @@ def saves(folder, ranks, tensors):
     def save(own):
         snapshot, plan, token = own.settled(items_of(own.rank, ranks, names))
         shares = Shares(writing.writes_of(snapshot, plan), plan)
-        opened = destination(folder, own.rank).opened(ranks)
+        opened = destination(folder, own.rank).opened(ranks, is_blocking=True)
         writing.write(opened, plan, token, own, shares, audit=None)
 
     names, network = names_of(tensors), Network(ranks)
@@ -190,7 +190,7 @@ def rescue(folder, ranks, tensors):
 
     def write(rank):
         save, items = (
-            destination(folder, rank).opened(ranks, "id", rank),
+            destination(folder, rank).opened(ranks, "id", rank, is_blocking=True),
             items_of(rank, ranks, names),
         )
         shard, _ = arrays_of_all([items[0].tree.leaves[()]])

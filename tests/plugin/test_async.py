@@ -3,13 +3,18 @@
 import collections
 import gc
 import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 from types import MappingProxyType
+from unittest import mock
 
+import dcpfast
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from dcpfast import FastWriter
+from dcpfast import FastSavePlanner, FastWriter
+from dcpfast._io.options import native_context
 from support.checkpoints import assert_same, loaded_like, random_bits
 from support.ranks import run_ranks
 from support.sharding import locals_of, sharded, striped
@@ -79,6 +84,30 @@ def test_a_buffer_is_used_again_only_when_nothing_views_it(path):
     del survivor
     gc.collect()
     assert writer.stage({"w": WHOLE})["w"].data_ptr() == address
+
+
+@pytest.mark.parametrize("planner", [dcp.DefaultSavePlanner, FastSavePlanner])
+def test_a_saved_snapshot_is_freed_with_no_garbage_collection(path, planner):
+    writer = FastWriter(path)
+    staged = writer.stage({"model": {"w": WHOLE}, "groups": [{"lr": 0.1}]})
+    twin = weakref.ref(staged["model"]["w"])
+    gc.disable()
+    try:
+        dcp.save(staged, storage_writer=writer, planner=planner())
+        del staged
+        assert twin() is None
+    finally:
+        gc.enable()
+
+
+def test_only_a_staged_save_leaves_cores_to_training(path):
+    writer, state = FastWriter(path), {"w": WHOLE}
+    with mock.patch("dcpfast._io.save.native_context", wraps=native_context) as made:
+        dcp.async_save(state, storage_writer=writer).result()
+        with ThreadPoolExecutor() as other_thread:
+            other_thread.submit(dcp.save, state, storage_writer=writer).result()
+            other_thread.submit(dcpfast.save, path, torch.nn.Linear(2, 2)).result()
+    assert [call.args[1] for call in made.call_args_list] == [True, False, False]
 
 
 def test_mappings_of_any_kind(path):

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import pickle
 import secrets
-import threading
 import time
 import warnings
 from collections.abc import Sequence
@@ -54,6 +53,7 @@ class Save:
         *,
         save_id: str,
         world_size: int,
+        is_beside_training: bool,
         alone_as: int | None = None,
     ) -> None:
         """In a rank-local save, each rank commits its own part, `alone_as` that rank."""
@@ -62,10 +62,9 @@ class Save:
         self.path, self.stats = location.path, WriteStats()
         self.shared_bytes, self.non_finite = 0, list[str]()
         self._options, self._started = options, time.perf_counter()
-        is_in_background = threading.current_thread() is not threading.main_thread()
         self.destination = _native.Destination(
             location,
-            native_context(options.thread_count, is_in_background),
+            native_context(options.thread_count, is_beside_training),
             save_id=save_id,
             world_size=world_size,
             alone_as=alone_as,

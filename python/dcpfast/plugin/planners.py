@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner, DefaultSavePlanner
+from torch.distributed.checkpoint.metadata import StorageMeta
 from torch.distributed.checkpoint.planner import ReadItem, SavePlan
 
 from dcpfast import _compat
@@ -63,6 +64,27 @@ def pause_collector_for_plan(planner: object) -> None:
 def _plan_once(planner: DefaultSavePlanner) -> SavePlan:
     vars(planner).pop("create_local_plan", None)
     return planner.create_local_plan()
+
+
+def hasten_set_up(planner: Any) -> None:
+    """Keeps the tensors from the default planner's `set_up_planner`, which DCP calls next.
+
+    Older versions leave what they flatten in reference cycles. A snapshot's memory could then be
+    used again only after a full collection.
+    """
+    if inherits(planner, DefaultSavePlanner, "set_up_planner"):
+        planner.set_up_planner = functools.partial(_set_up_once, planner)
+
+
+@collector_paused()
+def _set_up_once(
+    planner: DefaultSavePlanner,
+    state_dict: dict[str, Any],
+    storage_meta: StorageMeta | None = None,
+    is_coordinator: bool = False,
+) -> None:
+    vars(planner).pop("set_up_planner", None)
+    set_up_quickly(planner, state_dict, planner.set_up_planner, storage_meta, is_coordinator)
 
 
 def lent_tensors(planner: Any) -> dict[str, torch.Tensor]:

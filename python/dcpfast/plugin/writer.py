@@ -42,7 +42,12 @@ from dcpfast.plugin import unfinished
 from dcpfast.plugin.callers import agreed_save_id, ranks_of
 from dcpfast.plugin.metadata import attributes_of, planned_entries, record_storage
 from dcpfast.plugin.packed import PlanItems
-from dcpfast.plugin.planners import box_interleaved, inherits, pause_collector_for_plan
+from dcpfast.plugin.planners import (
+    box_interleaved,
+    hasten_set_up,
+    inherits,
+    pause_collector_for_plan,
+)
 from dcpfast.plugin.replicas import Replicas, answer, with_own_copies
 from dcpfast.plugin.results import Report, Results, check_whole, count_results
 from dcpfast.plugin.save_planner import FastSavePlanner
@@ -88,8 +93,8 @@ class FastWriter(StorageWriter, AsyncStager, Located):
         single_file_per_rank: If false, each item gets a file; if true, each thread at most one.
         sync_files: Make the save durable before it returns. Without this, a power cut can lose
             both the old checkpoint and the new.
-        thread_count: By default this rank's share of the cores, or half of that in the background,
-            from 4 to 16.
+        thread_count: By default this rank's share of the cores, or half of that for a state that
+            it has staged, from 4 to 16.
         per_thread_copy_ahead: Has no effect: copies from a device run ahead by a fixed ring.
         cache_staged_state_dict: Keep the host memory of `dcp.async_save` for the next save.
         overwrite: If false, refuse a directory that holds a checkpoint.
@@ -151,6 +156,7 @@ class FastWriter(StorageWriter, AsyncStager, Located):
         self.stats = WriteStats()
         self._stager = Stager()
         self._landing: list[Fence] = []
+        self._has_staged = False
         self._used_id: str | None = None
         self._latest: _Call | None = None
 
@@ -198,6 +204,7 @@ class FastWriter(StorageWriter, AsyncStager, Located):
             call = self._thread.call
             if call is None or call.caller is None or call.caller.call != caller.call:
                 call = self._start(caller)
+                hasten_set_up(caller.planner)
         location, save_id = (
             (call.location, call.save_id) if call else (self._location, self.save_id)
         )
@@ -229,11 +236,13 @@ class FastWriter(StorageWriter, AsyncStager, Located):
         elif call.caller is not None and call.caller.world_size > 1:
             call.replicas = Replicas(call.caller)
         box_interleaved(planner := (caller := dcp_caller()) and caller.planner)
+        has_staged, self._has_staged = self._has_staged, False
         call.save = Save(
             call.location,
             options_of(WriterOptions, self),
             save_id=call.save_id,
             world_size=ranks.world_size,
+            is_beside_training=has_staged,
             alone_as=(call.rank or 0) if alone else None,
         )
         self.stats, self._latest, self._thread.next_location = call.save.stats, call, None
@@ -328,7 +337,7 @@ class FastWriter(StorageWriter, AsyncStager, Located):
     def stage(self, state_dict: dict[str, Any]) -> dict[str, Any]:
         """Copies the state to host memory for `dcp.async_save`. Training may then go on."""
         # The save will run on another thread, so this one's `reset` is used up.
-        self._thread.next_location = None
+        self._thread.next_location, self._has_staged = None, True
         staged, copied = self._stager.stage(state_dict)
         if not self.cache_staged_state_dict:
             self._stager.release()

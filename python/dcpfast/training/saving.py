@@ -78,7 +78,8 @@ def save(
 
     def take() -> list[Item]:
         options = parse_options(WriterOptions, writer_options)
-        saves.append(Destination(locate(path, storage_options), options).opened(ranks.size))
+        destination = Destination(locate(path, storage_options), options)
+        saves.append(destination.opened(ranks.size, is_blocking=True))
         if ranks.rank == 0 or not options.shared_filesystem:
             saves[0].destination.check()
         if (mapped := Model(model)).hides_gradients() and run.has_optimizers():

@@ -147,7 +147,7 @@ class Stager:
         return arena, lease
 
     def _collect_dead_snapshots(self) -> None:
-        """Older versions of DCP leave the state that they have saved in a reference cycle."""
+        """Older versions of DCP leave the tensors that they have flattened in a reference cycle."""
         if any(lease() for lease in self._leases.values()):
             gc.collect()
 

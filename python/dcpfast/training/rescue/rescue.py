@@ -156,7 +156,8 @@ class Rescue:
         if ranks.rank == 0:
             self._folder.take_over()
         destination = self._folder.destination(self._name(mark.step))
-        save = destination.opened(ranks.size, f"{self._token}/{mark.step}", alone_as=ranks.rank)
+        save_id = f"{self._token}/{mark.step}"
+        save = destination.opened(ranks.size, save_id, alone_as=ranks.rank, is_blocking=True)
         write_part(save, take, mark.step, ranks, differences, verify, begin)
 
 

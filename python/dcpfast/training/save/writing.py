@@ -25,9 +25,22 @@ class Destination(NamedTuple):
     location: _native.Location
     options: WriterOptions
 
-    def opened(self, world_size: int, save_id: str = "", alone_as: int | None = None) -> Save:
-        save_id = save_id or str(uuid.uuid4())
-        return Save(*self, save_id=save_id, world_size=world_size, alone_as=alone_as)
+    def opened(
+        self,
+        world_size: int,
+        save_id: str = "",
+        alone_as: int | None = None,
+        *,
+        is_blocking: bool = False,
+    ) -> Save:
+        """A save that `is_blocking` leaves no cores to training."""
+        return Save(
+            *self,
+            save_id=save_id or str(uuid.uuid4()),
+            world_size=world_size,
+            is_beside_training=not is_blocking,
+            alone_as=alone_as,
+        )
 
 
 class Written(NamedTuple):
