@@ -22,7 +22,7 @@ from dcpfast._tensors.arrays import DTYPE_NAMES
 
 PLAIN_TYPES: tuple[type, ...] = (torch.Tensor, torch.nn.Parameter)
 SCALARS = frozenset({type(None), bool, int, float, str})
-_KIND = operator.attrgetter("dtype", "layout", "is_nested")
+_DTYPE, _LAYOUT, _IS_NESTED = map(operator.attrgetter, ("dtype", "layout", "is_nested"))
 Replace = Callable[[torch.Tensor], torch.Tensor]
 
 
@@ -41,9 +41,11 @@ def is_array(tensor: torch.Tensor) -> bool:
 
 def are_arrays(tensors: Sequence[object]) -> bool:
     """As `is_array` of each, with no Python call for any. A parameter counts too."""
-    return {*map(type, tensors)}.issubset(PLAIN_TYPES) and all(
-        dtype in DTYPE_NAMES and layout is torch.strided and not is_nested
-        for dtype, layout, is_nested in {*map(_KIND, tensors)}
+    return (
+        {*map(type, tensors)}.issubset(PLAIN_TYPES)
+        and {*map(_DTYPE, tensors)} <= DTYPE_NAMES.keys()
+        and {*map(_LAYOUT, tensors)} <= {torch.strided}
+        and not any(map(_IS_NESTED, tensors))
     )
 
 

@@ -123,8 +123,8 @@ class Mark:
         self.step, self._updates, self._begun = step, updates, updates.begun
         self._run, self._model = run, model = run_map.run, run_map.for_a_mark()
         params = run_map.params
-        unused = updates.gradients.end_step(params)
-        live = contents.volatile_of(run, model, gradients_of(params), unused)
+        present, unused = updates.gradients.end_step(params)
+        live = contents.volatile_of(run, model, present, unused)
         self._buffers = Kept(live.buffers, "the model", math.inf)
         self._extras = {name: KeptTree(tree, name) for name, tree in live.extras.items()}
         self._state = {

@@ -68,8 +68,10 @@ class StepCounts:
 
 def _which_are_counts(values: list[Any]) -> list[bool] | None:
     """None unless each value is an array or a scalar of Python's."""
-    tensors = [value for value in values if type(value) not in kinds.SCALARS]
-    if not kinds.are_arrays(local_or_same(tensors)):
+    found = local_or_same(values)
+    if not kinds.SCALARS.isdisjoint(map(type, found)):
+        found = [value for value in found if type(value) not in kinds.SCALARS]
+    if not kinds.are_arrays(found):
         return None
     return [
         type(one) is torch.Tensor and not one.dim() and one.is_cpu and one.dtype is torch.float32

@@ -94,12 +94,12 @@ class GradientWatch:
                 if all(theirs.get(number) == stamp for theirs in seen)
             )
 
-    def end_step(self, params: list[torch.Tensor]) -> Gradients:
-        """Returns those that have changed since their update, or that had none in this step."""
+    def end_step(self, params: list[torch.Tensor]) -> tuple[Gradients, Gradients]:
+        """Returns all, and those that have changed since their update or had none in this step."""
         gradients, used, self._used = gradients_of(params), self._used, {}
         self._left = {n: stamp for n, stamp in stamps_of(gradients).items() if used.get(n) != stamp}
         self._watched = set(map(id, params))
-        return {number: gradients[number] for number in self._left}
+        return gradients, {number: gradients[number] for number in self._left}
 
     def unused(self, present: Gradients) -> Gradients:
         """Returns what is still there of those that the last step left."""
