@@ -18,16 +18,13 @@ from dcpfast._tensors.shards import AnyBox
 _Record = TypeVar("_Record", bound=tuple[Any, ...])
 
 
+def from_rows(kind: type[_Record], rows: Iterable[tuple[Any, ...]]) -> list[_Record]:
+    """Makes named tuples with no Python call for any. It needs a value for every field."""
+    return [*map(tuple.__new__, itertools.repeat(kind), rows)]
+
+
 def from_columns(kind: type[_Record], *columns: Iterable[Any]) -> list[_Record]:
-    """Makes named tuples with no Python call for any. It needs a column for every field."""
-    return [*map(tuple.__new__, itertools.repeat(kind), zip(*columns, strict=False))]
-
-
-class TableRows(NamedTuple):
-    """The boxes of one entry of a table, left in the core."""
-
-    table: _native.Table
-    entry: int
+    return from_rows(kind, zip(*columns, strict=False))
 
 
 class Entry(NamedTuple):
@@ -36,7 +33,8 @@ class Entry(NamedTuple):
     key: str
     properties: _native.Properties | None = None
     shape: Dims = ()
-    boxes: list[Any] | TableRows = []  # noqa: RUF012
+    boxes: list[Any] | tuple[_native.Table, int] = []  # noqa: RUF012
+    """A table and the number of an entry there stand for boxes that are left in the core."""
 
 
 class Subclass(NamedTuple):

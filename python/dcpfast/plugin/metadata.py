@@ -13,7 +13,7 @@ from torch.distributed.checkpoint.metadata import (
 from dcpfast import _native
 from dcpfast._io.garbage import collector_paused
 from dcpfast._io.load import Load
-from dcpfast._io.native import Entry, TableRows, properties
+from dcpfast._io.native import Entry, from_rows, properties
 from dcpfast._io.save import pickled_attributes
 from dcpfast.plugin.lazy import (
     MEMORY_FORMATS,
@@ -67,16 +67,16 @@ def _without(attributes: dict[str, Any], known: frozenset[str]) -> dict[str, Any
 
 @collector_paused()
 def planned_entries(metadata: Metadata) -> list[Entry]:
-    def describe(key: str, entry: Any) -> Entry:
+    def describe(key: str, entry: Any) -> tuple[Any, ...]:
         if not isinstance(entry, TensorStorageMetadata):
             return Entry(key)
         rows, own = unbuilt_rows(entry), entry.__dict__
-        boxes = list(entry.chunks) if rows is None else TableRows(rows[0].table, rows[1])
+        boxes = list(entry.chunks) if rows is None else (rows[0].table, rows[1])
         is_packed = rows is not None and "properties" not in own
         given = own["_properties"] if is_packed else native_properties(entry.properties)
-        return Entry(key, given, entry.size, boxes)
+        return key, given, entry.size, boxes
 
-    return [*itertools.starmap(describe, metadata.state_dict_metadata.items())]
+    return from_rows(Entry, itertools.starmap(describe, metadata.state_dict_metadata.items()))
 
 
 @collector_paused()

@@ -94,26 +94,28 @@ class Planned(NamedTuple):
 class PlanItems(NamedTuple):
     """A plan's items, packed or not."""
 
-    rows: list[Planned]
+    positions: Sequence[int]
+    keys: list[str]
+    boxes: list[AnyBox | None]
+    shapes: list[Dims]
     item_at: Callable[[int], WriteItem]
 
+    def rows(self) -> list[Planned]:
+        return from_columns(Planned, self.positions, self.keys, self.boxes, self.shapes)
+
     @staticmethod
-    @collector_paused()
     def of(items: Any) -> "PlanItems":
         if isinstance(items, PackedItems) and items.is_untouched:
             positions = items.positions()
             entries: list[Any] = [*map(items.entries.__getitem__, positions)]
             keys, shapes = [one.key for one in entries], [one.shape for one in entries]
             boxes = [one.properties and one.boxes[0] for one in entries]
-            return PlanItems(from_columns(Planned, positions, keys, boxes, shapes), items.item_at)
+            return PlanItems(positions, keys, boxes, shapes, items.item_at)
         items = list(items)
         keys, data = [one.index.fqn for one in items], [one.tensor_data for one in items]
-        boxes, shapes = (
-            [one and one.chunk for one in data],
-            [one.size if one else () for one in data],
-        )
-        rows = from_columns(Planned, range(len(items)), keys, boxes, shapes)
-        return PlanItems(rows, items.__getitem__)
+        boxes = [one and one.chunk for one in data]
+        shapes = [one.size if one else () for one in data]
+        return PlanItems(range(len(items)), keys, boxes, shapes, items.__getitem__)
 
 
 class PackedPaths(LazyDict):

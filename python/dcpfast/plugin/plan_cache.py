@@ -5,6 +5,7 @@ Any change gives another digest, and so the plan is sent.
 """
 
 import collections
+import functools
 import weakref
 from typing import Any, NamedTuple
 
@@ -75,7 +76,7 @@ class PlanCache:
         """On the coordinator, joins the ranks' plans or reuses a cached result."""
         if len(plans) == 1:
             # A rank that plans alone must not drop what it has promised to the others.
-            return GlobalPlan.of(plans, to_lowest_rank), None
+            return _plan_alone(plans[0], to_lowest_rank), None
         key = to_lowest_rank, tuple(plan.digest for plan in plans)
         plan = self._plans.pop(key, None) or GlobalPlan.of(plans, to_lowest_rank)
         self._plans[key] = plan
@@ -87,6 +88,11 @@ class PlanCache:
         if receipt is not None:
             self._delivered = {plan: self._delivered.get(plan, set()) for plan in receipt.promised}
             self._delivered[receipt.plan].add(digest)
+
+
+@functools.lru_cache(maxsize=_PROMISED)
+def _plan_alone(plan: RankPlan, to_lowest_rank: bool) -> GlobalPlan:
+    return GlobalPlan.of([plan], to_lowest_rank)
 
 
 _by_group: "weakref.WeakKeyDictionary[dist.ProcessGroup, PlanCache]" = weakref.WeakKeyDictionary()

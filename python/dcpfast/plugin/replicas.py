@@ -92,10 +92,10 @@ def _digest_of_kind(dtype: torch.dtype, shape: torch.Size) -> int:
     return int.from_bytes(digest_of(f"{dtype}{shape}"), "little")
 
 
-def _digests(items: PlanItems, planner: Any) -> dict[Place, bytes]:
+def _digests(rows: list[Planned], items: PlanItems, planner: Any) -> dict[Place, bytes]:
     """The planner is asked only for what its state lacks, since it may give a thing only once."""
     state, digests, tensors = _state_of(planner), dict[Place, bytes](), dict[Place, torch.Tensor]()
-    for row in items.rows:
+    for row in rows:
         place = _place_of(row)
         if row.box is None:
             # The planner may make this value, or have its own way to serialize it.
@@ -142,17 +142,17 @@ class Replicas:
 
     def __init__(self, caller: Caller) -> None:
         self._rank, self._world_size = caller.rank, caller.world_size
-        self._compared = PlanItems.of([])
+        self._items, self._compared = PlanItems.of([]), list[Planned]()
 
     @collector_paused()
     def claim(self, plan: SavePlan, planner: Any) -> SavePlan:
         # A planner that caches plans sends an empty one in place of one that has not changed.
         items = PlanItems.of((plan if getattr(plan, "usable", True) else planner.plan).items)
-        rows = _compared_rows(items.rows, _state_of(planner), self._world_size)
-        self._compared = items._replace(rows=rows)
+        rows = _compared_rows(items.rows(), _state_of(planner), self._world_size)
+        self._items, self._compared = items, rows
         # Any letters that are still there are of a save that failed.
         letters.collect()
-        return letters.attach(plan, RankDigests.of(_digests(self._compared, planner)), self._rank)
+        return letters.attach(plan, RankDigests.of(_digests(rows, items, planner)), self._rank)
 
     def add_own_copies(self, planned: PlanWrites) -> list[Entry]:
         """Changes the planned writes by the coordinator's reply, and returns the new entries."""
@@ -168,7 +168,7 @@ class Replicas:
         if not is_first:
             return []
         added, held = [], dict[str, Planned]()
-        for row in self._compared.rows:
+        for row in self._compared:
             if row.key in is_first and held.setdefault(row.key, row) is not row:
                 raise CheckpointError(
                     f"replicas of {row.key!r} differ between ranks, and rank {self._rank} has "
@@ -177,14 +177,14 @@ class Replicas:
                     key=row.key,
                 )
         # A planner's own global step may have cut up what the local plans had.
-        for row in planned.items.rows:
+        for row in planned.items.rows():
             if row.key in held and _place_of(row) != _place_of(held[row.key]):
                 del held[row.key]
         if takes_over := is_standard(planned.planner, "create_global_plan", "finish_plan"):
             # DCP shares replicas out, which would leave a blend of the ranks under the usual keys.
             planned.drop(held)
         for key, row in held.items():
-            item, (_, offsets) = self._compared.item_at(row.position), _place_of(row)
+            item, (_, offsets) = self._items.item_at(row.position), _place_of(row)
             holder = f"{self._rank}@{'x'.join(map(str, offsets))}" if offsets else self._rank
             added.append(planned.add(f"{_RANKS}.{holder}.{key}", item, as_whole=True))
             if takes_over and is_first[key]:

@@ -13,7 +13,7 @@ from torch.distributed.checkpoint.planner import SavePlan, WriteItem, WriteItemT
 from dcpfast import _compat
 from dcpfast._compat.dcp import dcp_caller
 from dcpfast._io.garbage import collector_paused
-from dcpfast._io.native import Entry, properties_of_shard
+from dcpfast._io.native import Entry, from_rows, properties_of_shard
 from dcpfast._io.plans import GlobalPlan, RankPlan
 from dcpfast._tensors.layouts import check_layout
 from dcpfast._tensors.shards import ShardFinder, sole_shard
@@ -113,14 +113,14 @@ class FastSavePlanner(DefaultSavePlanner):
 
     def _local_entries(self) -> tuple[list[Entry], bytes, dict[int, WriteItem]]:
         """Returns the entries, the type of each one's item, and the items that torch made."""
-        entries: list[Entry] = []
+        entries: list[tuple[Any, ...]] = []
         item_types, originals, shards = bytearray(), {}, ShardFinder()
         plain, sharded = WriteItemType.TENSOR.value, WriteItemType.SHARD.value
         for key, value in self.state_dict.items():
             if (shard := sole_shard(value)) is not None:
                 if boxes := shards.boxes(key, value):
                     properties = properties_of_shard(shard, value.requires_grad)
-                    entries.append(Entry(key, properties, value.shape, boxes))
+                    entries.append((key, properties, value.shape, boxes))
                     item_types.append(plain if shard is value else sharded)
                 continue
             if isinstance(value, _compat.DTensor):
@@ -129,7 +129,7 @@ class FastSavePlanner(DefaultSavePlanner):
                 originals[len(entries)] = item
                 entries.append(entry_of(item))
                 item_types.append(item.type.value)
-        return entries, bytes(item_types), originals
+        return from_rows(Entry, entries), bytes(item_types), originals
 
     def _plan_of(self, items: Any, like: SavePlan | None = None) -> SavePlan:
         mappings = PackedPaths(items.message) if self.flatten_state_dict else None

@@ -23,8 +23,9 @@ class PlanWrites:
     def __init__(self, items: PlanItems, planner: SavePlanner) -> None:
         self.items, self.planner = items, planner
         self._lent = lent_tensors(planner)
-        positions, keys, boxes, _ = zip(*items.rows, strict=True) if items.rows else [()] * 4
-        owners = [None if row.box is None else self._lent.get(row.key) for row in items.rows]
+        positions, keys, boxes, _, _ = items
+        pairs = zip(keys, boxes, strict=True)
+        owners = [None if box is None else self._lent.get(key) for key, box in pairs]
         columns = keys, boxes, map(sole_shard, owners), owners, positions, itertools.repeat(False)
         self.writes = writes = from_columns(Write, *columns)
         chunks = ((n, write.key) for n, write in enumerate(writes) if write.box is not None)

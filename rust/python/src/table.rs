@@ -104,20 +104,12 @@ pub struct Overlap {
 
 /// `dcpfast._io.native.Entry`.
 #[derive(FromPyObject)]
-struct PlannedEntry<'py> {
-    key: String,
-    properties: Option<Bound<'py, Properties>>,
-    #[pyo3(from_py_with = dims)]
-    shape: Dims,
-    boxes: Bound<'py, PyAny>,
-}
-
-/// `dcpfast._io.native.TableRows`.
-#[derive(FromPyObject)]
-struct TableRows<'py> {
-    table: Bound<'py, Table>,
-    entry: usize,
-}
+struct PlannedEntry<'py>(
+    String,
+    Option<Bound<'py, Properties>>,
+    #[pyo3(from_py_with = dims)] Dims,
+    Bound<'py, PyAny>,
+);
 
 enum Holder {
     Own(Box<Manifest>),
@@ -251,7 +243,7 @@ pub fn manifest_of(entries: &Bound<'_, PyAny>) -> PyResult<Manifest> {
     let refuse = |cause| to_python(entries.py(), &invalid(cause));
     let mut manifest = Manifest::default();
     for entry in entries.try_iter()? {
-        let PlannedEntry { key, properties, shape, boxes } = entry?.extract()?;
+        let PlannedEntry(key, properties, shape, boxes) = entry?.extract()?;
         let tensor = properties.map(|it| TensorInfo { properties: it.get().into(), shape });
         let is_value = tensor.is_none();
         manifest.add_entry(key, tensor).map_err(refuse)?;
@@ -261,7 +253,7 @@ pub fn manifest_of(entries: &Bound<'_, PyAny>) -> PyResult<Manifest> {
         } else if boxes.is_instance_of::<pyo3::types::PyList>() {
             boxes.try_iter()?.try_for_each(|chunk| add(chunk?.extract::<Chunk>()?.region()))?;
         } else {
-            let TableRows { table, entry } = boxes.extract()?;
+            let (table, entry): (Bound<Table>, usize) = boxes.extract()?;
             let table = table.get();
             manifest.add_rows_of(table.manifest(), table.entry(entry)?).map_err(refuse)?;
         }

@@ -7,7 +7,7 @@ from collections.abc import Callable, Container, Hashable
 from typing import Any, NamedTuple
 
 from dcpfast._io.garbage import collector_paused
-from dcpfast._io.native import Entry, TableRows
+from dcpfast._io.native import Entry
 from dcpfast._io.plans import GlobalPlan, RankPlan, assigned_rows
 from dcpfast._io.ranks import Ranks
 from dcpfast._io.save import new_token
@@ -94,7 +94,7 @@ class Plan:
     def entries(self) -> list[Entry]:
         """On the coordinator, all ranks' keys and boxes."""
         return [
-            Entry(entry.key, entry.properties, entry.shape, TableRows(self.table, number))
+            Entry(entry.key, entry.properties, entry.shape, (self.table, number))
             for number, entry in enumerate(self.table.entries())
         ]
 

@@ -1,12 +1,14 @@
 //! A tensor record: the `torch.save` archive of one chunk.
 
+use std::collections::HashMap;
 use std::ops::Range;
+use std::sync::Arc;
 
 use smallvec::SmallVec;
 
 use super::pickle::opcode::*;
 use super::pickle::{self, Graph, Pickler, Value, View};
-use super::zip::{Archive, Builder, Excerpt};
+use super::zip::{ALIGNMENT, Archive, Builder, Excerpt};
 use super::{DType, Parsed, malformed};
 use crate::geometry::{Dims, reach, row_major_strides, volume};
 
@@ -16,6 +18,20 @@ pub struct Frame {
     /// With the first storage open.
     zip: Builder,
     storage_lens: SmallVec<[u64; 1]>,
+    tail_lens: SmallVec<[usize; 1]>,
+}
+
+/// Makes each frame of plain chunks once, since a model has few shapes.
+#[derive(Default)]
+pub struct Frames(HashMap<(&'static str, Dims, u64), Arc<Frame>>);
+
+impl Frames {
+    /// As [`Frame::new`].
+    pub fn get(&mut self, dtype: &'static DType, shape: &[u64], origin: u64) -> Arc<Frame> {
+        let origin = origin % ALIGNMENT;
+        let known = self.0.entry((dtype.name, shape.into(), origin));
+        known.or_insert_with(|| Frame::new(dtype, shape, origin).into()).clone()
+    }
 }
 
 impl Frame {
@@ -36,7 +52,11 @@ impl Frame {
             zip.entry("archive/version", b"3\n"),
             zip.open("archive/data/0", storage_lens.first().copied().unwrap_or(0)),
         ];
-        Self { head: head.concat(), zip, storage_lens: storage_lens.into() }
+        let (head, storage_lens) = (head.concat(), storage_lens.into());
+        let mut this = Self { head, zip, storage_lens, tail_lens: SmallVec::new() };
+        this.tail_lens =
+            this.tails(this.storage_lens.iter().map(|_| 0)).map(|tail| tail.len()).collect();
+        this
     }
 
     pub fn head(&self) -> &[u8] {
@@ -53,8 +73,8 @@ impl Frame {
     }
 
     /// The lengths of all tails, which do not depend on the CRCs.
-    pub fn tail_lens(&self) -> SmallVec<[usize; 1]> {
-        self.tails(self.storage_lens.iter().map(|_| 0)).map(|tail| tail.len()).collect()
+    pub fn tail_lens(&self) -> &[usize] {
+        &self.tail_lens
     }
 
     fn tails(&self, crcs: impl Iterator<Item = u32>) -> impl Iterator<Item = Vec<u8>> {
@@ -145,7 +165,7 @@ pub struct PlainRecord {
     /// `None` if the record was saved without checksums.
     pub crc: Option<u32>,
     /// The checksum of each block of the payload, which only our safetensors files have.
-    pub blocks: Option<std::sync::Arc<[u32]>>,
+    pub blocks: Option<Arc<[u32]>>,
 }
 
 /// Parses a record, checking everything that it reads; the payload is left to the caller.

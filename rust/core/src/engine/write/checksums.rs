@@ -50,7 +50,7 @@ struct Payload {
 }
 
 pub(super) struct RecordChecksums {
-    frame: Option<Frame>,
+    frame: Option<Arc<Frame>>,
     /// Whether the block checksums cover only the one payload, and not the whole record.
     is_dense: bool,
     payloads: SmallVec<[Payload; 1]>,
@@ -59,12 +59,12 @@ pub(super) struct RecordChecksums {
 }
 
 impl RecordChecksums {
-    pub fn dense(frame: Frame) -> Self {
+    pub fn dense(frame: Arc<Frame>) -> Self {
         Self::new(&frame.storage_lens().to_smallvec(), Some(frame), true)
     }
 
     pub fn archive(frame: Frame) -> Self {
-        Self::new(&frame.storage_lens().to_smallvec(), Some(frame), false)
+        Self::new(&frame.storage_lens().to_smallvec(), Some(frame.into()), false)
     }
 
     /// For a record that the caller gives whole.
@@ -72,9 +72,9 @@ impl RecordChecksums {
         Self::new(&[len].to_smallvec(), None, false)
     }
 
-    fn new(lens: &SmallVec<[u64; 1]>, frame: Option<Frame>, is_dense: bool) -> Self {
+    fn new(lens: &SmallVec<[u64; 1]>, frame: Option<Arc<Frame>>, is_dense: bool) -> Self {
         let mut start = frame.as_ref().filter(|_| !is_dense).map_or(0, |f| f.head().len() as u64);
-        let tail_lens = frame.as_ref().map(Frame::tail_lens).unwrap_or_default();
+        let tail_lens = frame.as_deref().map(Frame::tail_lens).unwrap_or_default();
         let payloads = lens.iter().enumerate().map(|(number, &len)| {
             let tail_len = tail_lens.get(number).copied().unwrap_or(0);
             let payload = Payload { start, len, tail_len, ..Payload::default() };
@@ -88,7 +88,7 @@ impl RecordChecksums {
     }
 
     pub fn head(&self) -> &[u8] {
-        self.frame.as_ref().map_or(&[], Frame::head)
+        self.frame.as_deref().map_or(&[], Frame::head)
     }
 
     /// `None` past the last payload.

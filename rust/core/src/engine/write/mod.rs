@@ -17,7 +17,7 @@ use std::sync::{Arc, OnceLock};
 
 use super::Context;
 use super::removal::replaced_data_file;
-use crate::format::record::Frame;
+use crate::format::record::{Frame, Frames};
 use crate::format::{Body, DType, FileInfo, Manifest, Parsed, Properties, Record, TensorInfo};
 use crate::geometry::Region;
 use crate::store::{IoMode, Location, Upload, Uploads};
@@ -90,6 +90,7 @@ pub struct Writer {
     segment_size: u64,
     pool: Pool,
     streams: Vec<Stream>,
+    frames: Frames,
     /// One entry per record. Its rows are placed at the end, when their checksums are known.
     report: Manifest,
     records: Vec<(Record, Arc<OnceLock<Sums>>)>,
@@ -129,6 +130,7 @@ impl Writer {
             segment_size: units * limits.part_unit,
             pool: Pool::start(context, limits)?,
             streams: Vec::new(),
+            frames: Frames::default(),
             report: Manifest::default(),
             records: Vec::new(),
         })
@@ -192,7 +194,7 @@ impl Writer {
         let offset = self.streams[file].segment.end();
         let checksums = Arc::new(match item.content {
             Content::Dense { dtype, region } => {
-                RecordChecksums::dense(Frame::new(dtype, region.sizes, offset))
+                RecordChecksums::dense(self.frames.get(dtype, region.sizes, offset))
             }
             Content::Storages { lens: [], .. } => {
                 return Err(Error::invalid(self.folder.path(), "a record has no storage"));

@@ -6,7 +6,7 @@ mod write;
 pub use read::{
     Archive, Excerpt, Listed, Member, Verdict, check_distinct, check_whole, find_directory, list,
 };
-pub use write::Builder;
+pub use write::{ALIGNMENT, Builder};
 
 const LOCAL_HEADER: u32 = 0x0403_4b50;
 const DESCRIPTOR: u32 = 0x0807_4b50;

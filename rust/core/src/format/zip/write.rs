@@ -11,7 +11,7 @@ const PADDING_EXTRA: [u8; 2] = *b"FB";
 /// 1980-01-01, the earliest valid date, so that equal content gives equal bytes.
 const DATE: u16 = 0x21;
 /// Of a large entry's data in its file, as torch aligns it.
-const ALIGNMENT: u64 = 64;
+pub const ALIGNMENT: u64 = 64;
 
 #[derive(Clone)]
 struct Written {
