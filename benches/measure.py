@@ -52,7 +52,7 @@ def fits(work, size):
 def measure(call, allocates=0):
     gc.collect()
     if allocates:
-        _warm_free_memory(allocates)
+        warm_free_memory(allocates)
     Path("/proc/self/clear_refs").write_text("5")
     resident = status_mib("VmRSS")
     barrier()
@@ -98,7 +98,7 @@ def barrier():
         dist.barrier()
 
 
-def _warm_free_memory(size):
+def warm_free_memory(size):
     """A virtual machine hands idle pages back to its host, and whoever touches them next pays.
 
     The kernel takes huge pages from other free memory than small ones, so both kinds are warmed.

@@ -86,12 +86,12 @@ class Job:
             writer.finish(metadata[0], [*map(pickle.loads, self.results)])
             broadcast.append(pickle.dumps(metadata[0]))
 
-        planning = measure(plan)
+        planning = measure(plan, training.WARMED)
         # A repeated save commits the same files again, which is all the same to the coordinator.
         self.results = self.results or on_other_ranks(
             lambda: [self.write(*reply) for reply in enumerate(replies)]
         )
-        finishing = measure(finish)
+        finishing = measure(finish, training.WARMED)
         seconds, cpu_seconds, _ = map(sum, zip(planning, finishing, strict=True))
         cost = Cost(seconds, cpu_seconds, max(planning.extra_mib, finishing.extra_mib))
         return cost, [sum(map(len, sent)) / 1e6 for sent in (plans, self.results, broadcast)]

@@ -30,13 +30,15 @@ from dcpfast.training.save.sharing import Shares
 from dcpfast.training.state import schema, trees
 from dcpfast.training.state.contents import Item, Role, own_item
 from dcpfast.training.state.run import Run
-from measure import Cost, measure
+from measure import Cost, measure, warm_free_memory
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 ROWS, COLUMNS = 4, 8
+WARMED = 1 << 30
+"""The free memory that is touched before a coordinator's work, whoever's it is."""
 PARTS = ("attention.wq", "attention.wk", "attention.wv", "attention.wo", "feed_forward.w1")
 
 
@@ -107,6 +109,7 @@ class Simulated(Ranks):
             time.sleep(0.01)
         network.turn.acquire()
         network.received += sum(map(len, network.messages))
+        warm_free_memory(WARMED)
         self._started = time.perf_counter(), time.process_time()
         return [*map(pickle.loads, network.messages)]
 
