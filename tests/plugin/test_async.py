@@ -100,12 +100,12 @@ def test_a_saved_snapshot_is_freed_with_no_garbage_collection(path, planner):
         gc.enable()
 
 
-def test_only_a_staged_save_leaves_cores_to_training(path):
+def test_only_a_save_in_the_background_leaves_cores_to_training(path):
     writer, state = FastWriter(path), {"w": WHOLE}
     with mock.patch("dcpfast._io.save.native_context", wraps=native_context) as made:
         dcp.async_save(state, storage_writer=writer).result()
+        dcp.save(state, storage_writer=writer)
         with ThreadPoolExecutor() as other_thread:
-            other_thread.submit(dcp.save, state, storage_writer=writer).result()
             other_thread.submit(dcpfast.save, path, torch.nn.Linear(2, 2)).result()
     assert [call.args[1] for call in made.call_args_list] == [True, False, False]
 

@@ -17,6 +17,7 @@ from dcpfast._io.garbage import collector_paused
 from dcpfast._tensors.kinds import PLAIN_TYPES, are_arrays, is_wrapper
 from dcpfast._tensors.layouts import check_layout, is_interleaved
 from dcpfast._tensors.shards import as_boxed
+from dcpfast.errors import NotSupported
 
 _DICTS = frozenset({dict, OrderedDict})
 _TENSORS = frozenset({*PLAIN_TYPES, _compat.DTensor})
@@ -27,7 +28,9 @@ _LOAD_HOOKS = ("resolve_tensor", "lookup_tensor", "transform_tensor", "commit_te
 
 
 def inherits(planner: object, base: type, method: str) -> bool:
-    return getattr(getattr(planner, method, None), "__func__", None) is getattr(base, method)
+    """A wrapper that forwards the method to another planner does not inherit it."""
+    bound: Any = getattr(planner, method, None)
+    return getattr(bound, "__func__", None) is getattr(base, method) and bound.__self__ is planner
 
 
 def is_standard(planner: object, *methods: str) -> bool:
@@ -48,6 +51,12 @@ def box_interleaved(planner: Any) -> dict[str, _compat.DTensor]:
         if type(value) is _compat.DTensor and is_interleaved(value)
     }
     if found:
+        if "state_dict" not in vars(planner):
+            raise NotSupported(
+                f"key {(key := next(iter(found)))!r} is interleaved, which a planner that only "
+                "forwards to another would get wrong. Pass the inner planner, or a subclass of it",
+                key=key,
+            )
         # The dict may be the caller's own.
         boxed = {key: as_boxed(key, value) for key, value in found.items()}
         planner.state_dict = planner.state_dict | boxed

@@ -93,8 +93,8 @@ class FastWriter(StorageWriter, AsyncStager, Located):
         single_file_per_rank: If false, each item gets a file; if true, each thread at most one.
         sync_files: Make the save durable before it returns. Without this, a power cut can lose
             both the old checkpoint and the new.
-        thread_count: By default this rank's share of the cores, or half of that for a state that
-            it has staged, from 4 to 16.
+        thread_count: By default this rank's share of the cores, or half of that in the background,
+            from 4 to 16.
         per_thread_copy_ahead: Has no effect: copies from a device run ahead by a fixed ring.
         cache_staged_state_dict: Keep the host memory of `dcp.async_save` for the next save.
         overwrite: If false, refuse a directory that holds a checkpoint.
@@ -156,7 +156,6 @@ class FastWriter(StorageWriter, AsyncStager, Located):
         self.stats = WriteStats()
         self._stager = Stager()
         self._landing: list[Fence] = []
-        self._has_staged = False
         self._used_id: str | None = None
         self._latest: _Call | None = None
 
@@ -236,13 +235,13 @@ class FastWriter(StorageWriter, AsyncStager, Located):
         elif call.caller is not None and call.caller.world_size > 1:
             call.replicas = Replicas(call.caller)
         box_interleaved(planner := (caller := dcp_caller()) and caller.planner)
-        has_staged, self._has_staged = self._has_staged, False
         call.save = Save(
             call.location,
             options_of(WriterOptions, self),
             save_id=call.save_id,
             world_size=ranks.world_size,
-            is_beside_training=has_staged,
+            # DCP does not say whether its caller waits, but the main thread is free to train.
+            is_beside_training=threading.current_thread() is not threading.main_thread(),
             alone_as=(call.rank or 0) if alone else None,
         )
         self.stats, self._latest, self._thread.next_location = call.save.stats, call, None
@@ -337,7 +336,7 @@ class FastWriter(StorageWriter, AsyncStager, Located):
     def stage(self, state_dict: dict[str, Any]) -> dict[str, Any]:
         """Copies the state to host memory for `dcp.async_save`. Training may then go on."""
         # The save will run on another thread, so this one's `reset` is used up.
-        self._thread.next_location, self._has_staged = None, True
+        self._thread.next_location = None
         staged, copied = self._stager.stage(state_dict)
         if not self.cache_staged_state_dict:
             self._stager.release()
