@@ -140,9 +140,6 @@ def test_the_whole_group_is_signalled_at_any_line(tmp_path):
         with job.checkpointer:
             for step, _ in enumerate(loader, 1):
                 sys.settrace(trace if step == 3 else None)
-                # What a rank inherits, such as another test's Checkpointer, changes the count.
-                if step == 4 and next(lines) <= line:
-                    signal_the_group()
                 job.train(1)
                 if step == 3 and line is None:
                     count = next(lines)
@@ -153,7 +150,7 @@ def test_the_whole_group_is_signalled_at_any_line(tmp_path):
     Job(tmp_path / "warm", every=1).notes_after(1)
     assert_resumes(tmp_path / "warm", 1)
     (count,) = run_ranks(1, preempted, tmp_path / "calm", None)
-    for line in [*range(0, count, count // 24), count - 2]:
+    for line in sorted({*range(0, count, count // 24), count - 2}):
         with start_ranks(1, exiting(preempted), tmp_path / str(line), line) as started:
             assert statuses(started) == [143], (line, started._failures())
         assert_resumes(tmp_path / str(line), 3, 4)
