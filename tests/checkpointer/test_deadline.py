@@ -79,6 +79,8 @@ def test_the_others_exit_when_a_host_freezes(tmp_path, frozen):
         time.sleep(DEADLINE)
 
     def training(rank):
+        # The other rank may still be connecting to the group that is about to go.
+        dist.barrier()
         dist.destroy_process_group()
         store = dist.TCPStore("127.0.0.1", port)
         dist.init_process_group("gloo", store=store, rank=rank, world_size=2)

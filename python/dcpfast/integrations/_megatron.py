@@ -120,6 +120,7 @@ class BackgroundWriter(FileSystemWriter):
             options_of(WriterOptions, ours),
             save_id=ours.save_id,
             world_size=dist.get_world_size(),
+            is_beside_training=True,
         )
         return functools.partial(_write, start, os.getpid()), copy_to_host, args
 
