@@ -1,6 +1,7 @@
 """One rank's load from one checkpoint: the checks before it, the reads, and how far they held."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from pathlib import Path
@@ -80,8 +81,8 @@ class Load:
     def in_background(self) -> Iterator[Executor]:
         """Yields a thread for the block's reads. Those that have not ended with it are cancelled.
 
-        They share their buffers and open files, and so the kernel's readahead. Their
-        lossy casts stay in `casts`, for the caller to warn of.
+        They share their buffers and open files, and so the kernel's readahead. Their lossy casts
+        stay in `casts`, for the caller to warn of.
         """
         self._open = core = _native.Reader(self.checkpoint, bool(self._options.verify))
         thread = ThreadPoolExecutor(1, "dcpfast-read")
@@ -92,7 +93,7 @@ class Load:
             thread.shutdown(cancel_futures=True)
             self._open = None
 
-    @property
+    @functools.cached_property
     def least_batch(self) -> int:
         """The bytes that one `read` needs to keep its storage busy."""
         in_flight = _native.Reader(self.checkpoint, False).bytes_in_flight

@@ -85,12 +85,12 @@ def _note_trace(kind: Any) -> bool:
     from torch.optim import Adafactor
     from torch.optim.optimizer import _use_grad_for_differentiable
 
+    decorated = _use_grad_for_differentiable(kind.step).__code__
+    # It ends the graph by reading its step count on the host.
+    adafactors = inspect.unwrap(Adafactor.step)
+
     def is_breaking(step: Any) -> bool:
-        decorated = _use_grad_for_differentiable(step).__code__
-        # Adafactor ends the graph by reading its step count on the host.
-        return getattr(step, "__code__", None) is decorated or step is inspect.unwrap(
-            Adafactor.step
-        )
+        return getattr(step, "__code__", None) is decorated or step is adafactors
 
     if not (breaks := is_breaking(inspect.unwrap(kind.step, stop=is_breaking))):
         in_graphs.add(kind)

@@ -222,7 +222,8 @@ class Passing:
     def _reading(self, stages: list[_Stage]) -> Iterator[Callable[[Member], Member]]:
         """Reads the stages on another thread. Yields a function that waits for a member's stage."""
         link, readings = self._link, dict[int, Future[None]]()
-        in_use = devices.with_streams(tensor.device for tensor in self._filled)
+        shards = (shard for stage in stages for member in stage.members for shard in member.shards)
+        in_use = devices.with_streams(part.device for _, part in shards)
         streams = {device: devices.current_stream(device) for device in in_use}
 
         def read(stage: _Stage) -> None:
